@@ -24,6 +24,7 @@ class Intake:
         self, transfer: Transfer, receivers: Mapping[str, Any], cancel_job: Callable[[], None]
     ) -> None:
         self.failure: Exception | None = None
+        self.tensor_widths: set[tuple[int, ...]] = set()  # of each block, by column
         self._transfer = transfer
         self._receivers = receivers
         self._cancel_job = cancel_job
@@ -92,7 +93,8 @@ class Intake:
             ) from None
         if arrival is None:
             return
-        attempt, index, rows, size = arrival
+        attempt, index, rows, size, widths = arrival
+        self.tensor_widths.add(tuple(widths))
         self._rows += rows
         self._bytes += size
         self._spark_ran_at = time.monotonic()

@@ -19,6 +19,7 @@ from ray_on_spark.data.remote.spark_tasks import RECEIPT_COLUMNS, send_partition
 from ray_on_spark.data.schemas import arrow_schema
 from ray_on_spark.data.shipping import on_node
 from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer, begin
+from ray_on_spark.data.typed_dataset import Lineage, adopt
 from ray_on_spark.runtime.application import is_connect
 
 BLOCK_BYTES = 32 << 20
@@ -36,10 +37,12 @@ def dataset_from(df: Any) -> ray.data.Dataset:
         send = functools.partial(send_partition, addresses, transfer.key, schema, BLOCK_BYTES)
         # mapInArrow looks columns up by name, and misreads names with dots or backticks.
         plain = df.toDF(*(f"c{place}" for place in range(len(schema))))
-        blocks = _run_job(transfer, plain.mapInArrow(send, RECEIPT_COLUMNS), receivers)
+        blocks, widths = _run_job(transfer, plain.mapInArrow(send, RECEIPT_COLUMNS), receivers)
         dataset = _assemble(transfer, blocks, schema)
     dataset.context.execution_options.preserve_order = True
-    return dataset
+    by_column = zip(schema.names, zip(*widths, strict=True), strict=False)
+    tensors = frozenset(name for name, found in by_column if min(found) == max(found) > 0)
+    return adopt(dataset, Lineage(tensors, {field.name: field.dataType for field in df.schema}))
 
 
 @contextlib.contextmanager
@@ -94,7 +97,9 @@ def _choose_nodes(transfer: Transfer) -> list[str]:
         time.sleep(POLL_SECONDS)
 
 
-def _run_job(transfer: Transfer, receipts: Any, receivers: dict[str, Any]) -> list[ray.ObjectRef]:
+def _run_job(
+    transfer: Transfer, receipts: Any, receivers: dict[str, Any]
+) -> tuple[list[ray.ObjectRef], set[tuple[int, ...]]]:
     with (
         _cancellable(receipts.sparkSession) as cancel,
         Intake(transfer, receivers, cancel) as intake,
@@ -105,9 +110,8 @@ def _run_job(transfer: Transfer, receipts: Any, receivers: dict[str, Any]) -> li
             if intake.failure:
                 raise intake.failure from None
             raise
-        return intake.claim(
-            [(attempt, index) for attempt, blocks in accepted for index in range(blocks)]
-        )
+        names = [(attempt, index) for attempt, blocks in accepted for index in range(blocks)]
+        return intake.claim(names), set(intake.tensor_widths)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,10 @@
 """Dataset to DataFrame: Spark tasks pull blocks from a server on each node that holds some."""
 
 import functools
+import math
+import warnings
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -12,12 +15,15 @@ from pyspark.sql.types import StructField, StructType
 
 from ray_on_spark.data import leases, placement
 from ray_on_spark.data.blocks import Block, execute, locate, make_room_for_spark
+from ray_on_spark.data.labels import relabelled
 from ray_on_spark.data.remote.arrow_types import natural_schema
+from ray_on_spark.data.remote.column_facts import Path
 from ray_on_spark.data.remote.ray_helpers import BlockServer, describe
 from ray_on_spark.data.remote.spark_tasks import fetch_blocks
 from ray_on_spark.data.schemas import common_schema, refuse, spark_schema
 from ray_on_spark.data.shipping import on_node
 from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer, begin
+from ray_on_spark.data.typed_dataset import doubts, lineage_of
 from ray_on_spark.errors import ColumnError
 
 
@@ -29,15 +35,17 @@ def dataframe_from(dataset: Any) -> Any:
         refuse("to_spark", natural_schema(known)[1])
     with begin("to_spark") as transfer:
         occupied_before = placement.occupied(transfer.cluster.status())
-        blocks = execute(transfer, dataset)
+        blocks, lineage = execute(transfer, dataset), lineage_of(dataset)
         try:
+            for doubt in doubts(dataset):
+                warnings.warn(doubt, stacklevel=3)
             if not any(block.rows for block in blocks):
-                return _empty_frame(transfer, blocks, known)
+                return _empty_frame(transfer, blocks, known, lineage.spark_types)
             # Ray Data gives empty blocks whatever schema it likes.
             blocks[:] = [block for block in blocks if block.rows]
             movable = not isinstance(dataset, ray.data.dataset.MaterializedDataset)
             make_room_for_spark(transfer, blocks, occupied_before, movable=movable)
-            return _serve(transfer, blocks)
+            return _serve(transfer, blocks, lineage.spark_types)
         except ray.exceptions.RayError as error:
             raise transfer.error(
                 f"blocks were lost with their Ray node, or cannot be read. Ray said: {error}"
@@ -46,7 +54,7 @@ def dataframe_from(dataset: Any) -> Any:
             blocks.clear()  # a traceback, which notebooks keep, must not pin them
 
 
-def _serve(transfer: Transfer, blocks: list[Block]) -> Any:
+def _serve(transfer: Transfer, blocks: list[Block], origins: Mapping[str, Any]) -> Any:
     homes = placement.choose_homes(locate(blocks), transfer.cluster.status())
     shares: dict[str, dict[int, ray.ObjectRef]] = defaultdict(dict)
     for number, home in enumerate(homes):
@@ -57,6 +65,7 @@ def _serve(transfer: Transfer, blocks: list[Block]) -> Any:
             transfer, [servers[home].hold.remote(shares[home]) for home in shares]
         )
         columns = spark_schema(schema)
+        labels = _labels(schema, origins, servers.values())
         opened = ray.get([server.open.remote(transfer.key, schema) for server in servers.values()])
         addresses = dict(zip(servers, opened, strict=True))
         fetch = functools.partial(fetch_blocks, [addresses[home] for home in homes], transfer.key)
@@ -64,7 +73,15 @@ def _serve(transfer: Transfer, blocks: list[Block]) -> Any:
         # Plain names until the end, since Spark parses a name wherever it looks one up.
         plain = [StructField(f"c{place}", field.dataType) for place, field in enumerate(columns)]
         source = numbers.mapInArrow(fetch, StructType(plain))
-        frame = source.toDF(*columns.names)
+        frame = source
+        if labels != columns:
+            frame = source.select(
+                [
+                    source[old.name].cast(new.dataType)
+                    for old, new in zip(plain, labels, strict=True)
+                ]
+            )
+        frame = frame.toDF(*columns.names)
         leases.hold(transfer.cluster, list(servers.values()), frame, source, fetch)
         return frame
     except BaseException:
@@ -86,6 +103,19 @@ def _agree_schema(transfer: Transfer, replies: list[ray.ObjectRef]) -> pa.Schema
     return common_schema(schemas[number] for number in sorted(schemas))
 
 
+def _labels(schema: pa.Schema, origins: Mapping[str, Any], servers: Iterable[Any]) -> StructType:
+    """The columns' Spark types, with what Arrow could not carry of those that they once had."""
+    natural = spark_schema(schema)
+    hoped = relabelled(natural, origins, {})
+    columns = pa.schema([it for it, a, b in zip(schema, natural, hoped, strict=True) if a != b])
+    if not columns:
+        return natural
+    grains: dict[Path, int] = {}
+    for found in ray.get([server.grains.remote(columns) for server in servers]):
+        grains |= {path: math.gcd(grain, grains.get(path, 0)) for path, grain in found.items()}
+    return relabelled(natural, origins, grains)
+
+
 def _block_numbers(spark: Any, blocks: list[Block], columns: int) -> Any:
     """One partition for each block, holding the block's number."""
     # Spark guesses a frame's size from the length of this range, at about 4 bytes a column. With
@@ -97,12 +127,14 @@ def _block_numbers(spark: Any, blocks: list[Block], columns: int) -> Any:
     return firsts.select(functions.shiftright("id", shift))
 
 
-def _empty_frame(transfer: Transfer, blocks: list[Block], known: Any) -> Any:
+def _empty_frame(
+    transfer: Transfer, blocks: list[Block], known: Any, origins: Mapping[str, Any]
+) -> Any:
     described = [describe(block) for block in ray.get([block.reference for block in blocks])]
     if isinstance(known, pa.Schema):
         described.append(natural_schema(known))
     refuse("to_spark", {name: why for _, reasons in described for name, why in reasons.items()})
-    columns = spark_schema(common_schema(schema for schema, _ in described))
+    columns = relabelled(spark_schema(common_schema(it for it, _ in described)), origins, {})
     if not columns.fields:
         raise ColumnError(
             "to_spark: the Dataset has no rows, and Ray Data does not know its columns. "

@@ -2,10 +2,8 @@
 
 import datetime
 import gc
-import math
 import random
 import re
-from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -24,31 +22,11 @@ from ray_on_spark import start_cluster, to_ray, to_spark
 from ray_on_spark.data import into_ray, transfer_context
 from ray_on_spark.data.intake import Intake
 from ray_on_spark.errors import ColumnError, TransferError
+from tests.support.columns import random_table
 from tests.support.sparks import spark_session
 from tests.support.waiting import wait_until
 
 STORE_BYTES = 80 << 20
-UTC = datetime.timezone.utc
-# The second instant of 1:30 falls in the hour that the session's zone repeats.
-TIMES = [datetime.datetime(1901, 2, 3, 4, 5, 6, 7), datetime.datetime(2024, 11, 3, 1, 30)]
-LEAVES = [
-    (T.LongType(), [-(2**63), 2**63 - 1, 2**53 + 1]),
-    (T.StringType(), ["", "é\0🙂"]),
-    (T.DateType(), [datetime.date(1, 1, 1), datetime.date(9999, 12, 31)]),
-    (T.BooleanType(), [True, False]),
-    (T.ByteType(), [-128, 127]),
-    (T.ShortType(), [-32768]),
-    (T.IntegerType(), [2**31 - 1]),
-    (T.FloatType(), [math.nan, 1.5, -math.inf]),
-    (T.DoubleType(), [math.nan, -0.0, 5e-324]),
-    (T.DecimalType(38, 10), [Decimal("9" * 28 + "." + "9" * 10), Decimal("-1e-10")]),
-    (T.BinaryType(), [b"", b"\0\xff"]),
-    (T.TimestampType(), [time.replace(tzinfo=UTC) for time in TIMES]),
-    (T.TimestampNTZType(), [*TIMES, datetime.datetime(2024, 3, 10, 2, 30)]),
-    (T.DayTimeIntervalType(), [datetime.timedelta(days=-3, microseconds=1)]),
-    (T.NullType(), [None]),
-]
-ODD_NAMES = ["a.b", "`tick`", "with space", "名前", "UPPER", "upper ", "c0"]
 
 
 @pytest.fixture(scope="module")
@@ -63,31 +41,6 @@ def cluster(spark):
     with start_cluster(spark, max_workers=2, cpus=1, object_store_memory=STORE_BYTES) as started:
         yield started
         ray.shutdown()
-
-
-def random_column(rng, depth):
-    """A Spark type, and a function that makes a value of it."""
-    kind = rng.choice(["leaf", "array", "map", "struct"]) if depth else "leaf"
-    if kind == "leaf":
-        return leaf_column(rng, *rng.choice(LEAVES))
-    inner, make = random_column(rng, depth - 1)
-    if kind == "array":
-        return T.ArrayType(inner), or_null(rng, lambda: [make() for _ in range(rng.randrange(3))])
-    if kind == "map":
-        key, keys = rng.choice(LEAVES[:2])
-        return T.MapType(key, inner), or_null(rng, lambda: {k: make() for k in keys})
-    other, make_other = random_column(rng, depth - 1)
-    first, second = rng.sample(ODD_NAMES, 2)
-    struct = T.StructType().add(first, inner).add(second, other)
-    return struct, or_null(rng, lambda: (make(), make_other()))
-
-
-def leaf_column(rng, data_type, values):
-    return data_type, or_null(rng, lambda: rng.choice(values))
-
-
-def or_null(rng, make):
-    return lambda: None if rng.random() < 0.2 else make()
 
 
 def blocks_of(dataset):
@@ -110,19 +63,14 @@ def wait_until_freed(cluster):
 
 
 def test_random_schemas_survive_the_round_trip(spark):
-    rng = random.Random(6)
-    columns = [leaf_column(rng, *leaf) for leaf in LEAVES]
-    columns += [random_column(rng, 3) for _ in range(40)]
-    names = ODD_NAMES + [f"column {n}" for n in range(len(ODD_NAMES), len(columns))]
-    schema = T.StructType([T.StructField(n, c[0]) for n, c in zip(names, columns, strict=True)])
-    rows = [tuple(make() for _, make in columns) for _ in range(40)]
+    schema, rows = random_table(random.Random(6), nested=40, rows=40)
     df = spark.createDataFrame(spark.sparkContext.parallelize(rows, 2), schema)
 
     dataset = to_ray(df)
     in_ray = pa.concat_tables(ray.get(blocks_of(dataset)))
     back = to_spark(dataset)
 
-    assert in_ray.column_names == names
+    assert in_ray.column_names == schema.names
     for place in (0, 9, 11, 12):  # long, decimal and both timestamps, as Ray sees them
         assert in_ray.column(place).to_pylist() == [row[place] for row in rows]
     assert back.schema == schema

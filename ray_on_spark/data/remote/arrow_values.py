@@ -45,18 +45,18 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_struct(target):
         return _conform_struct(array, target)
     if pa.types.is_map(target):
-        entries = _map_as_list(array)
+        entries = map_as_list(array)
         keys, items = entries.flatten().flatten()
         pairs = pa.StructArray.from_arrays(
             [conform(keys, target.key_type), conform(items, target.item_type)],
             fields=[target.key_field, target.item_field],
         )
-        return _group(pairs, _lengths(entries), target, nulls_of=array)
+        return group(pairs, row_lengths(entries), target, nulls_of=array)
     if pa.types.is_list(target):
         if _is_vector(source):
             return _densify(array)
         values = conform(array.flatten(), target.value_type)
-        return _group(values, _lengths(array), target, nulls_of=array)
+        return group(values, row_lengths(array), target, nulls_of=array)
     if getattr(source, "unit", None) == "ns" and getattr(target, "unit", None) == "us":
         return _floor_to_microseconds(array).view(target)
     if pa.types.is_date64(source):
@@ -85,7 +85,7 @@ def _conform_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(target, len(array), [_validity(array)], children=children)
 
 
-def _map_as_list(array: pa.Array) -> pa.Array:
+def map_as_list(array: pa.Array) -> pa.Array:
     entries = array.values
     return pa.Array.from_buffers(
         pa.list_(entries.type),
@@ -111,7 +111,7 @@ def _tensors_as_lists(array: pa.Array) -> pa.Array:
         return nested.take(pa.array(valid.cumsum() - 1, mask=~valid))
     for axis in reversed(range(shapes.shape[1])):
         lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
-        nested = _group(nested, lengths, pa.list_(nested.type), None if axis else storage)
+        nested = group(nested, lengths, pa.list_(nested.type), None if axis else storage)
     return nested
 
 
@@ -123,15 +123,15 @@ def _is_vector(source: pa.DataType) -> bool:
 def _densify(vectors: pa.Array) -> pa.Array:
     kinds, sizes, indices, values = vectors.flatten()
     sparse = _flags(pc.equal(kinds, _SPARSE).fill_null(False))
-    stored, counts = values.flatten(), _lengths(values)
+    stored, counts = values.flatten(), row_lengths(values)
     if not sparse.any():
-        return _group(stored, counts, pa.list_(pa.float64()), nulls_of=vectors)
+        return group(stored, counts, pa.list_(pa.float64()), nulls_of=vectors)
     lengths = np.where(sparse, sizes.fill_null(0).to_numpy(), counts)
     positions = np.arange(len(stored)) - np.repeat(counts.cumsum() - counts, counts)
     positions[np.repeat(sparse, counts)] = indices.flatten().to_numpy()
     dense = np.zeros(lengths.sum())
     dense[np.repeat(lengths.cumsum() - lengths, counts) + positions] = stored.to_numpy()
-    return _group(pa.array(dense), lengths, pa.list_(pa.float64()), nulls_of=vectors)
+    return group(pa.array(dense), lengths, pa.list_(pa.float64()), nulls_of=vectors)
 
 
 def _dense_bytes(array: pa.Array) -> int:
@@ -150,7 +150,7 @@ def _floor_to_microseconds(array: pa.Array) -> pa.Array:
     return pa.array(nanoseconds // 1000, mask=_flags(array.is_null()))
 
 
-def _group(
+def group(
     values: pa.Array, lengths: Any, target: pa.DataType, nulls_of: pa.Array | None
 ) -> pa.Array:
     """A list or map array whose rows take `lengths` consecutive values each."""
@@ -159,7 +159,7 @@ def _group(
     return pa.Array.from_buffers(target, len(lengths), buffers, children=[values])
 
 
-def _lengths(lists: pa.Array) -> Any:
+def row_lengths(lists: pa.Array) -> Any:
     return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
 
 

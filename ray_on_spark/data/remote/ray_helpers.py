@@ -12,6 +12,7 @@ import ray
 from ray_on_spark.data.remote.arrow_types import natural_schema
 from ray_on_spark.data.remote.arrow_values import conform_batch, pieces
 from ray_on_spark.data.remote.channel import SILENCE_SECONDS, Address, Channel, listen
+from ray_on_spark.data.remote.column_facts import Path, add_grains, tensor_width
 
 _BLOCKS_IN_FLIGHT = 4
 _BATCH_BYTES = 4 << 20
@@ -19,8 +20,8 @@ _READ_SECONDS = 300
 # Ray sends a smaller result to its caller instead of leaving it in the node's object store.
 _INLINE_BYTES = 100 << 10
 
-# The attempt, the block's place in it, its rows and its bytes.
-Label = tuple[str, int, int, int]
+# The attempt, the block's place in it, its rows, its bytes and each column's `tensor_width`.
+Label = tuple[str, int, int, int, list[int]]
 
 
 class Receiver:
@@ -62,7 +63,8 @@ class Receiver:
         except BaseException:
             self._room.release()
             raise
-        self._arrived.put(((attempt, index, block.num_rows, block.nbytes), block))
+        widths = [tensor_width(column) for column in block.columns]
+        self._arrived.put(((attempt, index, block.num_rows, block.nbytes, widths), block))
 
 
 class BlockServer:
@@ -84,11 +86,18 @@ class BlockServer:
         self._schema = schema
         return listen(ray.util.get_node_ip_address(), key, self._serve)
 
+    def grains(self, columns: pa.Schema) -> dict[Path, int]:
+        found: dict[Path, int] = {}
+        for number in self._blocks:
+            for batch in self._batches(number, columns):
+                add_grains(batch, found)
+        return found
+
     def _serve(self, channel: Channel) -> None:
         number = channel.receive()["block"]
         channel.wait_at_most(None)  # Spark may compute for any time between batches
         try:
-            for batch in self._batches(number):
+            for batch in self._batches(number, self._schema):
                 channel.send()
                 channel.send_table(pa.Table.from_batches([batch]))
         except (ray.exceptions.RayError, pa.ArrowException, ValueError) as error:
@@ -96,11 +105,11 @@ class BlockServer:
         else:
             channel.send(done=True)
 
-    def _batches(self, number: int) -> Iterator[pa.RecordBatch]:
+    def _batches(self, number: int, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         table = _as_table(ray.get(self._blocks[number], timeout=_READ_SECONDS))
         for batch in table.to_batches():
             for piece in pieces(batch, _BATCH_BYTES):
-                yield conform_batch(piece, self._schema)
+                yield conform_batch(piece, schema)
 
 
 def describe(block: Any) -> tuple[pa.Schema, dict[str, str]]:

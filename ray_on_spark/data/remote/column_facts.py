@@ -1,0 +1,47 @@
+"""What a block's values show beyond their Arrow types."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ray_on_spark.data.remote.arrow_values import map_as_list
+
+Path = tuple[str, ...]  # a column's name, then those of the struct fields that lead to a value
+
+
+def tensor_width(column: Any) -> int:
+    """The length of every array in a column of numbers with no null; 0 for any other column."""
+    element = column.type.value_type if pa.types.is_list(column.type) else pa.null()
+    if not (pa.types.is_integer(element) or pa.types.is_floating(element)):
+        return 0
+    if column.null_count or pc.list_flatten(column).null_count:
+        return 0
+    shortest, longest = pc.min_max(pc.list_value_length(column)).as_py().values()
+    return int(longest or 0) if shortest == longest else 0
+
+
+def add_grains(batch: pa.RecordBatch, grains: dict[Path, int]) -> None:
+    """Keeps the greatest common divisor of the durations and times at each path, in their unit."""
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        for path, leaf in _leaves((name,), column):
+            if pa.types.is_duration(leaf.type) or pa.types.is_time64(leaf.type):
+                found = np.gcd.reduce(leaf.drop_null().view(pa.int64()).to_numpy())
+                grains[path] = math.gcd(grains.get(path, 0), int(found))
+
+
+def _leaves(path: Path, array: pa.Array) -> Iterator[tuple[Path, pa.Array]]:
+    if pa.types.is_map(array.type):
+        array = map_as_list(array)
+        for side in array.flatten().flatten():
+            yield from _leaves(path, side)
+    elif pa.types.is_list(array.type):
+        yield from _leaves(path, array.flatten())
+    elif pa.types.is_struct(array.type):
+        for field, child in zip(array.type, array.flatten(), strict=True):
+            yield from _leaves((*path, field.name), child)
+    else:
+        yield path, array

@@ -1,0 +1,166 @@
+"""Columns keep their meaning through what people do in Ray Data, as they usually write it."""
+
+import datetime
+import random
+import warnings
+
+import numpy as np
+import pytest
+import ray
+import ray.data
+from pyspark.sql import types as T
+
+from ray_on_spark import start_cluster, to_ray, to_spark
+from tests.support.columns import random_table
+from tests.support.sparks import spark_session
+
+ZONES = ["America/Chicago", "Asia/Kathmandu", "Australia/Lord_Howe"]
+ORDERS = """select * from values
+    (1, timestamp'2024-03-01 08:30', date'2024-03-01', 1.5d, cast(1.1 as decimal(12,2)),
+     9007199254740993),
+    (2, null, null, null, null, null) as orders(id, at, day, score, price, big)
+"""
+
+pytestmark = pytest.mark.filterwarnings("error:Column .* may have lost its meaning")
+
+
+@pytest.fixture(scope="module")
+def spark():
+    with spark_session("local[3]") as session, start_cluster(session, max_workers=1, cpus=2):
+        yield session
+
+
+@pytest.fixture
+def orders(spark):
+    spark.conf.set("spark.sql.session.timeZone", "America/Chicago")
+    return spark.sql(ORDERS).coalesce(1)
+
+
+def operations():
+    """Each with the rows that it keeps. Made here, so that the functions travel by value."""
+
+    def same(batch):
+        return batch
+
+    def odd_rows(batch):
+        return {name: values[batch["id"] % 2 == 1] for name, values in batch.items()}
+
+    class Model:
+        def __call__(self, batch):
+            yield batch
+
+    return {
+        "map_batches": (lambda ds: ds.map_batches(same), "true"),
+        "small batches": (lambda ds: ds.map_batches(same, batch_size=3), "true"),
+        "a mask": (lambda ds: ds.map_batches(odd_rows), "id % 2 = 1"),
+        "a class": (lambda ds: ds.map_batches(Model, concurrency=1), "true"),
+        "pandas": (lambda ds: ds.map_batches(same, batch_format="pandas"), "true"),
+        "pyarrow": (lambda ds: ds.map_batches(same, batch_format="pyarrow"), "true"),
+        "map": (lambda ds: ds.map(same), "true"),
+        "filter": (lambda ds: ds.filter(lambda row: row["id"] != 4), "id != 4"),
+        "sort": (lambda ds: ds.sort("id", descending=True), "true"),
+        "groupby": (lambda ds: ds.groupby("id").map_groups(same), "true"),
+        "materialize": (lambda ds: ds.materialize(), "true"),
+    }
+
+
+def assert_equal(back, source, key="id"):
+    assert back.dtypes == source.dtypes
+    found, wanted = (it.orderBy(key).collect() for it in (back, source))
+    for place, name in enumerate(source.columns):
+        assert (name, repr([it[place] for it in found])) == (
+            name,
+            repr([it[place] for it in wanted]),
+        )
+
+
+@pytest.mark.parametrize("seed", range(len(ZONES)))
+def test_any_schema_in_any_zone_comes_back_equal_from_any_operations(spark, seed):
+    rng = random.Random(seed)
+    spark.conf.set("spark.sql.session.timeZone", ZONES[seed])
+    schema, rows = random_table(rng, nested=12, rows=10)
+    expected = spark.createDataFrame(spark.sparkContext.parallelize(rows, 2), schema)
+    dataset, choices = to_ray(expected), list(operations().values())
+    dataset.context.default_hash_shuffle_parallelism = 2  # Ray's 200 are slow on few cores
+    # The seeds share the operations out, so that each is run whatever is drawn.
+    chosen = choices[seed :: len(ZONES)]
+    for operate, kept in rng.sample(chosen, len(chosen)):
+        dataset, expected = operate(dataset), expected.where(kept)
+    assert_equal(to_spark(dataset), expected)
+
+
+def test_keys_and_extremes_keep_their_types_when_ray_aggregates_row_by_row(orders):
+    count = ray.data.aggregate.AggregateFn(
+        init=lambda _: 0, accumulate_row=lambda n, _: n + 1, merge=lambda a, b: a + b, name="n"
+    )
+    some = orders.where("id = 1")
+    keys = ["at", "day", "id", "price"]
+    grouped = to_ray(some).map_batches(lambda batch: batch).groupby(keys)
+    back = to_spark(grouped.aggregate(count, ray.data.aggregate.Max("at")))
+    assert_equal(back, some.selectExpr(*keys, "1L as n", "at as `max(at)`"))
+
+
+def test_a_changed_column_has_its_new_type_and_the_rest_still_join_their_source(orders):
+    def enrich(batch):
+        batch["id"] = batch["id"].astype(np.float64)
+        batch["twice"] = batch["score"] * 2
+        batch["due"] = batch["at"] + np.timedelta64(1, "h")
+        return batch
+
+    back = to_spark(to_ray(orders).map_batches(enrich))
+    changed = ["double(id) as id", "score * 2 as twice", "at + interval 1 hour as due"]
+    assert_equal(back, orders.selectExpr(changed[0], *orders.columns[1:], *changed[1:]))
+    assert back.join(orders, ["at", "day", "price", "big"]).count() == 1
+
+
+def test_a_value_with_no_way_back_is_a_warning_for_that_dataset_alone(orders):
+    dataset = to_ray(orders)
+    shifted = dataset.map_batches(lambda batch: {**batch, "big": batch["big"] * 3}).materialize()
+    with pytest.warns(UserWarning, match=r"""Column 'big' .* 2\*\*53.*batch_format="pyarrow"""):
+        to_spark(dataset.union(shifted).limit(4).drop_columns(["big"]))
+    assert_equal(to_spark(dataset), orders)
+
+
+def test_what_the_wrappers_cannot_reach_is_a_warning(orders):
+    other = ray.data.from_arrow(ray.get(to_ray(orders).to_arrow_refs()))
+    with pytest.warns(UserWarning, match=r"'at'.*Put the Dataset from to_ray first"):
+        to_spark(other.union(to_ray(orders)).map_batches(lambda batch: batch))
+
+
+@pytest.mark.skipif(ray.__version__ < "2.50", reason="older releases have no async map")
+def test_an_async_class_keeps_types_in_batches_and_is_warned_of_in_rows(orders):
+    class Remote:
+        async def __call__(self, item):
+            return item
+
+    assert_equal(to_spark(to_ray(orders).map_batches(Remote, concurrency=1)), orders)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        to_spark(to_ray(orders.select("price")).map(Remote, concurrency=1))
+    assert [it for it in caught if "Column 'price'" in str(it.message)]
+
+
+def test_what_only_sparks_types_say_comes_back_too(spark):
+    columns = [
+        "1 as id",
+        "array(interval '3' day) as days",
+        "interval '1:30' hour to minute as lag",
+    ]
+    if hasattr(T.StringType(), "collation"):
+        columns.append("'a' collate UTF8_LCASE as word")
+    df = spark.range(1).selectExpr(*columns)
+    dataset = to_ray(df)
+    assert_equal(to_spark(dataset.map_batches(lambda batch: batch)), df)
+    later = datetime.timedelta(seconds=1)
+    back = to_spark(dataset.map(lambda row: {**row, "lag": row["lag"] + later}))
+    assert dict(back.dtypes)["lag"] == "interval day to second"
+    assert back.first().lag == datetime.timedelta(minutes=90) + later
+
+
+def test_a_dataset_is_rays_own_in_all_else_and_reaches_a_task_as_that(orders):
+    dataset = to_ray(orders)
+    assert (dataset.num_blocks(), dataset.count(), dataset.max("id")) == (1, 2, 2)
+    assert isinstance(dataset, ray.data.dataset.MaterializedDataset)
+    assert not isinstance(dataset.limit(1), ray.data.dataset.MaterializedDataset)
+    kind = ray.remote(lambda dataset: type(dataset).__module__).remote(dataset)
+    assert ray.get(kind) == "ray.data.dataset"

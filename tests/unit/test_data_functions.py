@@ -1,0 +1,270 @@
+"""A block through a user's function, with Ray Data's real conversions and no cluster."""
+
+import copy
+import datetime
+import math
+import pickle
+import random
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from pyspark.sql import types as T
+from ray.data import DataContext
+from ray.data.block import BlockAccessor
+
+from ray_on_spark.data.labels import relabelled
+from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows
+from ray_on_spark.data.schemas import arrow_schema
+from tests.support.columns import LEAVES, UTC, random_table
+
+NAN = math.nan
+BIG = 2**53 + 1
+MORNING = datetime.datetime(2024, 3, 1, 14, 30, tzinfo=UTC)
+HOUR = datetime.timedelta(hours=1)
+WITH_TIME = [
+    *LEAVES,
+    *([(T.TimeType(), [datetime.time(1, 2, 3, 4)])] if hasattr(T, "TimeType") else []),
+]
+SAMPLE = pa.table(
+    {
+        "id": pa.array([0, 1, 2], pa.int32()),
+        "n": pa.array([1, None, 3], pa.int16()),
+        "x": pa.array([1.5, None, NAN]),
+        "at": pa.array([MORNING, None, MORNING], pa.timestamp("us", "UTC")),
+        "price": pa.array([Decimal("1.10"), None, Decimal(2)], pa.decimal128(12, 2)),
+        "big": pa.array([BIG, None, BIG - 1]),
+        "pair": pa.array([{"big": BIG, "word": "a"}, None, {"big": None, "word": "b"}]),
+        "ns": pa.array([[1, None], None, []], pa.list_(pa.int8())),
+    }
+)
+
+
+class Doubts(dict):
+    doubt = dict.__setitem__
+
+
+def through(how, function, table, tensors=()):
+    """The resulting table, and the doubts by column."""
+    doubts = Doubts()
+    if how in ("map", "flat_map"):
+        return pa.concat_tables(OnRows(doubts, how)(function, table)), doubts
+    return OnBatches(doubts, how, True, tensors)(function, table), doubts
+
+
+def same(one, other):
+    assert one.column_names == other.column_names
+    for name in one.column_names:
+        found, wanted = (f"{it[name].type} {it[name].to_pylist()}" for it in (one, other))
+        assert found == wanted, f"{name}: {found}\n{wanted}"
+    return True
+
+
+@pytest.fixture(params=["numpy", "pandas", "pandas on numpy"])
+def batch_format(request, monkeypatch):
+    if request.param == "pandas on numpy":  # as older releases of Ray have it
+        context = DataContext.get_current()
+        monkeypatch.setattr(context, "enable_arrow_backed_pandas_conversion", False, False)
+    return request.param.split()[0]
+
+
+def seeded_block(seed):
+    """Sliced and in pieces, as Ray hands blocks over."""
+    rng = random.Random(seed)
+    schema, rows = random_table(rng, nested=12, rows=rng.choice([3, 4, 12]), leaves=WITH_TIME)
+    kinds = arrow_schema(schema)
+    columns = [
+        pa.array(it, kind) for it, kind in zip(zip(*rows, strict=True), kinds.types, strict=True)
+    ]
+    table = pa.table(columns, schema=kinds).slice(1)
+    return rng, pa.concat_tables([table.slice(0, 1), table.slice(1)]) if seed % 2 else table
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_block_comes_back_equal_from_a_batch_function(seed, batch_format):
+    rng, table = seeded_block(seed)
+    chosen = rng.choices(range(table.num_rows), k=rng.choice([1, 2, table.num_rows]))
+
+    def some_rows(batch):
+        if isinstance(batch, pd.DataFrame):
+            return batch.iloc[chosen]
+        return {name: values[chosen] for name, values in batch.items()}
+
+    for function, expected in [
+        (lambda batch: batch, table),
+        (copy.deepcopy, table),
+        (some_rows, table.take(chosen)),
+    ]:
+        result, doubts = through(batch_format, function, table)
+        assert same(result, expected) and not doubts
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_block_comes_back_equal_from_a_row_function_or_under_new_names(seed):
+    _, table = seeded_block(seed)
+    twice = table.take(np.repeat(range(table.num_rows), 2))
+    renamed = table.rename_columns([f"new {name}" for name in table.column_names])
+    for how, function, expected in [
+        ("map", lambda row: row, table),
+        ("flat_map", lambda row: [row, copy.deepcopy(row)], twice),
+        ("numpy", lambda batch: {f"new {name}": it for name, it in batch.items()}, renamed),
+    ]:
+        result, doubts = through(how, function, table)
+        assert same(result, expected) and not doubts
+
+
+def set_in_place(batch):
+    batch["x"][0] = 7
+    return batch["x"]
+
+
+def shout(batch):
+    return [it and {**it, "word": it["word"].upper()} for it in batch["pair"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "kind", "values"),
+    [
+        ("id", lambda b: b["id"].astype(np.float64), "double", [0.0, 1.0, 2.0]),
+        ("id", lambda b: b["id"].astype(np.int64), "int64", [0, 1, 2]),
+        ("id", lambda b: b["id"].astype(str), "string", ["0", "1", "2"]),
+        ("n", lambda b: b["n"] / 2, "double", [0.5, None, 1.5]),
+        ("n", lambda b: np.nan_to_num(b["n"]), "double", [1.0, 0.0, 3.0]),
+        ("x", lambda b: b["x"] * 2, "double", [3.0, None, NAN]),
+        ("x", lambda b: b["x"] * NAN, "double", [NAN, None, NAN]),
+        ("x", lambda b: b["x"].astype(np.float32), "float", [1.5, None, NAN]),
+        ("x", set_in_place, "double", [7.0, None, NAN]),
+        (
+            "at",
+            lambda b: b["at"] + np.timedelta64(1, "h"),
+            "timestamp[us, tz=UTC]",
+            [MORNING + HOUR, None, MORNING + HOUR],
+        ),
+        (
+            "at",
+            lambda b: b["at"].astype("datetime64[D]"),
+            "date32[day]",
+            [MORNING.date(), None, MORNING.date()],
+        ),
+        (
+            "price",
+            lambda b: [it and it * 2 for it in b["price"]],
+            "decimal128(12, 2)",
+            [Decimal("2.20"), None, Decimal("4.00")],
+        ),
+        (
+            "price",
+            lambda b: [it and it / 8 for it in b["price"]],
+            "decimal128(4, 4)",
+            [Decimal("0.1375"), None, Decimal("0.2500")],
+        ),
+        (
+            "pair",
+            shout,
+            "struct<big: int64, word: string>",
+            [{"big": BIG, "word": "A"}, None, {"big": None, "word": "B"}],
+        ),
+        (
+            "ns",
+            lambda b: [it if it is None else it / 2 for it in b["ns"]],
+            "list<item: double>",
+            [[0.5, None], None, []],
+        ),
+        ("ns", lambda b: [it is None for it in b["ns"]], "bool", [False, True, False]),
+        ("new", lambda b: b["x"] + b["id"], "double", [1.5, None, NAN]),
+        ("new", lambda b: b["id"] * NAN, "double", [NAN, NAN, NAN]),
+        (
+            "new",
+            lambda b: b["at"] + np.timedelta64(1, "h"),
+            "timestamp[us, tz=UTC]",
+            [MORNING + HOUR, None, MORNING + HOUR],
+        ),
+    ],
+)
+def test_a_changed_column_keeps_its_new_type_and_the_others_theirs(name, make, kind, values):
+    result, doubts = through("numpy", lambda batch: {**batch, name: make(batch)}, SAMPLE)
+    assert (str(result[name].type), repr(result[name].to_pylist()), doubts) == (
+        kind,
+        repr(pa.array(values, result[name].type).to_pylist()),
+        {},
+    )
+    others = [it for it in SAMPLE.column_names if it != name]
+    assert same(result.select(others), SAMPLE.select(others))
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "kind"),
+    [
+        ("id", lambda row: row["id"] + 1, "int32"),
+        ("id", lambda row: row["id"] << 40, "int64"),
+        ("id", lambda row: row["id"] * 1.0, "double"),
+        ("id", lambda row: np.int64(row["id"]), "int64"),
+        ("at", lambda row: row["at"] and row["at"].replace(tzinfo=None), "timestamp[us]"),
+        ("new", lambda row: row["at"], "timestamp[us, tz=UTC]"),
+        ("new", lambda row: row["ns"], "list<item: int8>"),
+    ],
+)
+def test_a_row_functions_column_keeps_its_width_while_the_values_fit(name, make, kind):
+    result, doubts = through("map", lambda row: {**row, name: make(row)}, SAMPLE)
+    assert (str(result[name].type), doubts) == (kind, {})
+    assert result[name].to_pylist() == [make(row) for row in SAMPLE.to_pylist()]
+
+
+def test_in_pandas_a_new_nan_is_missing(batch_format):
+    def blank(batch):
+        return pd.DataFrame(batch).assign(x=[NAN, NAN, NAN], y=[1.0, NAN, 2.0])
+
+    result, _ = through(batch_format, blank, SAMPLE.select(["id", "x"]))
+    assert repr(result.select(["x", "y"]).to_pydict()) == repr(
+        {"x": [None, None, NAN], "y": [1.0, None, 2.0]}
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "column", "why"),
+    [
+        (lambda b: {"big": b["big"] * 2}, "big", "rounds those above 2**53"),
+        (lambda b: {"big": b["big"][:1]}, "big", "rounds those above 2**53"),
+        (lambda b: {**b, "shard": b["big"] % 10}, "shard", "made from column 'big'"),
+        (lambda b: {"x": b["x"][1:2]}, "x", "cannot be told apart"),
+        (lambda b: {"new": dict(b)["at"] + np.timedelta64(1, "h")}, "new", "no time zone"),
+    ],
+)
+def test_where_there_is_no_exact_way_back_the_column_is_named(function, column, why):
+    _, doubts = through("numpy", function, SAMPLE)
+    assert list(doubts) == [column] and why in doubts[column]
+
+
+def test_vectors_of_one_length_are_left_to_ray_which_makes_tensors_of_them():
+    table = pa.table({"v": pa.array([[1, 2], [3, 4]], pa.list_(pa.float32()))})
+    rays_own = BlockAccessor.batch_to_block(BlockAccessor.for_block(table).to_numpy())
+    assert through("numpy", lambda batch: batch, table, tensors={"v"}) == (rays_own, {})
+
+
+def test_a_batch_pickles_as_a_plain_dict():
+    def send_on(batch):
+        assert type(pickle.loads(pickle.dumps(batch))) is dict
+        return batch
+
+    assert same(through("numpy", send_on, SAMPLE)[0], SAMPLE)
+
+
+def test_keys_that_numpy_takes_for_one_are_separate_groups():
+    def count(group):
+        return {"big": group["big"][:1], "rows": [len(group["big"])]}
+
+    apply = OnGroups(OnBatches(Doubts(), "numpy", True, ()), ["big"])
+    merged = pa.table({"big": [BIG - 1, BIG, BIG, None]})
+    assert apply(count, merged).to_pydict() == {"big": [BIG - 1, BIG, None], "rows": [1, 2, 1]}
+
+
+def test_an_interval_keeps_its_fields_only_while_its_values_fit_them():
+    natural, days = (
+        T.StructType().add("a", T.ArrayType(T.DayTimeIntervalType())),
+        T.DayTimeIntervalType(0),
+    )
+    origins = {"a": T.ArrayType(days)}
+    assert relabelled(natural, origins, {("a",): 2 * 86_400_000_000})["a"].dataType == origins["a"]
+    assert relabelled(natural, origins, {("a",): 3_600_000_000}) == natural
