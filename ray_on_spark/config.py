@@ -26,6 +26,8 @@ DEFAULT_GROUP = "worker"
 MAX_WORKERS = 10_000
 SMALLEST_OBJECT_STORE = 75 * MIB  # Ray's own minimum
 
+_MISTAKES_SHOWN = 10
+_LONGEST_LINE = 600
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 _NAME_RULE = "up to 63 letters, digits, '_', '.' and '-', with a letter or digit at each end"
 _BUILT_IN_RESOURCES = {
@@ -92,6 +94,8 @@ def _labels(labels: dict[str, str]) -> dict[str, str]:
 def _path(value: object) -> object:
     if isinstance(value, str | os.PathLike):
         text = os.fspath(value)
+        if "\0" in text:
+            raise ValueError("a path cannot have a NUL character")
         if re.match(r"[a-z][a-z0-9+]*:/", text):
             raise ValueError(f"{text!r} is a URL. Give a local path or a mount, such as /dbfs/logs")
         return os.path.abspath(os.path.expanduser(text))
@@ -116,7 +120,8 @@ class _Settings(BaseModel):
         try:
             super().__init__(**settings)
         except ValidationError as invalid:
-            raise ConfigError("\n".join(map(_describe, invalid.errors()))) from None
+            errors = invalid.errors(include_url=False)[:_MISTAKES_SHOWN]
+            raise ConfigError("\n".join(map(_describe, errors))) from None
 
 
 class WorkerGroup(_Settings):
@@ -174,8 +179,33 @@ class ClusterConfig(WorkerGroup):
 
     @field_validator("env", mode="before")
     @classmethod
-    def _names_forward(cls, env: object) -> object:
-        return dict.fromkeys(env) if isinstance(env, list | tuple | set) else env
+    def _from_a_list(cls, env: object) -> object:
+        """Each item is a name to forward, `NAME=value` or `{NAME: value}`."""
+        if not isinstance(env, list | tuple | set):
+            return env
+        variables: dict[str, object] = {}
+        for item in env:
+            if isinstance(item, str):
+                name, is_set, value = item.partition("=")
+                item = {name: value if is_set else None}
+            if not isinstance(item, dict):
+                raise ValueError("each item must be a NAME, or NAME: value")
+            for name, given in item.items():
+                if variables.setdefault(name, given) != given:
+                    raise ValueError(f"{name} is set twice. Remove one")
+        return variables
+
+    @field_validator("groups", mode="before")
+    @classmethod
+    def _first_bad_group(cls, groups: object) -> object:
+        """Stops there, since each mistake costs a search for what was meant."""
+        for name, group in groups.items() if isinstance(groups, dict) else ():
+            if isinstance(group, dict):
+                try:
+                    refuse_unknown(group, WorkerGroup.model_fields)
+                except ConfigError:
+                    return {name: group}
+        return groups
 
     @field_validator("env")
     @classmethod
@@ -226,6 +256,7 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     for name in given:
         if name not in known:
+            name = str(name)[:_LONGEST_LINE]
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The settings: {', '.join(known)}."
             raise ConfigError(f"Unknown setting {name!r}. {hint}")
@@ -249,4 +280,6 @@ def _describe(error: Any) -> str:
         problem = error["msg"]  # the value may be a credential
     else:
         problem = f"{error['msg']}, not {error['input']!r}"
-    return f"{place}: {problem}." if place else f"{problem}."
+    line = f"{place}: {problem}." if place else f"{problem}."
+    half = _LONGEST_LINE // 2
+    return line if len(line) <= _LONGEST_LINE else f"{line[:half]} ... {line[-half:]}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import sys
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ class Specs:
             ip=self.application.head_host,
             dashboard_host=dashboard_host if config.dashboard else None,
             autoscaler=autoscaler,
-            worker_options=config.worker_node_options,
+            worker_options=_plain(config.worker_node_options),
             # The autoscaler must import this package, however this process found it.
             launcher_path=[os.path.abspath(path) for path in sys.path],
         )
@@ -83,9 +84,7 @@ class Specs:
             node_id=node_id,
             group=group,
             **dataclasses.asdict(shape),
-            options={
-                k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()
-            },
+            options=_plain(options),
             env=self._env,
             ray_token=self.ray_token,
             temp_root=self._temp_root,
@@ -94,3 +93,8 @@ class Specs:
             ray_version=self.application.ray_version,
             **rest,
         )
+
+
+def _plain(options: dict[str, Any]) -> dict[str, Any]:
+    """A path or a NumPy number becomes the text that it would be on a command line."""
+    return dict(json.loads(json.dumps(options, default=str)))

@@ -16,6 +16,12 @@ from ray_on_spark.units import GIB, parse_duration, parse_size
 
 ROOT = Path(__file__).parents[2]
 CLEAN = "max_workers: 4\nmemory: 4g\nlabels:\n  version: '1.10'\n"
+ALIASES = "env:\n  a0: &a0 x\n" + "".join(
+    f"  a{n + 1}: &a{n + 1} [{f'*a{n},' * 200}]\n" for n in range(4)
+)
+MERGES = "groups:\n  a0: &a0 {cpus: 1}\n" + "".join(
+    f"  a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)
+)
 
 
 @pytest.fixture
@@ -98,11 +104,44 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(load, saved):
         ("cpus:1", "with a space after the colon"),
         ("# café\ncpus: 1".encode("cp1252"), "Save it as UTF-8"),
         ("labels: &loop {a: *loop}", "nested too deeply"),
+        ("labels: &loop {<<: *loop}", "nested too deeply"),
+        ("env: " + "[" * 2000, "5 levels at most"),
+        ("env: " + "{a: " * 100_000, "5 levels at most"),
+        (ALIASES, "may have 50,000 keys and values"),
+        (MERGES, "may have 50,000 keys and values"),
+        (f"name: &a {'x' * 500_000}\nenv: [{'*a, ' * 100}]", "4 MiB of text"),
+        ("env: [" + "1," * 500_000, "may have 50,000 keys and values"),
+        ("#" * (1 << 20) + "\n", "1 MiB at most"),
+        ("worker_node_options: {a: 2026-13-45}", "worker_node_options.a looks like a YAML time"),
+        (f"worker_node_options: {{a: {'9' * 5000}}}", "Put it in quotes"),
+        (f"head_node_options: {{a: 1{':59' * 100_000}}}", "Put it in quotes"),
+        ("head_node_options: {a: !!bool maybe}", "Put it in quotes"),
+        ("head_node_options: {a: !!timestamp soon}", "Put it in quotes"),
+        (f"max_workers: {'9' * 5000}", "max_workers: "),
+        ('name: "\\UFFFFFFFF"', "not valid YAML"),
+        ('temp_root: "a\\0"', "cannot have a NUL"),
+        ("name: {{ template }}", "a key must be a name"),
+        ("env: [[A]]", "each item must be a NAME"),
+        ("env: [A: b, A: c]", "A is set twice"),
+        ("groups:\n" + "".join(f" g{n}: {{c{n}: 1}}\n" for n in range(9000)), "groups.g0: Unknown"),
     ],
+    ids=lambda it: str(it)[:30],
 )
 def test_a_bad_file_is_named_with_the_cause(load, saved, told):
-    with pytest.raises(ConfigError, match=rf"ray\.yaml: .*{re.escape(told)}"):
+    with pytest.raises(ConfigError, match=rf"ray\.yaml: .*{re.escape(told)}") as refusal:
         load(saved)
+    assert len(str(refusal.value)) < 1000
+
+
+def test_variables_may_be_listed_and_a_date_in_an_option_stays_text(load, monkeypatch):
+    monkeypatch.setenv("MINE", "forwarded")
+    config = load("env:\n- A: b\n- C=d=e\n- MINE\nworker_node_options: {a: 2026-01-02, b: 3}")
+    assert config.node_variables() == {"A": "b", "C": "d=e", "MINE": "forwarded"}
+    assert config.worker_node_options == {"a": "2026-01-02", "b": 3}
+
+
+def test_a_large_file_reads_as_a_small_one(load):
+    assert load(CLEAN + "# a comment\n" * 80_000) == load(CLEAN)
 
 
 def test_groups_can_share_settings_or_be_empty(load):
