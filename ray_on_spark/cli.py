@@ -17,6 +17,7 @@ import click
 import ray_on_spark
 
 from .errors import ClusterClosedError, ConfigError, RayOnSparkError
+from .terminal import printable
 
 _config = click.option("--config", metavar="FILE", help="A YAML file of settings.")
 _master = click.option("--master", help="Spark's master.  [default: spark-submit's, or local[*]]")
@@ -159,7 +160,7 @@ def logs(name: str | None, node: str | None) -> None:
     if node and node not in found:
         raise ConfigError(f"There is no log of {node!r}. The logs: {', '.join(found)}.")
     for part in [node] if node else found:
-        click.echo(f"===== {part} =====\n{found[part]}")
+        click.echo(printable(f"===== {part} =====\n{found[part]}"))
 
 
 @main.command()

@@ -1,8 +1,13 @@
 """The errors that callers catch."""
 
+from .terminal import printable
+
 
 class RayOnSparkError(Exception):
     """Base of every error that this package raises."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a file, a name or a log
 
 
 class ConfigError(RayOnSparkError, ValueError):

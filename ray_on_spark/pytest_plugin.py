@@ -10,6 +10,8 @@ import pytest
 
 import ray_on_spark
 
+from .terminal import printable
+
 if TYPE_CHECKING:
     from .cluster import RayCluster
 
@@ -80,7 +82,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
         cluster = ray_on_spark.active_cluster()
         for name, text in cluster.get_logs().items() if cluster else ():
             lines = [line[:300] for line in text.splitlines()[-_LOG_LINES:]]
-            report.sections.append((f"Captured Ray log {name}", "\n".join(lines)))
+            report.sections.append((f"Captured Ray log {name}", printable("\n".join(lines))))
 
 
 def _option(config: pytest.Config, name: str) -> Any:

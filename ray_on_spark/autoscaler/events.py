@@ -13,6 +13,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from ..terminal import printable
+
 EVENT_LIMIT = 10_000
 FORMAT_VERSION = 1
 _WARNINGS = {"failed", "infeasible", "spark_blocked", "autoscaler_restarted", "cluster_failed"}
@@ -36,7 +38,7 @@ class Event:
         }
 
     def __str__(self) -> str:
-        return f"{self.time.astimezone():%H:%M:%S} {self.kind}: {self.message}"
+        return f"{self.time.astimezone():%H:%M:%S} {self.kind}: {printable(self.message)}"
 
 
 class EventLog:
@@ -55,7 +57,7 @@ class EventLog:
                 # A full disk, or a head that took its folder with it, costs only this copy.
                 with contextlib.suppress(OSError):
                     append(path, line + "\n")
-        _log.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s", message)
+        _log.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s", printable(message))
 
     def all(self) -> list[Event]:
         with self._lock:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..sizing.plan import NodeShape
+from ..terminal import one_line
 from ..units import format_size
 
 # What a placement group, or a limit on actors per node, adds to the nodes that it lands on.
@@ -73,7 +74,7 @@ class Request:
     def __str__(self) -> str:
         parts = [f"{name}: {format_amount(name, amount)}" for name, amount in self.resources]
         labels = ", ".join(f"{rule.key}={rule.selector()}" for rule in self.rules)
-        return "{" + ", ".join(parts) + "}" + (f" with labels {labels}" if labels else "")
+        return one_line("{" + ", ".join(parts) + "}" + (f" with labels {labels}" if labels else ""))
 
 
 Requests = dict[Request, int]

@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from ..terminal import one_line, printable
 from .demand import Verdict
 from .load import format_amount
 
@@ -132,7 +133,7 @@ class ClusterStatus:
                 lines += [f"{title}:", *(f"  {row}" for row in rows[:_ROWS_IN_TEXT])]
             if len(rows) > _ROWS_IN_TEXT:
                 lines.append(f"  and {len(rows) - _ROWS_IN_TEXT} more")
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
     __repr__ = __str__
 
@@ -172,7 +173,7 @@ class ClusterStatus:
 
 def _describe_usage(resources: dict[str, Usage]) -> str:
     return ", ".join(
-        f"{format_amount(name, it.used)} / {format_amount(name, it.total)} {name}"
+        f"{format_amount(name, it.used)} / {format_amount(name, it.total)} {one_line(name)}"
         for name, it in resources.items()
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from .spec import NodeSpec
 
 # Eight tails, even with every byte escaped in JSON, fit in one request to the job server.
 _TAIL_BYTES = 4096
+_COLOUR = re.compile("\x1b\\[[0-9;]*m")
 _TELLING_LOGS = (
     "gcs_server.out",
     "gcs_server.err",
@@ -26,7 +28,7 @@ def tail(path: Path, size: int = _TAIL_BYTES) -> str:
     try:
         with path.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - size))
-            return file.read(size).decode(errors="replace").strip()
+            return _COLOUR.sub("", file.read(size).decode(errors="replace")).strip()
     except OSError:
         return ""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ray_on_spark_server.jobs import TaskShape
 
+from ..terminal import printable
 from ..units import counted, format_size
 
 
@@ -65,7 +66,7 @@ class ClusterPlan:
         for title, items in (("Why", self.arithmetic), ("To change", self.warnings)):
             if items:
                 lines += ["", f"{title}:", *(f"  - {item}" for item in items)]
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
     __repr__ = __str__
 

@@ -11,7 +11,7 @@ from ray_on_spark import ClusterStatus, ConfigError
 from ray_on_spark.autoscaler import ray_config
 from ray_on_spark.autoscaler.controller import Controller
 from ray_on_spark.autoscaler.events import EventLog
-from ray_on_spark.autoscaler.load import Load, Request
+from ray_on_spark.autoscaler.load import Load, RayNode, Request
 from ray_on_spark.autoscaler.scaler import Scaler
 from ray_on_spark.autoscaler.status import DEMAND_LIMIT
 from ray_on_spark.node.folder import NodeFolder
@@ -64,6 +64,20 @@ def test_the_page_and_the_notebook_escape_names_and_logs():
         assert html.count("&lt;script&gt;") >= 2
     assert SECRET not in page
     assert re.findall(r'(?:src|href)="(?!data:)', page) == [], "no asset, and no path to prefix"
+
+
+@pytest.mark.parametrize("active", ["\x1b[2J", "\x9b2J", "\r", "\x07", "\u202e"])
+def test_control_characters_in_names_reach_no_terminal(active, caplog):
+    name = f"a{active}\nb"
+    nodes = {"id": RayNode({name: 1}, {name: 1}, 0, {})}
+    status, log = status_with(Load(nodes, {Request(((f"{name}2", 1),)): 1})), EventLog("name", [])
+    log.record("failed", name)
+    with pytest.raises(ConfigError) as refusal:
+        plan_for(labels={name: "1"})
+    plan = plan_for(resources={f"a{active.strip()}": 1})
+    texts = [str(status), repr(plan), str(log.all()[0]), caplog.messages[0], str(refusal.value)]
+    assert [text for text in texts if active in text] == []
+    assert str(status).count(repr(name)[1:-1]) == 3  # in use, in demand and in the advice
 
 
 def test_the_chart_holds_each_count_until_the_next():
