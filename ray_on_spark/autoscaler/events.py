@@ -42,9 +42,12 @@ class Event:
 
 
 class EventLog:
-    def __init__(self, cluster: str, paths: list[Path]) -> None:
+    def __init__(self, cluster: str, paths: list[Path], users_log: Path | None = None) -> None:
+        """A failure to write is told only of `users_log`: a head takes its own copy with it."""
         self._cluster = cluster
         self._paths = paths
+        self._users_log = users_log
+        self._warned = False
         self._events: deque[Event] = deque(maxlen=EVENT_LIMIT)
         self._lock = threading.Lock()
 
@@ -54,14 +57,29 @@ class EventLog:
         with self._lock:
             self._events.append(event)
             for path in self._paths:
-                # A full disk, or a head that took its folder with it, costs only this copy.
                 with contextlib.suppress(OSError):
                     append(path, line + "\n")
+            if self._users_log:
+                self._write_for_user(self._users_log, line + "\n")
         _log.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s", printable(message))
 
     def all(self) -> list[Event]:
         with self._lock:
             return list(self._events)
+
+    def _write_for_user(self, path: Path, line: str) -> None:
+        try:
+            append(path, line)
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                _log.warning(
+                    "event_log: events cannot be added to %s (%s), so it will be incomplete. "
+                    "cluster.events() has them all. Choose a disk that has room and can append, "
+                    "or use collect_log_to_path, which copies the events when the cluster ends.",
+                    printable(str(path)),
+                    error.strerror,
+                )
 
 
 def append(path: Path, text: str) -> None:

@@ -101,7 +101,8 @@ class NodeProcess:
                 self.ended = json.loads((self._unread + rest).splitlines()[-1])["ended"]
             if supervisor.returncode != 0 or self.folder.path.exists():
                 processes.kill_marked(self.spec.folder)
-                logs.collect(self.folder, self.spec)
+                if problem := logs.collect(self.folder, self.spec):
+                    self.ended = {"cause": None, **(self.ended or {}), "log_problem": problem}
             self._supervisor = None
         self.folder.remove()
         self.ports.close()

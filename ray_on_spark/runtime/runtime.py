@@ -176,8 +176,8 @@ class Runtime:
 
     def _start_job_server(self, specs: Specs) -> None:
         config, plan, head, jobs = self.config, self.plan, self.head, self.application.jobs
-        own_log = [Path(config.event_log)] if config.event_log else []
-        self.events = EventLog(self.name, [head.folder.events, *own_log])
+        users_log = Path(config.event_log) if config.event_log else None
+        self.events = EventLog(self.name, [head.folder.events], users_log)
         self.narrator = Narrator(self.events, plan)
         limits = {
             name: GroupLimits(group.max_workers, group.slots, group.tasks)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -97,6 +98,15 @@ def test_events_go_to_memory_logging_and_a_json_lines_file(tmp_path, caplog):
         "details": {"node_id": "worker-1"},
     }
     assert [(it.levelname, it.message) for it in caplog.records] == [("WARNING", "two\nlines")]
+
+
+def test_an_event_log_that_takes_no_more_is_one_warning(caplog):
+    log = EventLog("name", [], Path("/dev/full"))  # opens, as a mount does that cannot append
+    for _ in range(3):
+        log.record("added", "a worker")
+    (warning,) = caplog.messages
+    assert "cannot be added to /dev/full (No space left on device)" in warning
+    assert len(log.all()) == 3
 
 
 def test_a_record_of_format_1_opens_and_a_stale_one_is_removed():
