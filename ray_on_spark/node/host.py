@@ -28,7 +28,8 @@ def facts(role: str) -> dict[str, Any]:
         value = os.environ.get(f"RAY_ON_SPARK_{role}_{name}")
         return int(value) if value else None
 
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = told("PHYSICAL_MEMORY_BYTES") or physical
     limit = cgroup_memory_limit()
     shared = shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else memory
     address_space = resource.getrlimit(resource.RLIMIT_AS)[1]
@@ -40,7 +41,7 @@ def facts(role: str) -> dict[str, Any]:
         "told_cores": told("CPU_CORES"),
         "told_gpus": told("GPU_NUM"),
         "gpus": len(list(Path("/dev").glob("nvidia[0-9]*"))),
-        "memory": told("PHYSICAL_MEMORY_BYTES") or memory,
+        "memory": memory,
         "cgroup_limit": limit if limit and limit < memory else None,
         "shared_memory": told("SHARED_MEMORY_BYTES") or shared,
         "address_space_limit": None if address_space == resource.RLIM_INFINITY else address_space,

@@ -6,16 +6,16 @@ import math
 
 from ray_on_spark_server.jobs import TaskShape
 
-from ..config import ClusterConfig, WorkerGroup
+from ..config import SMALLEST_OBJECT_STORE, ClusterConfig, WorkerGroup
 from ..errors import ConfigError
 from ..units import GIB, counted, format_size
 from .grant import Grant, Host
-from .memory import Budget, driver_budget, executor_budget
+from .memory import Budget, driver_budget, executor_budget, overlap_with_heap
 from .plan import ClusterPlan, GroupPlan, NodeShape
 
 DEFAULT_IDLE_TIMEOUT = 60.0
 _IDLE_HEAD_MEMORY = GIB  # for a head that runs no tasks, and for its object store
-_RAYS_OWN_MEMORY = GIB // 2  # raylet, agents and one Python worker
+_USEFUL_MEMORY = GIB // 2  # about what a raylet, its agents and one Python worker take
 _RAYS_ADDRESS_SPACE = 32 * GIB  # mapped by each Ray process, most of it never used
 
 
@@ -30,6 +30,7 @@ class _Planner:
         self._budget = executor_budget(grant)
         self._arithmetic: list[str] = []
         self._warnings: list[str] = []
+        self._most_beside_an_executor = 0
 
     def plan(self, driver: Host, is_global: bool) -> ClusterPlan:
         config, grant = self._config, self._grant
@@ -51,6 +52,8 @@ class _Planner:
                 f"The groups' minimums add up to {least}, above max_workers={cap}. "
                 "Lower them, or raise max_workers."
             )
+        if overlap := overlap_with_heap(grant, self._budget, self._most_beside_an_executor):
+            self._warnings.append(overlap)
         self._leave_for_spark(groups)
         return ClusterPlan(
             head=self._head(driver, is_global),
@@ -99,12 +102,9 @@ class _Planner:
             who, budget, (group.memory or 0) + (group.object_store_memory or 0), store
         )
         self._check_address_space(store)
-        if grant.in_container and budget.memory < _RAYS_OWN_MEMORY:
-            self._warnings.append(
-                f"{who} has only {format_size(budget.memory)} of its container, and Ray's own "
-                "processes need about 512 MiB: the executor may be killed. Set "
-                f"spark.executor.memoryOverhead to {2 * per_executor}g or more."
-            )
+        self._check_usefulness(who, group, budget, per_executor)
+        beside = round((memory + store) / share)
+        self._most_beside_an_executor = max(self._most_beside_an_executor, beside)
         self._arithmetic.append(
             f"{name}: {per_executor} per executor, each with {format_size(budget.memory)} and "
             f"{counted(slots, 'task slot')}"
@@ -177,7 +177,7 @@ class _Planner:
                 f"{who} asks for {format_size(given)} of memory and object store, but would be "
                 f"killed above {format_size(budget.hard_limit)}. Ask for less, or {budget.setting}."
             )
-        if given > budget.memory:
+        if given > budget.memory and not budget.usable:  # that has a warning for all groups
             self._warnings.append(
                 f"{who} asks for {format_size(given)} of memory and object store; its share is "
                 f"{format_size(budget.memory)}. Under load its host may run out: ask for less, "
@@ -189,6 +189,33 @@ class _Planner:
                 f"{format_size(budget.shared_memory)} of /dev/shm, so Ray may keep it on disk, "
                 "which is slow. Enlarge /dev/shm (on Kubernetes, mount an emptyDir of medium "
                 "Memory there)."
+            )
+
+    def _check_usefulness(
+        self, who: str, group: WorkerGroup, budget: Budget, per_executor: int
+    ) -> None:
+        memory, store = budget.split(group.memory, group.object_store_memory)
+        by_default = budget.split(None, None)
+        if by_default[0] < _USEFUL_MEMORY and self._grant.in_container:
+            self._warnings.append(
+                f"{who} has only {format_size(budget.memory)} of its container, and Ray's own "
+                "processes need about 512 MiB: the executor may be killed. Set "
+                f"spark.executor.memoryOverhead to {2 * per_executor}g or more."
+            )
+        elif memory < _USEFUL_MEMORY:
+            fix = f"Use fewer and wider workers, or {budget.setting}"
+            if group.memory:
+                fix = "Raise memory="
+            elif by_default[0] >= _USEFUL_MEMORY:
+                fix = "Lower object_store_memory="
+            self._warnings.append(
+                f"{who} has only {format_size(memory)} of memory for its tasks, and a Python "
+                f"process that loads a few libraries takes more. {fix}."
+            )
+        elif not group.object_store_memory and store == SMALLEST_OBJECT_STORE < by_default[1]:
+            self._warnings.append(
+                f"{who} has only {format_size(store)} left for its object store, so most objects "
+                "will go to disk. Lower memory=, or give object_store_memory=."
             )
 
     def _check_address_space(self, store: int) -> None:

@@ -1,5 +1,7 @@
 """YARN and Kubernetes cannot run here: these are their settings, and not their clusters."""
 
+import re
+
 import pytest
 
 from ray_on_spark import ConfigError
@@ -67,6 +69,45 @@ def test_a_default_pod_is_warned_of_its_overhead_and_shared_memory():
     warnings = "\n".join(plan_for(KUBERNETES, host={"shared_memory": 64 * MIB}).warnings)
     assert f"Set {OVERHEAD} to 2g" in warnings
     assert "mount an emptyDir" in warnings
+
+
+@pytest.mark.parametrize("limit", [{"memory": 25 * GIB}, {"cgroup_limit": 25 * GIB}])
+@pytest.mark.parametrize("heap", ["11g", "20g", "24g"])
+@pytest.mark.parametrize("settings", [{}, {"cpus": 1}, {"memory": "10g"}, {"memory": "14g"}])
+def test_beside_a_heap_that_takes_most_of_the_host_one_warning_has_the_cure(limit, heap, settings):
+    def plan_with(size):
+        return plan_for({"spark.executor.memory": size}, hosts="a", host=limit, **settings)
+
+    plan = plan_with(heap)
+    group, (warning,) = plan.groups["worker"], plan.warnings
+    incumbents = 0.8 * 25 * GIB / group.max_workers
+    assert group.shape.memory >= 0.7 * incumbents / 2
+    assert group.shape.object_store_memory >= 0.3 * incumbents / 2
+
+    safe = plan_with(re.fullmatch(r".* set spark\.executor\.memory=(\w+)\.", warning)[1])
+    assert safe.warnings == ()
+    assert safe.groups["worker"].shape.memory >= group.shape.memory
+
+
+def test_sizes_that_fit_beside_a_large_heap_need_no_warning():
+    settings = {"memory": "2g", "object_store_memory": "1g", "host": {"memory": 25 * GIB}}
+    assert plan_for({"spark.executor.memory": "16g"}, **settings).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("conf", "settings", "told"),
+    [
+        ({"spark.master": "local[4]"}, {"host": {"memory": 4 * GIB}}, "fewer and wider workers"),
+        ({}, {"host": {"memory": 4 * GIB}, "cpus": 1}, "fewer and wider workers"),
+        (YARN, {}, f"Set {OVERHEAD} to 2g"),
+        ({**KUBERNETES, OVERHEAD: "3g"}, {"cpus": 1}, f"Set {OVERHEAD} to 8g"),
+        ({}, {"memory": "64m"}, "Raise memory="),
+        ({}, {"object_store_memory": "196g"}, "Lower object_store_memory="),
+        ({}, {"memory": "196g"}, "75 MiB left for its object store"),
+    ],
+)
+def test_no_worker_too_small_to_be_useful_is_planned_in_silence(conf, settings, told):
+    assert [it for it in plan_for(conf, **settings).warnings if "has only" in it and told in it]
 
 
 def test_a_size_is_refused_only_against_an_enforced_limit():
