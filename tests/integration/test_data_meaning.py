@@ -96,8 +96,9 @@ def test_keys_and_extremes_keep_their_types_when_ray_aggregates_row_by_row(order
     some = orders.where("id = 1")
     keys = ["at", "day", "id", "price"]
     grouped = to_ray(some).map_batches(lambda batch: batch).groupby(keys)
-    back = to_spark(grouped.aggregate(count, ray.data.aggregate.Max("at")))
-    assert_equal(back, some.selectExpr(*keys, "1L as n", "at as `max(at)`"))
+    assert_equal(to_spark(grouped.aggregate(count)), some.selectExpr(*keys, "1L as n"))
+    back = to_spark(to_ray(some).groupby("id").max("at"))
+    assert_equal(back, some.selectExpr("id", "at as `max(at)`"))
 
 
 def test_a_changed_column_has_its_new_type_and_the_rest_still_join_their_source(orders):

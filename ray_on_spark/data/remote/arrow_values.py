@@ -34,7 +34,9 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         return conform(_tensors_as_lists(array), target)
     if isinstance(source, pa.BaseExtensionType):
         return conform(array.storage, target)
-    if source == target:
+    if not len(array):
+        return pa.array([], target)
+    if source == target and not _has_empty_part(array):
         return array
     if pa.types.is_null(source):
         return pa.nulls(len(array), target)
@@ -75,6 +77,15 @@ def pieces(batch: pa.RecordBatch, limit: int) -> Iterator[pa.RecordBatch]:
     step = max(1, batch.num_rows * limit // max(size, 1))
     for start in range(0, batch.num_rows, step):
         yield batch.slice(start, step)
+
+
+def _has_empty_part(array: pa.Array) -> bool:
+    """Spark writes no offsets for an empty array, and older releases of Ray cannot store that."""
+    if pa.types.is_struct(array.type):
+        return any(_has_empty_part(array.field(it)) for it in range(array.type.num_fields))
+    if pa.types.is_map(array.type) or pa.types.is_list(array.type):
+        return not len(array.values) or _has_empty_part(array.values)
+    return False
 
 
 def _conform_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
