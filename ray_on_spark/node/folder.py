@@ -7,6 +7,8 @@ import fcntl
 import os
 import secrets
 import shutil
+import socket
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -33,7 +35,10 @@ class NodeFolder:
         self.autoscaler_config = self.path / "autoscaler.json"
         self.events = self.path / "events.jsonl"
         self.record = self.path / "cluster.json"
+        # Stands beside a link in /tmp, for those who cannot see where the link leads.
+        self.link_lock = _SHORT_ROOT / f".{self.path.name}.lock"
         self._lock: IO[str] | None = None
+        self._link_lock: IO[str] | None = None
 
     @classmethod
     def create(cls, root: str | None) -> NodeFolder:
@@ -46,23 +51,24 @@ class NodeFolder:
         real.mkdir(mode=0o700)
         folder = cls(real)
         try:
-            # Locked before it has its name, so that no sweep can find it unlocked.
-            folder.hold(_LOCK + ".new")
-            (real / (_LOCK + ".new")).rename(real / _LOCK)
+            folder._lock = _new_lock(real / _LOCK)
             can_do_without = len(os.fsencode(real)) <= _LONGEST_PATH
             if parent.samefile(_SHORT_ROOT):
                 return folder._through(_SHORT_ROOT / real.name)
             if can_do_without and not os.access(_SHORT_ROOT, os.W_OK):
                 return folder
+            folder._link_lock = _new_lock(folder.link_lock)
             (_SHORT_ROOT / real.name).symlink_to(real)
         except BaseException:
             folder.remove()
             raise
         return folder._through(_SHORT_ROOT / real.name)
 
-    def hold(self, name: str = _LOCK) -> None:
-        self._lock = (self.path / name).open("a+")
-        fcntl.flock(self._lock, fcntl.LOCK_SH)
+    def hold(self) -> None:
+        """Say that it is in use, also where the lock that said so has been deleted."""
+        self._lock = _held(self.path / _LOCK, self._lock)
+        if self.path.is_symlink():
+            self._link_lock = _held(self.link_lock, self._link_lock)
 
     def write(self, path: Path, text: str) -> None:
         """Owner-only, and never seen half-written."""
@@ -73,14 +79,15 @@ class NodeFolder:
 
     def remove(self) -> None:
         shutil.rmtree(self.path.resolve(), ignore_errors=True)
-        with contextlib.suppress(OSError):
-            self.path.unlink()
-        if self._lock:
-            self._lock.close()
+        for path in (self.path, self.link_lock):
+            with contextlib.suppress(OSError):
+                path.unlink()
+        for lock in filter(None, (self._lock, self._link_lock)):
+            lock.close()
 
     def _through(self, path: Path) -> NodeFolder:
         twin = NodeFolder(path)
-        twin._lock = self._lock
+        twin._lock, twin._link_lock = self._lock, self._link_lock
         return twin
 
 
@@ -88,6 +95,36 @@ def live_folders() -> list[NodeFolder]:
     """Of this user's nodes on this host."""
     _sweep(_SHORT_ROOT)
     return [NodeFolder(path) for path in _own_entries(_SHORT_ROOT)]
+
+
+def _new_lock(path: Path) -> IO[str]:
+    """Locked before it has its name, so that no sweep can find it unlocked."""
+    lock = tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".", delete=False)  # noqa: SIM115
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        print(*_this_host(), file=lock, flush=True)
+        os.replace(lock.name, path)
+    except OSError:
+        os.unlink(lock.name)
+        raise
+    return lock
+
+
+def _held(path: Path, lock: IO[str] | None) -> IO[str]:
+    if not path.exists():
+        return _new_lock(path)
+    if lock is None:
+        lock = path.open("r+")
+        fcntl.flock(lock, fcntl.LOCK_SH)
+    return lock
+
+
+def _this_host() -> set[str]:
+    """A name lasts through a reboot, and containers with their own names share a boot."""
+    names = {socket.gethostname()}
+    with contextlib.suppress(OSError):
+        names.add(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+    return names
 
 
 def _own_entries(root: Path) -> Iterator[Path]:
@@ -101,10 +138,11 @@ def _sweep(root: Path) -> None:
     """Remove what is provably ours and abandoned: this user's, with our lock, held by no one."""
     for path in _own_entries(root):
         with contextlib.suppress(OSError):
-            if path.is_symlink() and not path.exists() and path.readlink().name == path.name:
-                path.unlink()
-                continue
-            with (path / _LOCK).open("r+") as lock:
+            leads_nowhere = path.is_symlink() and not path.exists()
+            with (NodeFolder(path).link_lock if leads_nowhere else path / _LOCK).open("r+") as lock:
+                # On a shared mount, another host's lock may not show here.
+                if (maker := set(lock.read().split())) and not maker & _this_host():
+                    continue
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 link = _SHORT_ROOT / path.name
                 abandoned = link if link.resolve() == path.resolve() else path

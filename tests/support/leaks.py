@@ -45,7 +45,12 @@ def footprint(spark=None):
         with contextlib.suppress(psutil.Error):
             if socket.status == "LISTEN" and not _is_sparks(socket.pid):
                 found.add(f"port {socket.laddr.port}")
-    for place, pattern in (("/tmp", "ros-*"), ("/tmp", "ray/*"), ("/dev/shm", "*")):
+    for place, pattern in (
+        ("/tmp", "ros-*"),
+        ("/tmp", ".ros-*"),
+        ("/tmp", "ray/*"),
+        ("/dev/shm", "*"),
+    ):
         found |= {f"file {path}" for path in Path(place).glob(pattern)}
     threads = (thread.name for thread in threading.enumerate())
     found |= {f"thread {name}" for name in threads if name.startswith(("ray-on-spark", "CP "))}

@@ -1,0 +1,39 @@
+"""A node's folder: when it may be swept, and what keeps it whole."""
+
+import pytest
+
+from ray_on_spark.node.folder import NodeFolder, live_folders
+
+
+@pytest.fixture
+def folder(tmp_path):
+    made = NodeFolder.create(str(tmp_path / "mount"))
+    yield made
+    made.remove()
+
+
+def abandon(folder):
+    """As when its owner and its supervisor die."""
+    folder._lock.close()
+    folder._link_lock.close()
+
+
+def test_a_link_that_leads_out_of_sight_is_swept_only_once_its_owner_is_gone(folder, tmp_path):
+    (tmp_path / "mount").rename(tmp_path / "unseen")
+    live_folders()
+    assert folder.path.is_symlink()
+    abandon(folder)
+    live_folders()
+    assert not folder.path.is_symlink() and not folder.link_lock.exists()
+
+
+def test_another_hosts_folder_on_a_shared_mount_is_left_alone(folder):
+    lock = folder.path / "ray-on-spark.lock"
+    ours = lock.read_text()
+    abandon(folder)  # its lock does not show here
+    lock.write_text("another-host another-boot")
+    live_folders()
+    assert folder.path.exists()
+    lock.write_text(ours)
+    live_folders()
+    assert not folder.path.exists()
