@@ -18,6 +18,7 @@ from ..sizing.plan import ClusterPlan, GroupPlan
 from .load import Load
 
 _SECONDS_WITHOUT_DEMAND = 3.0
+_SCALED_DOWN = "the cluster was scaled down"
 _STALENESS = 3.0  # how far our last reading of a node's idle time may lag the autoscaler's
 
 
@@ -103,8 +104,12 @@ class Scaler:
                 return Ending(Cause.CONTACT_LOST if silent else Cause.CRASHED, message)
             if reason == "AUTOSCALER_DRAIN_IDLE":
                 return Ending(Cause.IDLE)
-            if reason == "AUTOSCALER_DRAIN_PREEMPTED" or "SIGTERM" in message:
-                return Ending(Cause.ASKED_FOR, message)
+            if reason == "AUTOSCALER_DRAIN_PREEMPTED":
+                if message == _SCALED_DOWN:
+                    return Ending(Cause.ASKED_FOR, message)
+                return Ending(Cause.TERMINATED, f"Someone drained it: {message}")
+            if "SIGTERM" in message:
+                return Ending(Cause.TERMINATED, "Its raylet was sent SIGTERM.")
             return Ending(self._infer(node))
 
     def _infer(self, node: Node) -> Cause:
@@ -149,7 +154,7 @@ class Scaler:
             listed.sort(key=lambda it: (LISTED.index(it.state), -load.idle_seconds(it.ray_node_id)))
         for node in listed[: max(0, len(listed) - maximum)]:
             if node.ray_node_id and not force:
-                self._gcs.drain(node.ray_node_id, False, "the cluster was scaled down")
+                self._gcs.drain(node.ray_node_id, False, _SCALED_DOWN)
                 self._registry.drain(node.node_id, Ending(Cause.ASKED_FOR))
             else:
                 self._registry.stop(node.node_id, Ending(Cause.ASKED_FOR))

@@ -20,19 +20,18 @@ _TICK = 0.25
 _SECONDS_TO_BOOT = 300
 _SECONDS_FOR_GOODBYE = 3
 _SECONDS_TO_DISCONNECT = 12
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+_signals: list[str] = []  # only noted: an exception could be swallowed, or cut a clean-up short
 
 
 def main() -> None:
     processes.leave_group_and_terminal()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, _interrupt)
+    for number in _ENDING_SIGNALS:
+        signal.signal(number, lambda heard, _: _signals.append(signal.Signals(heard).name))
     owner = os.getppid()
     if line := _read_spec():
         Supervisor(line, owner).run()
-
-
-def _interrupt(number: int, frame: object) -> None:
-    raise InterruptedError(f"signal {number}")
 
 
 def _read_spec() -> bytes:
@@ -58,9 +57,7 @@ class Supervisor:
         try:
             report = self._watch()
         except Exception as error:
-            report = {"cause": "crashed", "detail": f"Its supervisor was stopped by {error}."}
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_IGN)
+            report = {"cause": "crashed", "detail": f"Its supervisor failed: {error!r}."}
         if report["cause"]:
             report["log_tail"] = logs.summary(self._folder, lines=8)
         if self._spec.is_head and self._vital and report["cause"] and not self._owner_gone:
@@ -74,7 +71,7 @@ class Supervisor:
         if not self._owner_gone:
             self._tell_owner(ended=report)
         elif not self._spec.is_head:
-            checkin.report_exit(self._spec, report | self._why_owner_went())
+            checkin.report_exit(self._spec, report)
 
     def _watch(self) -> dict[str, Any]:
         boot, boot_reports = self._start_boot()
@@ -84,10 +81,17 @@ class Supervisor:
             request = os.read(0, 16) if 0 in heard else None
             # The parent's id, too: a forked child of the owner keeps the pipe open.
             self._owner_gone = request == b"" or os.getppid() != self._owner
-            if request or self._owner_gone:
+            if self._vital and (death := self._find_death()):
+                return death
+            if self._owner_gone:
+                return self._leave(self._why_owner_went())
+            if request:
                 if request != b"kill\n":
                     self._let_raylet_say_goodbye()
-                return {"cause": "task killed" if self._owner_gone else None}
+                return {"cause": None}
+            if _signals:
+                detail = f"Its supervisor was sent {_signals[0]}."
+                return self._leave({"cause": "terminated from outside", "detail": detail})
             if boot_reports in heard:
                 report = json.loads(boot_reports.readline() or b"{}")
                 if "ready" not in report:
@@ -96,8 +100,15 @@ class Supervisor:
                 self._tell_owner(ready=report["ready"])
             if not self._vital and time.monotonic() > deadline:
                 return {"cause": "launch failed", "detail": f"Not up after {_SECONDS_TO_BOOT} s."}
-            if self._vital and (death := self._find_death()):
-                return death
+
+    def _leave(self, report: dict[str, Any]) -> dict[str, Any]:
+        """The cause goes first, since all that Ray will tell is that the raylet got SIGTERM."""
+        if not self._spec.is_head:
+            with contextlib.suppress(checkin.OwnerGone):
+                tail = logs.summary(self._folder, lines=8)
+                checkin.post(self._spec, "report_exit", **report, log_tail=tail, cleared=False)
+        self._let_raylet_say_goodbye()
+        return report
 
     def _start_boot(self) -> tuple[subprocess.Popen[bytes], Any]:
         read_end, write_end = os.pipe()

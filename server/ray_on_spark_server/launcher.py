@@ -59,7 +59,8 @@ class Launcher:
         node = self.registry.find(report.node_id)
         if node is None or node.owner != report.attempt:
             return
-        self.registry.note_cleared(node.node_id)
+        if report.cleared:
+            self.registry.note_cleared(node.node_id)
         if report.log_problem:
             _log.warning("Worker %s: %s", node.node_id, report.log_problem)
         if report.cause is None:

@@ -54,6 +54,7 @@ class Cause(_Text):
     TASK_KILLED = "task killed"
     EXECUTOR_LOST = "executor lost"
     CONTACT_LOST = "contact lost"
+    TERMINATED = "terminated from outside"
 
 
 FAILURES = frozenset(
@@ -64,6 +65,7 @@ FAILURES = frozenset(
         Cause.TASK_KILLED,
         Cause.EXECUTOR_LOST,
         Cause.CONTACT_LOST,
+        Cause.TERMINATED,
     }
 )
 

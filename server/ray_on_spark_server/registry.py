@@ -172,9 +172,13 @@ class Registry:
                 self._move(node, State.DRAINING)
 
     def stop(self, node_id: str, ending: Ending) -> None:
-        """The first cause stands, except that a failure overrules a drain."""
+        """The first cause stands, except that a failure overrules a drain, and what the node
+        itself says of a failure overrules what Ray could see of it.
+        """
         with self._changed:
             node = self._live.get(node_id)
+            if node and node.ending and node.ending.failed and ending.failed and ending.log_tail:
+                node.ending = node.ending if node.ending.log_tail else ending
             if node is None or node.state is State.STOPPING:
                 return
             if node.ending is None or ending.failed:

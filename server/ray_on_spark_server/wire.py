@@ -61,6 +61,7 @@ class ReportExit(Request):
     exit_code: int | None = None
     log_tail: str = ""
     log_problem: str = ""
+    cleared: bool = True  # False: the node is only about to go
 
 
 class CreatedNode(BaseModel):

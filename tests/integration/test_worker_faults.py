@@ -11,6 +11,7 @@ from ray_on_spark_server import backoff
 from tests.support.clusters import (
     Gate,
     ending_of,
+    events,
     processes_of,
     raylet_of,
     settle,
@@ -22,6 +23,7 @@ from tests.support.clusters import (
 from tests.support.leaks import active_job_groups
 from tests.support.sparks import spark_session
 
+OUTSIDE = "terminated from outside"
 VICTIMS = {
     "raylet": (raylet_of, "crashed"),
     "supervisor": (supervisor_of, "crashed"),
@@ -78,6 +80,37 @@ def test_a_killed_node_is_replaced_and_its_work_retried(spark, cluster, logs, vi
     assert processes_of(node.node_id) == []
     assert active_job_groups(spark) == {successor.spark_job_group_id}
     assert list(logs.glob(f"*/{node.node_id}/raylet.out"))
+
+
+def kill_its_task(spark, node):
+    context = spark.sparkContext
+    (job,) = context.statusTracker().getJobIdsForGroup(node.spark_job_group_id)
+    (stage,) = context.statusTracker().getJobInfo(job).stageIds
+    task = context._jsc.sc().statusStore().taskList(stage, 0, 1).apply(0)
+    assert context._jsc.sc().killTaskAttempt(task.taskId(), True, "preempted")
+
+
+@pytest.mark.parametrize(
+    ("end", "cause", "detail"),
+    [
+        (lambda _, it: raylet_of(it.node_id).terminate(), OUTSIDE, "raylet was sent SIGTERM"),
+        (
+            lambda _, it: supervisor_of(it.node_id).terminate(),
+            OUTSIDE,
+            "supervisor was sent SIGTERM",
+        ),
+        (lambda _, it: supervisor_of(it.node_id).send_signal(signal.SIGHUP), OUTSIDE, "SIGHUP"),
+        (kill_its_task, "task killed", "Spark task"),
+    ],
+    ids=["raylet", "supervisor", "hang-up", "spark"],
+)
+def test_a_node_that_someone_else_ends_is_not_put_down_to_us(spark, cluster, end, cause, detail):
+    (node,) = settle(cluster, 1)
+    end(spark, node)
+    ending = ending_of(cluster, node)
+    assert (ending.cause, ending.failed, detail in ending.detail) == (cause, True, True)
+    assert events(cluster, "failed")[-1].details["node_id"] == node.node_id
+    wait_for(cluster, lambda: not processes_of(node.node_id), "its processes to go")
 
 
 def test_the_users_groups_tags_and_pools_do_not_mix_with_ours(spark, cluster):

@@ -124,6 +124,9 @@ def test_a_record_of_format_1_opens_and_a_stale_one_is_removed():
     [
         (("AUTOSCALER_DRAIN_IDLE", ""), 2, "idle"),
         (("UNEXPECTED_TERMINATION", "health check failed"), 2, "contact lost"),
+        (("EXPECTED_TERMINATION", "received SIGTERM"), 2, "terminated from outside"),
+        (("AUTOSCALER_DRAIN_PREEMPTED", "spot notice"), 2, "terminated from outside"),
+        (("AUTOSCALER_DRAIN_PREEMPTED", "the cluster was scaled down"), 2, "asked for"),
         (None, 1, "group maximum"),
         (None, 2, "outdated"),
     ],
