@@ -42,11 +42,12 @@ def post(spec: NodeSpec, route: str, **body: Any) -> dict[str, Any] | None:
         connection.close()
 
 
-def report_exit(spec: NodeSpec, report: dict[str, Any]) -> None:
+def report_exit(spec: NodeSpec, report: dict[str, Any]) -> str:
+    """Returns the call as JSON if it did not get through, for Spark to carry instead."""
     with contextlib.suppress(OwnerGone):
-        for _ in range(3):
-            if post(spec, "report_exit", **report) is not None:
-                return
+        if any(post(spec, "report_exit", **report) is not None for _ in range(3)):
+            return ""
+    return json.dumps({"node_id": spec.node_id, "attempt": spec.attempt, **report})
 
 
 def own_address(spec: NodeSpec) -> str:

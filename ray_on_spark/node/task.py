@@ -36,7 +36,7 @@ def run(fields: dict[str, Any], task_facts: dict[str, list[str]]) -> str:
         with contextlib.suppress(checkin.OwnerGone):
             task = _Task(spec, doorbell)
             if task.wait_for_turn():
-                checkin.report_exit(spec, task.run_node(inherited))
+                return checkin.report_exit(spec, task.run_node(inherited))
     return ""
 
 

@@ -131,6 +131,9 @@ class Launcher:
     def _run_job(self, node: Node) -> None:
         try:
             problem = self._spark.run(self._job_for(node))
+            if problem.startswith("{"):  # the report that the task could not post
+                self.report_exit(ReportExit.model_validate_json(problem))
+                problem = ""
             ending = Ending(Cause.LAUNCH_FAILED, problem or "Its Spark task ended without a word.")
         except Exception as error:
             ending = self._read_job_error(error)

@@ -5,6 +5,32 @@ from types import SimpleNamespace
 import pytest
 
 from ray_on_spark.node import checkin, task
+from ray_on_spark_server.launcher import Launcher
+from ray_on_spark_server.nodes import GroupLimits
+from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.wire import CheckIn
+from tests.support.waiting import wait_until
+
+
+def test_a_report_that_cannot_be_posted_comes_with_the_jobs_result(monkeypatch):
+    def run(node_id):
+        where = {"node_id": node_id, "attempt": "a"}
+        registry.check_in(CheckIn(**where, host="h", host_cores=1, doorbell_port=9), "127.0.0.1")
+        report = {"cause": "crashed", "detail": "Its raylet died.", "log_tail": "the log"}
+        return checkin.report_exit(SimpleNamespace(**where), report)
+
+    monkeypatch.setattr(checkin, "post", lambda *_, **__: None)  # a busy server
+    registry, spark = Registry("id", {"worker": GroupLimits(1)}), SimpleNamespace(run=run)
+    launcher = Launcher(registry, spark, lambda node: node.node_id, None)
+    launcher.create("worker", 1, "request")
+    (node,) = wait_until(registry.history, "the node to end")
+    launcher.close()
+    ending = node.ending
+    assert (ending.cause, ending.detail, ending.log_tail) == (
+        "crashed",
+        "Its raylet died.",
+        "the log",
+    )
 
 
 def test_between_rare_check_ins_a_node_notices_that_the_head_is_gone(monkeypatch):
