@@ -91,6 +91,7 @@ class Controller:
             slots=slots,
             lend_to_spark=self.lender.enabled and spark is not None,
             lending=self.lender.lending,
+            problems=[f"{node.node_id}: {it}" for node in everyone for it in node.problems],
         )
 
     def _waits_for_own_executor(self) -> bool:

@@ -17,7 +17,14 @@ from ..terminal import printable
 
 EVENT_LIMIT = 10_000
 FORMAT_VERSION = 1
-_WARNINGS = {"failed", "infeasible", "spark_blocked", "autoscaler_restarted", "cluster_failed"}
+_WARNINGS = {
+    "failed",
+    "degraded",
+    "infeasible",
+    "spark_blocked",
+    "autoscaler_restarted",
+    "cluster_failed",
+}
 
 _log = logging.getLogger("ray_on_spark")
 

@@ -14,7 +14,12 @@ from ..units import counted
 from .events import EventLog
 from .status import ClusterStatus
 
-_SECONDS_TO_COUNT_AS_STANDING = {"infeasible": 1.0, "at_maximum": 3.0, "waiting": 3.0}
+_SECONDS_TO_COUNT_AS_STANDING = {
+    "infeasible": 1.0,
+    "at_maximum": 3.0,
+    "waiting": 3.0,
+    "degraded": 0.0,
+}
 _SECONDS_TO_FORGET = 60.0
 
 
@@ -73,6 +78,7 @@ class Narrator:
                 present["waiting", node.group] = (
                     f"A worker of group {node.group!r} is {node.reason}."
                 )
+        present |= {("degraded", it): f"Ray node {it}" for it in status.problems}
         self._tell_once(present)
 
     def _tell_once(self, present: Mapping[tuple[str, str], str]) -> None:

@@ -113,6 +113,7 @@ class ClusterStatus:
     lend_to_spark: bool
     lending: bool
     dashboard_link: str | None = None
+    problems: list[str] = dataclasses.field(default_factory=list)  # on nodes that still run
 
     @property
     def infeasible(self) -> list[Demand]:
@@ -151,6 +152,7 @@ class ClusterStatus:
             "Cause": [self.failure] if self.failure else [],
             "Usage": [_describe_usage(self.resources)] if running else [],
             "Spark slots": [self._describe_slots()] if running else [],
+            "Problems": self.problems,
             "Groups": [str(group) for group in self.groups],
             "Nodes": [_describe_node(node) for node in self.nodes],
             "Demand": [f"{it.count} x {it.description}. {it.reason}" for it in self.all_demand()],

@@ -28,12 +28,13 @@ importlib.import_module("{_PACKAGE}." + sys.argv[1]).main()
 
 
 class NodeProcess:
-    """`ready` and `ended` hold the supervisor's reports, once `wait` has read them."""
+    """`ready`, `problems` and `ended` hold the supervisor's reports, once `wait` has read them."""
 
     def __init__(self, spec: NodeSpec) -> None:
         self.spec = spec
         self.ready: dict[str, Any] | None = None
         self.ended: dict[str, Any] | None = None
+        self.problems: list[str] = []
         self.ports = PortReservations(spec.ip)
         self.folder = NodeFolder.create(spec.temp_root)
         self._supervisor: subprocess.Popen[bytes] | None = None
@@ -48,12 +49,17 @@ class NodeProcess:
         if spec.ray_token:
             folder.write(folder.token, spec.ray_token)
         self._write_code()
-        with folder.launch_log.open("ab") as launch_log:
+        with folder.launch_log.open("ab") as launch_log, contextlib.ExitStack() as lent:
+            if spec.is_head:
+                with contextlib.suppress(OSError):  # a host may have closed it
+                    spec.owner_stderr = os.dup(2)
+                    lent.callback(os.close, spec.owner_stderr)
             self._supervisor = subprocess.Popen(
                 [sys.executable, str(folder.code), "supervisor"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=launch_log,
+                pass_fds=[] if spec.owner_stderr is None else [spec.owner_stderr],
                 env=node_environment(spec, inherited),
             )
         assert self._supervisor.stdin
@@ -71,6 +77,7 @@ class NodeProcess:
         *lines, self._unread = (self._unread + chunk).split(b"\n")
         for report in map(json.loads, lines):
             self.ready = report.get("ready", self.ready)
+            self.problems = report.get("problems", self.problems)
             self.ended = report.get("ended", self.ended)
         if not chunk and not self.ended:
             code = self._supervisor.wait()

@@ -185,6 +185,17 @@ class StartedNode:
             if kind in node.all_processes
         }
 
+    def dead_services(self) -> dict[str, tuple[str, int]]:
+        """Of the head: each one's name, with that of its logs and its exit code."""
+        kinds = {"dashboard": "dashboard", "log monitor": "log_monitor"}
+        kinds["client server"] = "ray_client_server"
+        return {
+            name: (kind, code)
+            for name, kind in kinds.items()
+            for started in self._node.all_processes.get(kind, ())
+            if (code := started.process.poll()) is not None
+        }
+
     def become_log_monitor(self) -> None:
         if command := self._node.log_monitor_command:
             sys.argv = command[command.index("-u") + 1 :]

@@ -46,6 +46,7 @@ class NodeSpec:
     ports: dict[str, int] = field(default_factory=dict)
     attempt: str = ""
     executor_pid: int | None = None
+    owner_stderr: int | None = None  # the head's supervisor has the driver's as this descriptor
 
     @property
     def is_head(self) -> bool:

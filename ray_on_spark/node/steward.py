@@ -15,13 +15,14 @@ import traceback
 from multiprocessing.connection import Connection, Listener
 from typing import Any
 
-from . import processes, ray_internals
+from . import diagnosis, processes, ray_internals
 from .environment import python_path
 from .folder import NodeFolder
 from .owner import describe_exit
 from .spec import HEAD_ID_VARIABLE, NodeSpec
 
 _LONGEST_RESTART_DELAY = 30
+_CRASHES_TO_COUNT_AS_BROKEN = 3
 _SPARE_CORES = 0.8
 
 
@@ -36,7 +37,9 @@ class Steward:
         self._listener = Listener(str(self._folder.steward_socket), "AF_UNIX")
         self._services_due = float("inf")
         self._services: dict[str, str] | None = None
-        self._autoscaler_deaths: list[str] = []
+        self._autoscaler_deaths: list[tuple[str, str]] = []
+        self._autoscaler_crashes = 0  # in a row, each soon after its start
+        self._autoscaler_error = ""
 
     def serve(self) -> None:
         # The dashboard's processes make temp folders that they do not remove when killed.
@@ -51,8 +54,8 @@ class Steward:
     def load(self) -> dict[str, Any]:
         return self._gcs.load(self._spec.autoscaler)
 
-    def autoscaler_deaths(self) -> list[str]:
-        """Those since the last call."""
+    def autoscaler_deaths(self) -> list[tuple[str, str]]:
+        """Those since the last call: how it ended, and its error if it had one."""
         return [self._autoscaler_deaths.pop(0) for _ in range(len(self._autoscaler_deaths))]
 
     def drain(self, ray_node_id: str, only_if_idle: bool, why: str) -> bool:
@@ -64,7 +67,20 @@ class Steward:
     def start_services(self, within: float) -> dict[str, str] | None:
         """None until the dashboard and client server are up; then the errors of any that failed."""
         self._services_due = min(self._services_due, time.monotonic() + within)
-        return self._services
+        return None if self._services is None else self._dead_services() | self._services
+
+    def problems(self) -> dict[str, str]:
+        """By the name of each part that does not work."""
+        found = self._dead_services() | (self._services or {})
+        if self._autoscaler_crashes >= _CRASHES_TO_COUNT_AS_BROKEN:
+            found["autoscaler"] = self._autoscaler_error
+        return found
+
+    def _dead_services(self) -> dict[str, str]:
+        return {
+            name: f"It {describe_exit(code)}. {diagnosis.error_of(self._folder, log)}".strip()
+            for name, (log, code) in self._node.dead_services().items()
+        }
 
     def _answer(self, connection: Connection) -> None:
         with connection:
@@ -94,7 +110,7 @@ class Steward:
                 start()
             except Exception as error:
                 traceback.print_exc()
-                errors[name] = str(error)
+                errors[name] = diagnosis.error_of(self._folder, name) or str(error).strip()
         self._services = errors
 
     def _keep_autoscaler_running(self, env: dict[str, str]) -> None:
@@ -102,7 +118,6 @@ class Steward:
             time.sleep(0.02)
         # Out of sight of Ray's log monitor, which would print its warnings to the user every tick.
         logs = self._folder.ray_logs / "autoscaler"
-        logs.mkdir()
         script = self._node.autoscaler_script(
             self._spec.autoscaler, self._folder.autoscaler_config, logs
         )
@@ -113,11 +128,17 @@ class Steward:
         env["PYTHONPATH"] = python_path(self._spec.launcher_path, env.get("PYTHONPATH", ""))
         delay = 0.0
         while True:
-            started = time.monotonic()
+            logs.mkdir(parents=True, exist_ok=True)
             with (logs / "monitor.err").open("ab") as output:
-                code = subprocess.call(command, env=env, stdout=output, stderr=output)
-            self._autoscaler_deaths.append(describe_exit(code))
-            if time.monotonic() - started > _LONGEST_RESTART_DELAY:
-                delay = 0.0
+                autoscaler = subprocess.Popen(command, env=env, stdout=output, stderr=output)
+            try:
+                code = autoscaler.wait(_LONGEST_RESTART_DELAY)
+            except subprocess.TimeoutExpired:
+                delay = self._autoscaler_crashes = 0
+                code = autoscaler.wait()
+            error = diagnosis.fatal_error([logs / "monitor.err"]) if code > 0 else ""
+            self._autoscaler_error = f"It {describe_exit(code)}. {error}".strip()
+            self._autoscaler_crashes = self._autoscaler_crashes + 1 if code >= 0 else 0
+            self._autoscaler_deaths.append((describe_exit(code), error))
             time.sleep(delay)
             delay = min(_LONGEST_RESTART_DELAY, 2 * delay + 1)

@@ -11,12 +11,13 @@ import sys
 import time
 from typing import Any
 
-from . import checkin, logs, processes
+from . import checkin, diagnosis, logs, processes
 from .folder import NodeFolder
 from .owner import describe_exit, readable
 from .spec import NodeSpec
 
 _TICK = 0.25
+_SECONDS_BETWEEN_ROUNDS = 1.0
 _SECONDS_TO_BOOT = 300
 _SECONDS_FOR_GOODBYE = 3
 _SECONDS_TO_DISCONNECT = 12
@@ -50,6 +51,8 @@ class Supervisor:
         self._vital: dict[str, int] = {}
         self._exit_codes: dict[int, int] = {}
         self._memory_kills = processes.out_of_memory_kills()
+        self._began = time.monotonic()
+        self._problems: list[str] = []
 
     def run(self) -> None:
         self._folder.hold()
@@ -63,7 +66,8 @@ class Supervisor:
         if self._spec.is_head and self._vital and report["cause"] and not self._owner_gone:
             # Ray can end a driver whose raylet vanishes, so the owner gets to disconnect first.
             self._tell_owner(ended=report)
-            readable(_SECONDS_TO_DISCONNECT, 0)
+            if readable(_SECONDS_TO_DISCONNECT, 0) and not os.read(0, 16):
+                self._speak_for_owner(f"The Ray head died. {report['detail']}")
         processes.kill_descendants()
         if problem := logs.collect(self._folder, self._spec):
             report["log_problem"] = problem
@@ -75,7 +79,7 @@ class Supervisor:
 
     def _watch(self) -> dict[str, Any]:
         boot, boot_reports = self._start_boot()
-        deadline = time.monotonic() + _SECONDS_TO_BOOT
+        deadline, next_round = self._began + _SECONDS_TO_BOOT, 0.0
         while True:
             heard = readable(_TICK, 0, *([] if self._vital else [boot_reports]))
             request = os.read(0, 16) if 0 in heard else None
@@ -92,6 +96,10 @@ class Supervisor:
             if _signals:
                 detail = f"Its supervisor was sent {_signals[0]}."
                 return self._leave({"cause": "terminated from outside", "detail": detail})
+            if self._vital and time.monotonic() >= next_round:
+                next_round = time.monotonic() + _SECONDS_BETWEEN_ROUNDS
+                if failure := self._look_around():
+                    return self._leave(failure)
             if boot_reports in heard:
                 report = json.loads(boot_reports.readline() or b"{}")
                 if "ready" not in report:
@@ -100,6 +108,21 @@ class Supervisor:
                 self._tell_owner(ready=report["ready"])
             if not self._vital and time.monotonic() > deadline:
                 return {"cause": "launch failed", "detail": f"Not up after {_SECONDS_TO_BOOT} s."}
+
+    def _look_around(self) -> dict[str, Any] | None:
+        """For what is amiss while every vital process lives."""
+        folder, problems = self._folder, []
+        if error := diagnosis.broken_python_workers(folder):
+            problems.append(f"Its Python workers cannot start. {error}")
+            if not self._spec.is_head:
+                return {"cause": "launch failed", "detail": problems[0]}
+        if not self._spec.is_head and not processes.is_running(self._boot.pid):
+            error = diagnosis.fatal_error([folder.ray_logs / "log_monitor.log", folder.launch_log])
+            problems.append(f"Its log monitor died, so what its tasks print is not shown. {error}")
+        if problems and problems != self._problems:
+            self._problems = problems
+            self._tell_owner(problems=[it.strip() for it in problems])
+        return None
 
     def _leave(self, report: dict[str, Any]) -> dict[str, Any]:
         """The cause goes first, since all that Ray will tell is that the raylet got SIGTERM."""
@@ -127,6 +150,8 @@ class Supervisor:
     def _failed_boot(self, boot: subprocess.Popen[bytes], report: dict[str, Any]) -> dict[str, Any]:
         code = boot.wait()
         detail = report.get("error") or f"`ray start` {describe_exit(code)}."
+        if "cause" not in report and (failed := diagnosis.failed_agent(self._folder)):
+            detail = f"Its {failed[0]} died. {failed[1]}".strip()
         return {"cause": report.get("cause", "launch failed"), "detail": detail, "exit_code": code}
 
     def _find_death(self) -> dict[str, Any] | None:
@@ -138,6 +163,13 @@ class Supervisor:
             return None
         name, pid = dead[0]
         code = self._exit_codes.get(pid, processes.unreaped_exit_code(pid))
+        if name == "raylet" and (failed := diagnosis.failed_agent(self._folder)):
+            agent, error = failed
+            at_start = error and time.monotonic() - self._began < _SECONDS_TO_BOOT
+            return {
+                "cause": "launch failed" if at_start else "crashed",
+                "detail": f"Its {agent} died, and took the raylet with it. {error}".strip(),
+            }
         if not code and not self._spec.is_head:
             return {"cause": None}
         killed = code == -signal.SIGKILL
@@ -164,6 +196,12 @@ class Supervisor:
         if executor and not processes.is_running(executor):
             return {"cause": "executor lost", "detail": "Its Spark executor died."}
         return {"cause": "task killed", "detail": "The Python worker of its Spark task died."}
+
+    def _speak_for_owner(self, text: str) -> None:
+        """Ray has ended it without a word."""
+        if self._spec.owner_stderr is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._spec.owner_stderr, f"ray-on-spark: {text}\n".encode())
 
     def _tell_owner(self, **report: Any) -> None:
         with contextlib.suppress(OSError), open(1, "wb", closefd=False) as pipe:

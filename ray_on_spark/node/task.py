@@ -67,6 +67,7 @@ class _Task:
         while not node.ended:
             reply = self._check_in(
                 ray_node_id=node.ready and node.ready["ray_node_id"],
+                problems=node.problems,
                 log_tail=logs.summary(node.folder) if send_logs else None,
             )
             if reply["action"] == "stop":

@@ -22,9 +22,11 @@ from ..node.spec import HEAD, NodeSpec
 _CALL_SECONDS = 8.0
 _LOG_BYTES = 64 * 1024
 _LOGS = {
-    "autoscaler": "autoscaler/monitor.log",
-    "dashboard": "dashboard.log",
-    "gcs": "gcs_server.out",
+    "autoscaler": ("autoscaler/monitor.log", "autoscaler/monitor.err"),
+    "client server": ("ray_client_server.err",),
+    "dashboard": ("dashboard.log", "dashboard.err"),
+    "gcs": ("gcs_server.out", "gcs_server.err"),
+    "log monitor": ("log_monitor.err",),
 }
 
 
@@ -36,6 +38,7 @@ class Head:
             raise StartupError(host.folder_problem(error)) from None
         self.spec = spec
         self.folder = self.process.folder
+        self.broken_parts: dict[str, str] = {}
         self._created_at = self._heard_at = time.monotonic()
 
     def start(self, added_paths: list[str], variables: Mapping[str, str]) -> None:
@@ -80,11 +83,18 @@ class Head:
             host=socket.gethostname(),
             ray_node_id=self.process.ready["ray_node_id"],
             heard_at=self._heard_at,
+            problems=(
+                *self.process.problems,
+                *(f"Its {part} does not work. {why}" for part, why in self.broken_parts.items()),
+            ),
         )
 
     def logs(self) -> dict[str, str]:
         tails = {
-            name: logs.tail(self.folder.ray_logs / it, _LOG_BYTES) for name, it in _LOGS.items()
+            name: "\n".join(
+                logs.tail(self.folder.ray_logs / it, _LOG_BYTES) for it in files
+            ).strip()
+            for name, files in _LOGS.items()
         }
         return {HEAD: logs.summary(self.folder), **tails}
 
@@ -97,8 +107,11 @@ class Head:
     def death(self, ray_node_id: str) -> tuple[str, str] | None:
         return self._call("death", ray_node_id)
 
-    def autoscaler_deaths(self) -> list[str]:
+    def autoscaler_deaths(self) -> list[tuple[str, str]]:
         return self._call("autoscaler_deaths")
+
+    def look_for_problems(self) -> None:
+        self.broken_parts = self._call("problems")
 
     def start_services(self, within: float) -> dict[str, str] | None:
         return self._call("start_services", within)

@@ -7,12 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from ray_on_spark_server.nodes import Cause, Node, State
+from ray_on_spark_server.nodes import Cause, State
 
 from ..errors import ClusterClosedError, StartupError, WorkerTimeoutError
 from ..progress import Progress
 from ..sizing.plan import ClusterPlan
 from ..units import counted
+from .failures import describe_failure
 from .runtime import Runtime
 
 # On a host with no core to spare, the dashboard and client server begin this long after the start.
@@ -93,7 +94,7 @@ def _raise_any_failure(runtime: Runtime) -> None:
         raise StartupError(str(error)) from None
     for node in runtime.registry.history():
         if node.ending and node.ending.cause is Cause.LAUNCH_FAILED:
-            raise StartupError(_describe_failure(node))
+            raise StartupError(describe_failure(node))
 
 
 def _shortfall(runtime: Runtime, running: int, wanted: int, timeout: float) -> str:
@@ -105,14 +106,5 @@ def _shortfall(runtime: Runtime, running: int, wanted: int, timeout: float) -> s
         lines.append("No more are on their way: cluster.scale(n) asks for them.")
     failures = [it for it in runtime.registry.history() if it.ending and it.ending.failed]
     if failures:
-        lines.append(_describe_failure(failures[-1]))
+        lines.append(describe_failure(failures[-1]))
     return "\n".join(lines)
-
-
-def _describe_failure(node: Node) -> str:
-    assert node.ending
-    where = f" on {node.host}" if node.host else ""
-    return (
-        f"Ray worker {node.node_id}{where} failed ({node.ending.cause}): {node.ending.detail}\n"
-        f"{node.ending.log_tail}"
-    ).strip()

@@ -12,6 +12,7 @@ from ..autoscaler.controller import Controller
 from ..autoscaler.events import EventLog
 from ..autoscaler.scaler import HeadUnavailable
 from ..platforms.base import Platform
+from .failures import hopeless_launches
 from .head import Head
 
 _TICK = 1.0
@@ -69,7 +70,11 @@ class Watcher:
         if self._head.process.ended:
             return f"The Ray head died. {self._head.failure()}", True
         if self._controller.spark.is_stopped():
-            return "Spark has stopped.", False
+            if self._controller.spark.was_stopped_by_user():
+                return "Spark has stopped.", False
+            return "Spark died: its JVM or its application was ended from outside.", True
+        if why := self._why_no_worker_can_come():
+            return why, True
         limit = self._idle_limit
         if limit is not None and time.monotonic() - self._controller.last_ray_activity > limit:
             away = self._platform.seconds_since_user_activity()
@@ -77,11 +82,21 @@ class Watcher:
                 return f"Neither the notebook nor Ray was used for {limit / 60:g} minutes.", False
         return None
 
+    def _why_no_worker_can_come(self) -> str | None:
+        """Ray's calls would wait for one for ever."""
+        status = self._controller.latest
+        if status and (error := self._head.broken_parts.get("autoscaler")):
+            short = any(group.running < group.min_workers for group in status.groups)
+            if short or any(it.verdict == "scaling" for it in status.all_demand()):
+                return f"Ray's autoscaler cannot run, and workers are needed. {error}"
+        return hopeless_launches(self._controller.registry)
+
     def _tick(self) -> None:
         try:
-            for death in self._head.autoscaler_deaths():
-                message = f"Ray's autoscaler {death} and is being restarted."
-                self._events.record("autoscaler_restarted", message)
+            self._head.look_for_problems()
+            for death, error in self._head.autoscaler_deaths():
+                message = f"Ray's autoscaler {death} and is being restarted. {error}"
+                self._events.record("autoscaler_restarted", message.strip())
             self._controller.tick(self._head.as_node(), may_lend=self.started_up)
         except HeadUnavailable:
             _log.debug("The head missed a tick", exc_info=True)

@@ -41,6 +41,9 @@ class ClassicJobs:
     def is_stopped(self) -> bool:
         return self._jvm.is_stopped()
 
+    def was_stopped_by_user(self) -> bool:
+        return self._jvm.was_stopped_by_user()
+
     def conf(self) -> dict[str, str]:
         return dict(self._context.getConf().getAll())
 

@@ -36,6 +36,9 @@ class ConnectJobs:
     def is_stopped(self) -> bool:
         return bool(self._spark.is_stopped)
 
+    def was_stopped_by_user(self) -> bool:
+        return True  # a client knows of no other stop
+
     def conf(self) -> dict[str, str]:
         return dict(self._spark.conf.getAll)
 

@@ -67,6 +67,9 @@ class SparkJobs(Protocol):
 
     def is_stopped(self) -> bool: ...
 
+    def was_stopped_by_user(self) -> bool:
+        """Of a stopped application: whether this process stopped it, or it died."""
+
     def conf(self) -> dict[str, str]: ...
 
     def driver_addresses(self) -> tuple[str, str]:

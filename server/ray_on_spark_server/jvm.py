@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import json
+import time
 from typing import Any
 
 from py4j.protocol import Py4JError
 from pyspark.serializers import CPickleSerializer
 
 from .jobs import Executor
+
+_SECONDS_TO_STOP = 3.0
 
 
 class Jvm:
@@ -27,6 +30,13 @@ class Jvm:
             return self._context._jsc is None or bool(self._scala.isStopped())
         except (Py4JError, OSError):
             return True
+
+    def was_stopped_by_user(self) -> bool:
+        """PySpark forgets its context only once the JVM's `stop` has returned."""
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        while self._context._jsc is not None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return self._context._jsc is None
 
     def total_slots(self) -> int:
         return int(self._scala.maxNumConcurrentTasks(self._default_profile))

@@ -105,6 +105,7 @@ class Node:
     may_boot: bool = False
     ending: Ending | None = None
     cleared: bool = False  # its host has said that nothing of it is left
+    problems: tuple[str, ...] = ()
     wants_logs: bool = False
     log_tail: str = ""
 

@@ -247,7 +247,7 @@ class Registry:
         return ""
 
     def _note(self, node: Node, call: CheckIn) -> None:
-        node.heard_at = self._clock()
+        node.heard_at, node.problems = self._clock(), tuple(call.problems)
         if call.log_tail is not None:
             node.log_tail, node.wants_logs = call.log_tail, False
             self._changed.notify_all()

@@ -51,6 +51,7 @@ class CheckIn(Request):
     doorbell_port: int = Field(ge=1, le=65535)
     ray_node_id: Name | None = None
     log_tail: str | None = None
+    problems: list[str] = []  # what is amiss on a node that still runs
 
 
 class ReportExit(Request):
