@@ -137,5 +137,4 @@ class RayCluster:
         return card(status._title(), {"Address": [self.address], **sections}, links)
 
     def _client_address(self) -> str:
-        port = self._runtime.head.spec.ports["ray_client_server_port"]
-        return f"ray://{self.address.rpartition(':')[0]}:{port}"
+        return f"ray://{self.address.rpartition(':')[0]}:{self._runtime.head.client_port}"

@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 from .cluster import RayCluster
 from .config import SMALLEST_OBJECT_STORE, ClusterConfig, refuse_unknown
 from .errors import ClusterClosedError, ConfigError
-from .launch import active_cluster, launch
+from .launch import close_last_cluster, launch
 from .sizing.plan import ClusterPlan
 from .units import GIB, format_size
 
@@ -132,8 +132,7 @@ def setup_global_ray_cluster(
 
 def shutdown_ray_cluster() -> None:
     """Close the active cluster, if there is one."""
-    if cluster := active_cluster():
-        cluster.close()
+    close_last_cluster()
 
 
 def _addresses(cluster: RayCluster) -> tuple[str, str]:

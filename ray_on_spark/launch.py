@@ -13,10 +13,9 @@ from .config import ClusterConfig
 from .config_sources import load_config
 from .errors import StartupError
 from .progress import Progress
-from .runtime import startup
+from .runtime import ray_connection, startup
 from .runtime.application import Application
-from .runtime.host_process import disconnect_ray, ray_is_connected
-from .runtime.runtime import Runtime
+from .runtime.runtime import DID_NOT_START, Runtime
 from .sizing.plan import ClusterPlan
 
 _active: RayCluster | None = None
@@ -64,6 +63,11 @@ def active_cluster() -> RayCluster | None:
     return None if _active is None or _active.is_shutdown else _active
 
 
+def close_last_cluster() -> None:
+    if _active:
+        _active.close()
+
+
 def launch(
     spark: Any,
     config: ClusterConfig,
@@ -81,7 +85,8 @@ def launch(
             _active = cluster = RayCluster(runtime)
             runtime.platform.on_started(cluster)
         except BaseException:
-            runtime.close("It did not start.")
+            runtime.close(DID_NOT_START)
+            ray_connection.stop_refusing()  # this exception tells of it
             raise
         return cluster
 
@@ -94,8 +99,8 @@ def set_aside() -> Iterator[None]:
     if cluster is None:
         yield
         return
-    groups, was_connected = cluster.status().groups, ray_is_connected()
-    disconnect_ray(cluster.address)
+    groups, was_connected = cluster.status().groups, ray_connection.is_connected()
+    cluster._runtime.disconnect_ray()
     for group in groups:
         cluster.scale(0, group=group.name, force=True)
     _active = None
@@ -103,6 +108,7 @@ def set_aside() -> Iterator[None]:
         yield
     finally:
         _active = cluster
+        ray_connection.stop_refusing()
         for group in groups:
             cluster.adapt(minimum=group.min_workers, maximum=group.max_workers, group=group.name)
         if was_connected:
@@ -132,9 +138,9 @@ def _make_way() -> None:
             f"This process already has the Ray cluster {running.name}. Close it first, with "
             "active_cluster().close() or shutdown_ray_cluster()."
         )
-    if _active:
-        _active.close()  # waits for one that is closing by itself
-    if ray_is_connected():
+    close_last_cluster()  # waits for one that is closing by itself
+    ray_connection.stop_refusing()
+    if ray_connection.is_connected():
         raise StartupError(
             "This process is connected to another Ray cluster. Call ray.shutdown() first."
         )

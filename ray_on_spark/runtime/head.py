@@ -71,6 +71,10 @@ class Head:
         assert self.process.ready
         return str(self.process.ready["address"])
 
+    @property
+    def client_port(self) -> int:
+        return self.spec.ports["ray_client_server_port"]
+
     def as_node(self) -> Node:
         assert self.process.ready
         return Node(

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from ..errors import ConfigError
 from ..node.ray_internals import current_cluster_file
+from .application import is_connect
 
 # The same file as ray.util.spark locks, so that the two launchers exclude each other.
 _GLOBAL_LOCK = "/tmp/ray_on_spark_global_cluster.lock"
+_MISSING = object()
 
 
 @contextlib.contextmanager
@@ -32,17 +34,33 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def ray_is_connected() -> bool:
-    ray = sys.modules.get("ray")
-    return bool(ray and getattr(ray, "is_initialized", bool)())
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name, _MISSING)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _MISSING:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
 
-def disconnect_ray(address: str) -> None:
-    """Ray ends a process that stays connected to a head that is gone."""
-    if ray_is_connected():
-        ray = sys.modules["ray"]
-        if ray.util.client.ray.is_connected() or ray.get_runtime_context().gcs_address == address:
-            ray.shutdown()
+def before_spark_stops(
+    session: Any, action: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Spark tells Python of no stop, and by then Ray would have lost its workers."""
+    target = session if is_connect(session) else session.sparkContext
+    stop = target.stop
+
+    def act_and_stop() -> None:
+        try:
+            action()
+        finally:
+            stop()
+
+    return replaced(target, "stop", act_and_stop)
 
 
 @contextlib.contextmanager

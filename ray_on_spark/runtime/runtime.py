@@ -38,13 +38,15 @@ from ..node.spec import join_address
 from ..platforms import detect_platform
 from ..records import Record
 from ..sizing.plan import ClusterPlan, GroupPlan
-from . import auth, host_process
+from . import auth, host_process, ray_connection
 from .application import Application
 from .head import Head
 from .remote_control import RemoteControl
 from .specs import Specs
 from .watcher import Watcher
 
+DID_NOT_START = "It did not start."
+_ASKED_FOR = "It was closed."
 _SECONDS_FOR_LOGS = 5.0
 _SECONDS_TO_END_WORK = 5.0
 
@@ -72,6 +74,7 @@ class Runtime:
         self.dashboard_link: str | None = None
         self._idle_limit = self.platform.idle_limit()
         self._cleanup = contextlib.ExitStack()
+        self._until_acknowledged = contextlib.ExitStack()
         self._closing = threading.RLock()
         self._pid = os.getpid()
         _check_log_paths(config)
@@ -101,12 +104,14 @@ class Runtime:
         self.head.wait_until_ready(deadline)
         self._hand_over(token_variables)
 
-    def close(self, why: str = "It was closed.", failed: bool = False) -> None:
+    def close(self, why: str = _ASKED_FOR, failed: bool = False) -> None:
         if os.getpid() != self._pid:
             return  # a forked child has a copy of this object, but does not own the cluster
         with self._closing:
             if self.why_closed is None:
                 self.why_closed, self.failed = why, failed
+            elif why == _ASKED_FOR:
+                self._until_acknowledged.close()
             try:
                 self._cleanup.close()
             finally:
@@ -114,7 +119,7 @@ class Runtime:
 
     def require_open(self) -> None:
         if self.why_closed is not None:
-            raise ClusterClosedError(f"Ray cluster {self.name} is not running. {self.why_closed}")
+            raise self._closed_error()
 
     def status(self) -> ClusterStatus:
         if self.why_closed is None:
@@ -237,12 +242,12 @@ class Runtime:
         self._cleanup.callback(forget_autoscaler_version)
         if self.is_global:
             enter(host_process.advertised(head.address))
-        self._cleanup.callback(host_process.disconnect_ray, head.address)
+        enter(host_process.before_spark_stops(self.spark, lambda: self.close("Spark has stopped.")))
+        self._cleanup.callback(self._leave_ray)
         self.watcher = Watcher(
             head, self.controller, self.events, self.platform, self._idle_limit, self.close
         )
         self._cleanup.callback(self.watcher.close)
-        self._cleanup.callback(self._stop_workers_early)
         if dashboard_host := head.spec.dashboard_host:
             port = head.spec.ports["dashboard_port"]
             shown = (
@@ -262,15 +267,30 @@ class Runtime:
         ).write(head.folder)
         self._cleanup.callback(head.folder.record.unlink, missing_ok=True)
 
-    def _stop_workers_early(self) -> None:
-        """In the two cases where that cannot wait until Ray is disconnected."""
+    def disconnect_ray(self) -> None:
+        ray_connection.disconnect(self.head.address, self.head.client_port)
+
+    def _leave_ray(self) -> None:
+        address, unasked = self.head.address, self.why_closed not in (_ASKED_FOR, DID_NOT_START)
+        if unasked:  # at once, since Ray may yet end this process
+            self.events.record("closing", f"Ray cluster {self.name} is closing. {self.why_closed}")
+            self._until_acknowledged.callback(ray_connection.stop_refusing)
         if self.failed:
             self.launcher.stop_all()  # disconnecting from a dead head takes Ray a while
-        elif host_process.ray_is_connected() and self._has_work():
-            # Disconnecting ends the running tasks, and Ray exits a driver that hears of that
-            # halfway through. So they end first.
-            self.launcher.stop_all(at_once=False)
-            self.registry.wait_for(self.registry.is_empty, _SECONDS_TO_END_WORK)
+            ray_connection.refuse_to_replace(address, self._closed_error)
+        with contextlib.ExitStack() as meanwhile:
+            if ray_connection.is_driver_of(address):
+                ray_connection.interrupt_calls(self._closed_error, in_every_thread=unasked)
+                if not self.failed and self._has_work():
+                    # Disconnecting ends the running tasks, and Ray exits a driver that hears of
+                    # that halfway through. So they end first.
+                    meanwhile.enter_context(ray_connection.hushed())
+                    self.launcher.stop_all(at_once=False)
+                    self.registry.wait_for(self.registry.is_empty, _SECONDS_TO_END_WORK)
+            self.disconnect_ray()
+
+    def _closed_error(self) -> ClusterClosedError:
+        return ClusterClosedError(f"Ray cluster {self.name} is not running. {self.why_closed}")
 
     def _has_work(self) -> bool:
         try:
