@@ -18,7 +18,7 @@ from ray_on_spark.data.remote.ray_helpers import Receiver
 from ray_on_spark.data.remote.spark_tasks import RECEIPT_COLUMNS, send_partition
 from ray_on_spark.data.schemas import arrow_schema
 from ray_on_spark.data.shipping import on_node
-from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer, begin
+from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer, begin, why_gone
 from ray_on_spark.data.typed_dataset import Lineage, adopt
 from ray_on_spark.runtime.application import is_connect
 
@@ -42,7 +42,9 @@ def dataset_from(df: Any) -> ray.data.Dataset:
     dataset.context.execution_options.preserve_order = True
     by_column = zip(schema.names, zip(*widths, strict=True), strict=False)
     tensors = frozenset(name for name, found in by_column if min(found) == max(found) > 0)
-    return adopt(dataset, Lineage(tensors, {field.name: field.dataType for field in df.schema}))
+    spark_types = {field.name: field.dataType for field in df.schema}
+    gone = functools.partial(why_gone, transfer.cluster, "This Dataset")
+    return adopt(dataset, Lineage(tensors, spark_types, why_gone=gone))
 
 
 @contextlib.contextmanager

@@ -24,12 +24,14 @@ from ray_on_spark.data.schemas import common_schema, refuse, spark_schema
 from ray_on_spark.data.shipping import on_node
 from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer, begin
 from ray_on_spark.data.typed_dataset import doubts, lineage_of
-from ray_on_spark.errors import ColumnError
+from ray_on_spark.errors import ColumnError, TransferError
 
 
 def dataframe_from(dataset: Any) -> Any:
     if not isinstance(dataset, ray.data.Dataset):
         raise TypeError(f"to_spark takes a ray.data.Dataset, not {type(dataset)}.")
+    if why := lineage_of(dataset).why_gone():
+        raise TransferError(f"to_spark: {why}")
     known = getattr(dataset.schema(fetch_if_missing=False), "base_schema", None)
     if isinstance(known, pa.Schema):
         refuse("to_spark", natural_schema(known)[1])
@@ -68,7 +70,12 @@ def _serve(transfer: Transfer, blocks: list[Block], origins: Mapping[str, Any]) 
         labels = _labels(schema, origins, servers.values())
         opened = ray.get([server.open.remote(transfer.key, schema) for server in servers.values()])
         addresses = dict(zip(servers, opened, strict=True))
-        fetch = functools.partial(fetch_blocks, [addresses[home] for home in homes], transfer.key)
+        fetch = functools.partial(
+            fetch_blocks,
+            [addresses[home] for home in homes],
+            transfer.key,
+            notice=leases.notice_setting(transfer.cluster),
+        )
         numbers = _block_numbers(transfer.spark, blocks, len(columns))
         # Plain names until the end, since Spark parses a name wherever it looks one up.
         plain = [StructField(f"c{place}", field.dataType) for place, field in enumerate(columns)]

@@ -5,6 +5,7 @@ while plans made from it live on in the JVM. So a lease ends only when the funct
 plans share has been collected. Ray ends an actor when its last handle goes.
 """
 
+import contextlib
 import gc
 import threading
 import time
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_on_spark.cluster import RayCluster
-from ray_on_spark.launch import active_cluster
+from ray_on_spark.data.transfer_context import why_gone
 from ray_on_spark.runtime.application import is_connect
 from ray_on_spark_server.jvm import PlanWatch
 
@@ -36,7 +37,22 @@ class _Lease:
 
 _lock = threading.Lock()
 _leases: list[_Lease] = []
+_with_notice: weakref.WeakSet[RayCluster] = weakref.WeakSet()
 _watching = False
+
+
+def notice_setting(cluster: RayCluster) -> str:
+    """Spark hands its SQL settings to each task, which so learns why its blocks are gone."""
+    return f"spark.ray-on-spark.closed.{cluster._runtime.cluster_id}"
+
+
+def _leave_notice(cluster: RayCluster) -> None:
+    with _lock:
+        is_needed = any(lease.cluster is cluster for lease in _leases)
+    if is_needed:
+        with contextlib.suppress(Exception):  # Spark may be what died
+            why = why_gone(cluster, "This DataFrame from to_spark")
+            cluster._runtime.spark.conf.set(notice_setting(cluster), why)
 
 
 def hold(cluster: RayCluster, servers: list[Any], frame: Any, source: Any, fetch: Any) -> None:
@@ -47,6 +63,9 @@ def hold(cluster: RayCluster, servers: list[Any], frame: Any, source: Any, fetch
     else:
         lease = _Lease(cluster, servers, weakref.ref(frame), PlanWatch(source))
     with _lock:
+        if cluster not in _with_notice:
+            _with_notice.add(cluster)
+            cluster._runtime.on_close(lambda: _leave_notice(cluster))
         _leases.append(lease)
         if not _watching:
             _watching = True
@@ -83,8 +102,7 @@ def _watch() -> None:
                 _watching = False
                 return
             current = list(_leases)
-        active = active_cluster()
-        _end([lease for lease in current if lease.cluster is not active])
+        _end([lease for lease in current if lease.cluster._runtime.closed.is_set()])
         began = time.monotonic()
         dropped = [lease for lease in current if lease.servers and lease.anchor() is None]
         if any(lease.sweeps < _PROMPT_SWEEPS or began >= next_sweep for lease in dropped):

@@ -76,6 +76,16 @@ class Transfer:
         return TransferError(f"{self.name}: {text}")
 
 
+def why_gone(cluster: RayCluster, what: str) -> str | None:
+    """One line, once the cluster that held the data has closed."""
+    if (why := cluster._runtime.why_closed) is None:
+        return None
+    return (
+        f"{what} lost its data when Ray cluster {cluster.name} closed. {why.splitlines()[0]} "
+        "Write out what must outlive a cluster."
+    )
+
+
 @contextlib.contextmanager
 def begin(name: str) -> Iterator[Transfer]:
     cluster = active_cluster()

@@ -21,9 +21,11 @@ from ray_on_spark.data import shipping  # noqa: F401 (makes the wrappers travel 
 from ray_on_spark.data.remote import user_functions
 from ray_on_spark.data.remote.notes import Notes
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows, is_async, wrap
+from ray_on_spark.errors import ClusterClosedError
 
 _CONVERTING_FORMATS = {"default": "numpy", "numpy": "numpy", "pandas": "pandas"}
 _BATCH_OPTIONS = inspect.signature(_Plain.map_batches).parameters
+_KNOWN_WITHOUT_BLOCKS = ("columns", "count", "num_blocks", "schema", "size_bytes", "stats")
 _ASYNC_ROWS = "Ray converts the rows of an async function by itself"
 
 
@@ -32,6 +34,7 @@ class Lineage:
     tensors: frozenset[str] = frozenset()  # array columns that lose nothing as tensors
     spark_types: dict[str, Any] = field(default_factory=dict)
     steps: tuple[Notes, ...] = ()
+    why_gone: Callable[[], str | None] = lambda: None  # once the blocks' cluster has closed
 
 
 # By the id of a Dataset's last step, which is not hashable and must pickle without this package.
@@ -175,9 +178,15 @@ def _on_blocks(dataset: Any, function: Any, **options: Any) -> Any:
 
 
 def _new_step(parent: Any, operation: str, function: Any) -> tuple[Notes, Lineage]:
+    _require_cluster(parent)
     name = getattr(function, "__name__", type(function).__name__)
     notes, lineage = Notes(uuid.uuid4().hex, f"{operation}({name})"), lineage_of(parent)
     return notes, replace(lineage, steps=(*lineage.steps, notes))
+
+
+def _require_cluster(dataset: Any) -> None:
+    if why := lineage_of(dataset).why_gone():
+        raise ClusterClosedError(why)
 
 
 def _merged(parents: Iterable[Any]) -> Lineage:
@@ -196,12 +205,15 @@ def _merged(parents: Iterable[Any]) -> Lineage:
         ),
         {name: found[0] for name, found in kinds.items() if all(it == found[0] for it in found)},
         tuple({step.step: step for it in lineages for step in it.steps}.values()),
+        lineages[0].why_gone,
     )
 
 
 def _adopting(ours: Any, name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(ours, name))
     def call(*args: Any, **kwargs: Any) -> Any:
+        if not (name in _KNOWN_WITHOUT_BLOCKS and isinstance(args[0], MaterializedDataset)):
+            _require_cluster(args[0])
         result = getattr(super(ours, args[0]), name)(*args[1:], **kwargs)
         first = result[0] if isinstance(result, list | tuple) and result else result
         if type(first) not in _OURS:

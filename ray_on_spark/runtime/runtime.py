@@ -117,6 +117,10 @@ class Runtime:
             finally:
                 self.closed.set()
 
+    def on_close(self, action: Callable[[], object]) -> None:
+        """It runs before anything of the cluster goes."""
+        self._cleanup.callback(action)
+
     def require_open(self) -> None:
         if self.why_closed is not None:
             raise self._closed_error()

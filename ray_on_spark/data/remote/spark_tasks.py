@@ -81,9 +81,17 @@ def connect_nearest(receivers: Sequence[Address], key: bytes, turn: int) -> Chan
 
 
 def fetch_blocks(
-    homes: Sequence[Address], key: bytes, batches: Iterable[pa.RecordBatch]
+    homes: Sequence[Address], key: bytes, batches: Iterable[pa.RecordBatch], notice: str = ""
 ) -> Iterator[pa.RecordBatch]:
-    """Stream the blocks whose numbers arrive in `batches`; block n is served at `homes[n]`."""
+    """Stream the blocks whose numbers arrive in `batches`; block n is served at `homes[n]`.
+
+    `notice` names the setting that says why, once the cluster has closed.
+    """
+    if notice:
+        from pyspark import TaskContext
+
+        if why := TaskContext.get().getLocalProperty(notice):
+            raise RuntimeError(why)
     for batch in batches:
         for number in batch.column(0).to_pylist():
             host, port = homes[number]
@@ -92,7 +100,8 @@ def fetch_blocks(
             except OSError as error:
                 raise ConnectionError(
                     f"to_spark: block {number} cannot be read from the Ray node at {host}:{port} "
-                    f"({error}). The node was lost, or Ray was shut down: call to_spark again."
+                    f"({error}). The node was lost, or Ray was shut down, and the data with it: "
+                    "make the Dataset again."
                 ) from None
 
 
