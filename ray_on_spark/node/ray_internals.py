@@ -18,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from . import spilling
 from .ports import wait_for_listener
 
 _RPC_SECONDS = 5
@@ -139,6 +140,7 @@ def _quick_node_class(temp_dir: str) -> Any:
                     _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
                     self._ray_params.dashboard_agent_listen_port,
                 )
+            spilling.keep_to_own_folder(self._config, self.get_session_dir_path())
             super().start_raylet(*args, **kwargs)
 
         def start_log_monitor(self) -> None:
@@ -179,6 +181,7 @@ class StartedNode:
         self.deferred: dict[str, Callable[[], None]] = node.deferred
         self.ray_node_id: str = node.node_id
         self.gcs_address: str = node.gcs_address
+        self.spill_folders = spilling.folders_in(node._config)
         self.vital_pids = {
             name: node.all_processes[kind][0].process.pid
             for name, kind in (("GCS", "gcs_server"), ("raylet", "raylet"))

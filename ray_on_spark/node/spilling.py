@@ -1,0 +1,39 @@
+"""Where a node's objects go when its store is full, and how many bytes are there."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+_SETTING = "object_spilling_config"
+
+
+def folders_in(config: dict[str, Any]) -> list[str]:
+    """Of a raylet's system config. Nothing where it does not spill to a local disk."""
+    spilling = json.loads(config.get(_SETTING) or "{}")
+    if spilling.get("type") != "filesystem":
+        return []
+    paths = spilling["params"]["directory_path"]
+    return [paths] if isinstance(paths, str) else list(paths)
+
+
+def keep_to_own_folder(config: dict[str, Any], session_folder: str) -> None:
+    """Up to Ray 2.54, a worker takes the head's default, a path that nobody clears on its host."""
+    if [Path(it).name for it in folders_in(config)] == [Path(session_folder).name]:
+        spilling = json.loads(config[_SETTING])
+        spilling["params"]["directory_path"] = session_folder
+        config[_SETTING] = json.dumps(spilling)
+
+
+def spilled_bytes(folders: Iterable[str], ray_node_id: str) -> int:
+    total = 0
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            for file in os.scandir(Path(folder, f"ray_spilled_objects_{ray_node_id}")):
+                with contextlib.suppress(OSError):  # freed meanwhile
+                    total += file.stat().st_size
+    return total
