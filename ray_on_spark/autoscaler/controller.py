@@ -76,7 +76,7 @@ class Controller:
             state="running",
             failure=None,
             autoscaler=self.autoscaler,
-            resources=snapshot.usage(load.nodes.values()),
+            resources=snapshot.cluster_usage(load, head),
             groups=[snapshot.group_status(name, group, nodes) for name, group in groups.items()],
             nodes=[
                 snapshot.node_status(node, load, snapshot.why_in_its_state(node, groups, slots))
@@ -91,6 +91,7 @@ class Controller:
             slots=slots,
             lend_to_spark=self.lender.enabled and spark is not None,
             lending=self.lender.lending,
+            spilled_bytes=sum(node.spilled_bytes for node in everyone),
             problems=[f"{node.node_id}: {it}" for node in everyone for it in node.problems],
         )
 

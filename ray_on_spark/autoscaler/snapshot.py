@@ -12,7 +12,7 @@ from ..sizing.plan import GroupPlan
 from ..units import counted
 from .demand import DemandExplainer, Explanation
 from .load import Load, RayNode, Requests, is_synthetic
-from .status import Bundle, Demand, EndedNode, GroupStatus, NodeStatus, Slots, Usage
+from .status import STORE, Bundle, Demand, EndedNode, GroupStatus, NodeStatus, Slots, Usage
 
 
 def usage(nodes: Iterable[RayNode]) -> dict[str, Usage]:
@@ -24,6 +24,16 @@ def usage(nodes: Iterable[RayNode]) -> dict[str, Usage]:
                 used = total - node.available.get(name, 0)
                 sums[name] = Usage(round(so_far.used + used, 4), so_far.total + total)
     return dict(sorted(sums.items()))
+
+
+def cluster_usage(load: Load, head: Node | None) -> dict[str, Usage]:
+    """The head's store is left out: no worker's objects can go there when theirs are full."""
+    workers = [it for key, it in load.nodes.items() if not head or key != head.ray_node_id]
+    return (
+        usage(load.nodes.values()) | {STORE: usage(workers).get(STORE, Usage(0, 0))}
+        if load.nodes
+        else {}
+    )
 
 
 def slots(spark: SparkLoad | None, nodes: Sequence[Node], groups: Mapping[str, GroupPlan]) -> Slots:
@@ -55,6 +65,8 @@ def node_status(node: Node, load: Load, reason: str) -> NodeStatus:
         age_seconds=time.monotonic() - node.created_at,
         idle_seconds=ray_node.idle_seconds if ray_node else None,
         resources=usage([ray_node] if ray_node else []),
+        spilled_bytes=node.spilled_bytes,
+        spill_folder=node.spill_folder,
     )
 
 

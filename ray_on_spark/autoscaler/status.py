@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..terminal import one_line, printable
+from ..units import format_size
 from .demand import Verdict
 from .load import format_amount
 
 DEMAND_LIMIT = 100  # entries in each list of demand; the rest are counted in `demand_omitted`
 _ROWS_IN_TEXT = 20
-_ON_ONE_LINE = ("Cause", "Usage", "Spark slots")
+STORE = "object_store_memory"
+_ON_ONE_LINE = ("Cause", "Usage", "Objects", "Spark slots")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class NodeStatus:
     age_seconds: float
     idle_seconds: float | None
     resources: dict[str, Usage]
+    spilled_bytes: int = 0  # on its disk now
+    spill_folder: str = ""
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,7 @@ class ClusterStatus:
     lend_to_spark: bool
     lending: bool
     dashboard_link: str | None = None
+    spilled_bytes: int = 0
     problems: list[str] = dataclasses.field(default_factory=list)  # on nodes that still run
 
     @property
@@ -151,6 +156,7 @@ class ClusterStatus:
         return {
             "Cause": [self.failure] if self.failure else [],
             "Usage": [_describe_usage(self.resources)] if running else [],
+            "Objects": [self._describe_objects()] if running else [],
             "Spark slots": [self._describe_slots()] if running else [],
             "Problems": self.problems,
             "Groups": [str(group) for group in self.groups],
@@ -162,6 +168,16 @@ class ClusterStatus:
                 if it.failed
             ],
         }
+
+    def _describe_objects(self) -> str:
+        head = next((it.resources for it in self.nodes if it.group == "head"), {})
+        stores = {"the workers' stores": self.resources.get(STORE), "the head's": head.get(STORE)}
+        parts = [
+            f"{format_size(it.used)} / {format_size(it.total)} in {where}"
+            for where, it in stores.items()
+            if it
+        ]
+        return ", ".join([*parts, f"{format_size(self.spilled_bytes)} spilled to disk"])
 
     def _describe_slots(self) -> str:
         slots = self.slots
@@ -177,6 +193,7 @@ def _describe_usage(resources: dict[str, Usage]) -> str:
     return ", ".join(
         f"{format_amount(name, it.used)} / {format_amount(name, it.total)} {one_line(name)}"
         for name, it in resources.items()
+        if name != STORE
     )
 
 

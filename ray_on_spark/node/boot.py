@@ -40,7 +40,11 @@ def _boot(spec: NodeSpec) -> Callable[[], None]:
     else:
         _wait_for_head(spec)
     node = command.run(arguments, str(NodeFolder(spec.folder).ray))
-    ready = {"ray_node_id": node.ray_node_id, "address": node.gcs_address}
+    ready = {
+        "ray_node_id": node.ray_node_id,
+        "address": node.gcs_address,
+        "spill_folders": [os.path.realpath(it) for it in node.spill_folders],
+    }
     if spec.is_head:
         steward = Steward(spec, node)
         _report(ready=ready, vital={**node.vital_pids, "steward": os.getpid()})

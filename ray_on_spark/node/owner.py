@@ -19,6 +19,7 @@ from .folder import NodeFolder
 from .ports import PortReservations
 from .shipping import sources
 from .spec import NodeSpec
+from .spilling import spilled_bytes
 
 _PACKAGE = "ray_on_spark_node"
 _SECONDS_TO_CLEAN_UP = 120  # copying logs to a slow mount is most of it
@@ -88,6 +89,12 @@ class NodeProcess:
                 "log_tail": logs.summary(self.folder, lines=8),
             }
         return True
+
+    def spilled(self) -> dict[str, Any]:
+        """`spilled_bytes` now, and the `spill_folder` that they are in."""
+        folders = self.ready["spill_folders"] if self.ready else []
+        size = spilled_bytes(folders, self.ready["ray_node_id"]) if self.ready else 0
+        return {"spilled_bytes": size, "spill_folder": ", ".join(folders)}
 
     def ask_to_stop(self, *, at_once: bool) -> None:
         # Said in words: a forked child of this process would keep a closed pipe open.

@@ -68,6 +68,7 @@ class _Task:
             reply = self._check_in(
                 ray_node_id=node.ready and node.ready["ray_node_id"],
                 problems=node.problems,
+                **node.spilled(),
                 log_tail=logs.summary(node.folder) if send_logs else None,
             )
             if reply["action"] == "stop":

@@ -87,6 +87,7 @@ class Head:
             host=socket.gethostname(),
             ray_node_id=self.process.ready["ray_node_id"],
             heard_at=self._heard_at,
+            **self.process.spilled(),
             problems=(
                 *self.process.problems,
                 *(f"Its {part} does not work. {why}" for part, why in self.broken_parts.items()),

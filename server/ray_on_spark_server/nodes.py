@@ -106,6 +106,8 @@ class Node:
     ending: Ending | None = None
     cleared: bool = False  # its host has said that nothing of it is left
     problems: tuple[str, ...] = ()
+    spilled_bytes: int = 0
+    spill_folder: str = ""
     wants_logs: bool = False
     log_tail: str = ""
 

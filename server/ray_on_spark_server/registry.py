@@ -248,6 +248,7 @@ class Registry:
 
     def _note(self, node: Node, call: CheckIn) -> None:
         node.heard_at, node.problems = self._clock(), tuple(call.problems)
+        node.spilled_bytes, node.spill_folder = call.spilled_bytes, call.spill_folder
         if call.log_tail is not None:
             node.log_tail, node.wants_logs = call.log_tail, False
             self._changed.notify_all()

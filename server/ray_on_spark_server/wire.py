@@ -52,6 +52,8 @@ class CheckIn(Request):
     ray_node_id: Name | None = None
     log_tail: str | None = None
     problems: list[str] = []  # what is amiss on a node that still runs
+    spilled_bytes: int = 0
+    spill_folder: str = ""
 
 
 class ReportExit(Request):

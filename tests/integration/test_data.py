@@ -178,6 +178,13 @@ def test_more_than_the_object_stores_hold_is_spilled(spark, cluster):
         return frame.select(F.count("*"), F.bit_xor(F.xxhash64("*"))).first()
 
     assert dataset.size_bytes() > 2 * STORE_BYTES
+    beyond = dataset.size_bytes() - 2 * STORE_BYTES
+    wait_until(lambda: cluster.status().spilled_bytes >= beyond, "the workers to report it")
+    status = cluster.status()
+    assert status.resources["object_store_memory"].total == 2 * STORE_BYTES
+    assert re.search(
+        r"160 MiB in the workers' stores, .* the head's, [\d.]+ MiB spilled", str(status)
+    )
     assert summary(back) == summary(df)
     # Spark must not mistake it for a small table, and broadcast it through the driver.
     join = back.join(spark.range(10**9), "id")
