@@ -69,8 +69,8 @@ class Intake:
         asked: dict[ray.ObjectRef, tuple[str, ray.ObjectRef]] = {}
 
         def ask(node_id: str) -> None:
-            take = self._receivers[node_id].take.options(num_returns=2)
-            label, block = take.remote(_TAKE_SECONDS)
+            take = self._receivers[node_id].hand_over.options(num_returns=2)
+            block, label = take.remote(_TAKE_SECONDS)
             asked[label] = node_id, block
 
         for node_id in self._receivers:
@@ -87,10 +87,7 @@ class Intake:
         try:
             arrival = ray.get(label)
         except ray.exceptions.RayError as error:
-            raise self._transfer.error(
-                f"Ray node {node_id[:8]} was lost, or could not store its blocks, so the Dataset "
-                f"would be incomplete. Call to_ray again. Ray said: {error}"
-            ) from None
+            raise self._transfer.explain(error, node_id) from None
         if arrival is None:
             return
         attempt, index, rows, size, widths = arrival

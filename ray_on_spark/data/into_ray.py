@@ -141,9 +141,7 @@ def _assemble(transfer: Transfer, blocks: list[ray.ObjectRef], schema: pa.Schema
     try:
         return ray.data.from_arrow_refs(blocks)
     except ray.exceptions.RayError as error:
-        raise transfer.error(
-            f"blocks were lost with their Ray node. Call to_ray again. Ray said: {error}"
-        ) from None
+        raise transfer.explain(error) from None
 
 
 def _cpus_are_taken() -> bool:

@@ -49,9 +49,7 @@ def dataframe_from(dataset: Any) -> Any:
             make_room_for_spark(transfer, blocks, occupied_before, movable=movable)
             return _serve(transfer, blocks, lineage.spark_types)
         except ray.exceptions.RayError as error:
-            raise transfer.error(
-                f"blocks were lost with their Ray node, or cannot be read. Ray said: {error}"
-            ) from None
+            raise transfer.explain(error) from None
         finally:
             blocks.clear()  # a traceback, which notebooks keep, must not pin them
 

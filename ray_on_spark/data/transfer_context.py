@@ -16,6 +16,14 @@ from ray_on_spark.launch import active_cluster
 from ray_on_spark.progress import Progress
 
 POLL_SECONDS = 0.2
+_LOSSES = (
+    ray.exceptions.ObjectLostError,
+    ray.exceptions.RayActorError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.WorkerCrashedError,
+    ray.exceptions.ActorUnschedulableError,
+    ray.exceptions.TaskUnschedulableError,
+)
 _QUIET_SECONDS = 3
 _BUSY_CPU_SECONDS = 30
 _NEW_WORKER_SECONDS = 300
@@ -73,7 +81,24 @@ class Transfer:
         return str(ray.get(probe))
 
     def error(self, text: str) -> TransferError:
-        return TransferError(f"{self.name}: {text}")
+        return TransferError(f"{self.name}: {self.cluster._runtime.reword(text)}")
+
+    def explain(self, error: Exception, ray_node_id: str | None = None) -> TransferError:
+        """For an error of Ray's about a block, which was on that node if that is known."""
+        cause = getattr(error, "cause", None) or error
+        if isinstance(cause, ray.exceptions.OutOfDiskError | ray.exceptions.ObjectStoreFullError):
+            nodes = self.cluster.status().nodes
+            full = [it for it in nodes if it.ray_node_id == ray_node_id]
+            disks = {f"{it.spill_folder} on {it.host}" for it in full or nodes if it.spill_folder}
+            return self.error(
+                f"the object store is full, and so is the disk that it spills to: "
+                f"{' or '.join(sorted(disks))}. Free some of it, pass temp_root= with a larger "
+                "disk, or use more workers."
+            )
+        if isinstance(cause, _LOSSES):
+            again = "Call to_ray again" if self.name == "to_ray" else "Make the Dataset again"
+            return self.error(f"blocks were lost with their Ray node. {again}. Ray said: {error}")
+        return self.error(f"Ray could not store or read a block: {error}")
 
 
 def why_gone(cluster: RayCluster, what: str) -> str | None:

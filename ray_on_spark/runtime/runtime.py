@@ -56,7 +56,15 @@ _log = logging.getLogger("ray_on_spark")
 class Runtime:
     """Creating one starts nothing. After `start`, raising or not, call `close`."""
 
-    def __init__(self, session: Any, config: ClusterConfig, is_global: bool) -> None:
+    def __init__(
+        self,
+        session: Any,
+        config: ClusterConfig,
+        is_global: bool,
+        reword: Callable[[str], str] = str,
+    ) -> None:
+        """`reword` puts advice in the terms of the function that the user called."""
+        self.reword = reword
         self.config = config
         self.is_global = is_global
         self.application = Application(session, config)

@@ -46,6 +46,10 @@ class Receiver:
         self._room.release()
         return label, kept_on_node(block)
 
+    def hand_over(self, patience: float) -> tuple[Any, Label | None]:
+        """Ray stores results in order, so a block that it cannot store fails its label too."""
+        return self.take(patience)[::-1]
+
     def serve(self, channel: Channel) -> None:
         while True:
             channel.wait_at_most(None)  # Spark may compute for any time between blocks
