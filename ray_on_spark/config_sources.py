@@ -28,7 +28,7 @@ def load_config(
         with _blaming(os.fspath(file)):
             sources[os.fspath(file)] = _read_file(Path(os.path.expanduser(file)))
     for name in ClusterConfig.model_fields:
-        variable = _PREFIX + name.upper()
+        variable = variable_for(name)
         if text := os.environ.get(variable, "").strip():
             with _blaming(variable):
                 value = parse(os.fsencode(text), (name,)) if name in _MAPPINGS else text
@@ -43,6 +43,10 @@ def load_config(
     ClusterConfig(**given)
     with _blaming(" with ".join([*sources, *(["the arguments"] if given else [])])):
         return ClusterConfig(**merged | given)
+
+
+def variable_for(setting: str) -> str:
+    return _PREFIX + setting.upper()
 
 
 @contextlib.contextmanager

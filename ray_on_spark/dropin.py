@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import os
-import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from .cluster import RayCluster
 from .config import SMALLEST_OBJECT_STORE, ClusterConfig, refuse_unknown
-from .errors import ClusterClosedError, ConfigError
+from .config_sources import load_config
+from .dropin_words import ARGUMENTS, argument_for, reword
+from .errors import ClusterClosedError, ConfigError, StartupError
 from .launch import close_last_cluster, launch
 from .sizing.plan import ClusterPlan
 from .units import GIB, format_size
@@ -20,21 +21,17 @@ MAX_NUM_WORKER_NODES = -1
 
 _SECONDS_WITHOUT_PROGRESS = 120
 _GLOBAL_CLIENT_PORT = 10001
-_SETTINGS = {
-    "max_worker_nodes": "max_workers",
-    "min_worker_nodes": "min_workers",
-    "num_cpus_worker_node": "cpus",
-    "num_gpus_worker_node": "gpus",
-    "memory_worker_node": "memory",
-    "object_store_memory_worker_node": "object_store_memory",
-    "num_cpus_head_node": "head_cpus",
-    "num_gpus_head_node": "head_gpus",
-    "memory_head_node": "head_memory",
-    "object_store_memory_head_node": "head_object_store_memory",
-    "ray_temp_root_dir": "temp_root",
-    "collect_log_to_path": "collect_log_to_path",
-    "autoscale_upscaling_speed": "upscaling_speed",
+_ONE_MINUTE = float("1")  # an object of its own, which shows that the caller gave none
+# Options of `ray start` that the autoscaler or the launcher must know, and so are settings here.
+_HEAD_OPTIONS = {
+    "resources": "head_resources",
+    "labels": "head_labels",
+    "memory": "head_memory",
+    "object_store_memory": "head_object_store_memory",
+    "include_dashboard": "dashboard",
+    "dashboard_host": "dashboard_host",
 }
+_WORKER_OPTIONS = {"resources": "resources", "labels": "labels"}
 _DEPRECATED = {
     "num_cpus_per_node": "num_cpus_worker_node",
     "num_gpus_per_node": "num_gpus_worker_node",
@@ -86,7 +83,7 @@ def setup_ray_cluster(
     strict_mode: bool = False,
     collect_log_to_path: str | None = None,
     autoscale_upscaling_speed: float | None = None,
-    autoscale_idle_timeout_minutes: float | None = 1.0,
+    autoscale_idle_timeout_minutes: float | None = _ONE_MINUTE,
     **kwargs: Any,
 ) -> tuple[str, str]:
     """Start Ray in the active Spark session. Returns its address and its `ray://` address."""
@@ -114,7 +111,7 @@ def setup_global_ray_cluster(
     strict_mode: bool = False,
     collect_log_to_path: str | None = None,
     autoscale_upscaling_speed: float | None = None,
-    autoscale_idle_timeout_minutes: float | None = 1.0,
+    autoscale_idle_timeout_minutes: float | None = _ONE_MINUTE,
 ) -> tuple[str, str] | None:
     """Start the host's one shared cluster, which a bare `ray.init()` finds from any process.
 
@@ -141,7 +138,30 @@ def _addresses(cluster: RayCluster) -> tuple[str, str]:
 
 
 def _setup(arguments: dict[str, Any], is_global: bool) -> RayCluster:
-    settings = {new: arguments.get(old) for old, new in _SETTINGS.items()}
+    in_our_words = functools.partial(reword, is_global=is_global)
+    with _reworded(in_our_words):
+        settings = _settings(arguments)
+        ClusterConfig(**settings)  # alone, since a variable or a file speaks in its own terms
+    config = load_config(settings, defaults={"startup_timeout": _SECONDS_WITHOUT_PROGRESS})
+    if arguments["max_worker_nodes"] == MAX_NUM_WORKER_NODES:
+        config = config.model_copy(update={"min_workers": None, "max_workers": None})
+    if is_global:
+        options = {"ray_client_server_port": _GLOBAL_CLIENT_PORT, **config.head_node_options}
+        config = config.model_copy(update={"head_node_options": options})
+    with _reworded(in_our_words):
+        return launch(
+            None,
+            config,
+            is_global=is_global,
+            vet=_require_recommended_size if arguments["strict_mode"] else lambda plan: None,
+            settle_for_fewer=True,
+            reword=in_our_words,
+        )
+
+
+def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Only those that the caller gave."""
+    settings = {setting: arguments.get(name) for setting, name in ARGUMENTS.items()}
     if settings["max_workers"] == MAX_NUM_WORKER_NODES:
         if settings["min_workers"] is not None:
             raise ConfigError(
@@ -151,50 +171,37 @@ def _setup(arguments: dict[str, Any], is_global: bool) -> RayCluster:
         settings["max_workers"] = None
     elif settings["max_workers"] is None or settings["max_workers"] == 0:
         raise ConfigError("max_worker_nodes must be at least 1, or MAX_NUM_WORKER_NODES.")
+    for name, moved in (
+        ("head_node_options", _HEAD_OPTIONS),
+        ("worker_node_options", _WORKER_OPTIONS),
+    ):
+        options = dict(settings[name] or {})
+        settings |= {new: options.pop(old) for old, new in moved.items() if old in options}
+        settings[name] = options or None
     for store in ("object_store_memory", "head_object_store_memory"):
         size = settings[store]
         if isinstance(size, int | float) and 0 <= size < SMALLEST_OBJECT_STORE:
             settings[store] = SMALLEST_OBJECT_STORE if size else None
-    if (minutes := arguments["autoscale_idle_timeout_minutes"]) is not None:
+    if (minutes := settings.pop("idle_timeout")) is not None and minutes is not _ONE_MINUTE:
         settings["idle_timeout"] = f"{minutes:f}m" if isinstance(minutes, float) else f"{minutes}m"
-    settings["collect_log_to_path"] = settings["collect_log_to_path"] or os.environ.get(
-        "RAY_ON_SPARK_COLLECT_LOG_TO_PATH"
-    )
-    head = dict(arguments["head_node_options"] or {})
-    worker = dict(arguments["worker_node_options"] or {})
-    if is_global:
-        head.setdefault("ray_client_server_port", _GLOBAL_CLIENT_PORT)
-    # The autoscaler must know these, so they are settings here and not options.
-    for key in ("resources", "labels"):
-        settings[key], settings[f"head_{key}"] = worker.pop(key, None), head.pop(key, None)
-    settings["dashboard"] = head.pop("include_dashboard", None)
-    settings["dashboard_host"] = head.pop("dashboard_host", None)
-    settings.update(
-        head_node_options=head,
-        worker_node_options=worker,
-        startup_timeout=_SECONDS_WITHOUT_PROGRESS,
-    )
+    settings["collect_log_to_path"] = settings["collect_log_to_path"] or None
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+@contextlib.contextmanager
+def _reworded(in_our_words: Callable[[str], str]) -> Iterator[None]:
     try:
-        config = ClusterConfig(**{key: it for key, it in settings.items() if it is not None})
-        return launch(
-            None,
-            config,
-            is_global=is_global,
-            vet=_require_recommended_size if arguments["strict_mode"] else lambda plan: None,
-            settle_for_fewer=True,
-        )
-    except ConfigError as error:
-        raise ConfigError(_in_drop_in_words(str(error))) from None
-
-
-def _in_drop_in_words(message: str) -> str:
-    spelling = {new: old for old, new in _SETTINGS.items()}
-    spelling["idle_timeout"] = "autoscale_idle_timeout_minutes"
-    as_keyword = rf"(?<![\w.'])({'|'.join(spelling)})(?=[:=])|\b(min_workers|max_workers)\b"
-    return re.sub(as_keyword, lambda match: spelling[match[0]], message)
+        yield
+    except (ConfigError, StartupError) as error:
+        error.args = (in_our_words(error.args[0]),)
+        raise
 
 
 def _apply_deprecated(arguments: dict[str, Any], extra: dict[str, Any]) -> None:
+    for setting in extra.keys() & ClusterConfig.model_fields.keys():
+        instead = argument_for(setting, is_global=False)
+        verb = "Pass" if setting in ARGUMENTS else "Set the environment variable"
+        raise ConfigError(f"{setting}= belongs to start_cluster. {verb} {instead} instead.")
     refuse_unknown(extra, [*arguments, *_DEPRECATED])
     for old, value in extra.items():
         new = _DEPRECATED[old]

@@ -75,11 +75,12 @@ def launch(
     is_global: bool = False,
     vet: Callable[[ClusterPlan], None] = lambda plan: None,
     settle_for_fewer: bool = False,
+    reword: Callable[[str], str] = str,
 ) -> RayCluster:
     global _active
     with _starting:
         _make_way()
-        runtime = Runtime(spark, config, is_global)
+        runtime = Runtime(spark, config, is_global, reword)
         try:
             startup.start(runtime, vet, settle_for_fewer)
             _active = cluster = RayCluster(runtime)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from fractions import Fraction
+from numbers import Integral, Real
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -59,6 +60,10 @@ def _split(value: object) -> tuple[Fraction | None, str]:
     if isinstance(value, str):
         if match := _QUANTITY.fullmatch(value):
             return Fraction(match[1]), match[2].lower()
-    elif isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e20:
-        return Fraction(value), ""
+    elif (
+        isinstance(value, Real)
+        and not isinstance(value, bool)
+        and 0 <= float(min(value, 1e20)) < 1e20
+    ):
+        return Fraction(int(value) if isinstance(value, Integral) else float(value)), ""
     return None, ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections import deque
+from collections.abc import Callable
 
 from ray_on_spark_server.jobs import SparkJobs, SparkLoad
 from ray_on_spark_server.nodes import Node, State
@@ -36,6 +37,7 @@ class Controller:
     scaler: Scaler
     lender: Lender
     narrator: Narrator
+    reword: Callable[[str], str] = str
     last_ray_activity: float = dataclasses.field(default_factory=time.monotonic)
     latest: ClusterStatus | None = None
     # Time, running workers and pending requests, at each change.
@@ -69,7 +71,12 @@ class Controller:
     def status(self, head: Node | None, spark: SparkLoad | None, load: Load) -> ClusterStatus:
         groups, nodes = self.scaler.groups, self.registry.nodes()
         slots = snapshot.slots(spark, nodes, groups)
-        demand = snapshot.demand(load, DemandExplainer(load, groups, self.plan.max_workers, nodes))
+        explainer = DemandExplainer(load, groups, self.plan.max_workers, nodes)
+        demand = snapshot.demand(load, explainer)
+        listed = [
+            [dataclasses.replace(it, reason=self.reword(it.reason)) for it in kind[:DEMAND_LIMIT]]
+            for kind in demand
+        ]
         everyone = [head, *nodes] if head else nodes
         return ClusterStatus(
             name=self.name,
@@ -84,9 +91,9 @@ class Controller:
             ],
             seconds_since_heard=snapshot.seconds_since_heard(everyone),
             ended_nodes=[snapshot.ended_node(node) for node in self.registry.history()],
-            demand=demand[0][:DEMAND_LIMIT],
-            placement_groups=demand[1][:DEMAND_LIMIT],
-            constraints=demand[2][:DEMAND_LIMIT],
+            demand=listed[0],
+            placement_groups=listed[1],
+            constraints=listed[2],
             demand_omitted=sum(max(0, len(kind) - DEMAND_LIMIT) for kind in demand),
             slots=slots,
             lend_to_spark=self.lender.enabled and spark is not None,

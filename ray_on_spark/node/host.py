@@ -89,7 +89,7 @@ def ray_problem(wanted: str, found: str | None, python: str) -> str | None:
 def folder_problem(error: OSError) -> str:
     return (
         f"Cannot set up a Ray node on {socket.gethostname()}: {error}. Pass temp_root= "
-        "(ray_temp_root_dir= in setup_ray_cluster) with a writable folder that has free space."
+        "with a writable folder that has free space."
     )
 
 

@@ -194,7 +194,7 @@ class Runtime:
     def _start_job_server(self, specs: Specs) -> None:
         config, plan, head, jobs = self.config, self.plan, self.head, self.application.jobs
         users_log = Path(config.event_log) if config.event_log else None
-        self.events = EventLog(self.name, [head.folder.events], users_log)
+        self.events = EventLog(self.name, [head.folder.events], users_log, self.reword)
         self.narrator = Narrator(self.events, plan)
         limits = {
             name: GroupLimits(group.max_workers, group.slots, group.tasks)
@@ -213,6 +213,7 @@ class Runtime:
             self.scaler,
             Lender(config.lend_to_spark, self.registry, self.scaler, self.events),
             self.narrator,
+            self.reword,
         )
         self._cleanup.callback(self._tell_closing)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import time
 from collections import Counter
@@ -28,6 +29,7 @@ def start(runtime: Runtime, vet: Callable[[ClusterPlan], None], settle_for_fewer
     with Progress(runtime.config.progress) as progress:
         plan = runtime.application.plan(runtime.is_global, progress.update)
         vet(plan)
+        plan = dataclasses.replace(plan, warnings=tuple(map(runtime.reword, plan.warnings)))
         for warning in plan.warnings:
             _log.warning("%s", warning)
         progress.update(f"Starting Ray cluster {runtime.name}")
@@ -47,7 +49,7 @@ def start(runtime: Runtime, vet: Callable[[ClusterPlan], None], settle_for_fewer
                         f"{problem}\nLower the minimum, give Spark more executors, or raise "
                         "startup_timeout."
                     )
-                _log.warning("%s\nThe others join when Spark has room.", problem)
+                _log.warning("%s\nThe others join when Spark has room.", runtime.reword(problem))
                 break
         runtime.head.start_services(within=_SERVICES_WAIT_AT_MOST)
         runtime.watcher.started_up = True

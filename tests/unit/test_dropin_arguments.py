@@ -2,11 +2,13 @@ import inspect
 import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import ray.util.spark
 
 import ray_on_spark
 from ray_on_spark import ConfigError, dropin, setup_ray_cluster
+from ray_on_spark.dropin_words import reword
 
 # The one difference in the signatures that docs/migration.md lists.
 OUR_DEFAULTS = {"autoscale_upscaling_speed": None}
@@ -39,6 +41,54 @@ def test_old_names_and_the_log_variable_reach_the_config(config_as_address, monk
     with pytest.warns(DeprecationWarning, match="_per_node is deprecated"):
         config, _ = setup_ray_cluster(max_worker_nodes=1, num_cpus_per_node=4, num_gpus_per_node=2)
     assert (config.cpus, config.gpus, config.collect_log_to_path) == (4, 2, "/logs")
+
+
+def test_variables_and_a_file_give_what_the_arguments_do_not(
+    config_as_address, monkeypatch, tmp_path
+):
+    (tmp_path / "ray.yaml").write_text("reserve_for_spark: 2\nmax_workers: 7\nidle_timeout: 5m")
+    monkeypatch.setenv("RAY_ON_SPARK_CONFIG", str(tmp_path / "ray.yaml"))
+    monkeypatch.setenv("RAY_ON_SPARK_LEND_TO_SPARK", "false")
+    monkeypatch.setenv("RAY_ON_SPARK_HEAD_HOST", "10.0.0.1")
+    config, _ = setup_ray_cluster(max_worker_nodes=3)
+    assert (config.lend_to_spark, config.head_host, config.reserve_for_spark) == (
+        False,
+        "10.0.0.1",
+        2,
+    )
+    assert (config.max_workers, config.idle_timeout) == (3, 300)
+    config, _ = setup_ray_cluster(max_worker_nodes=-1, autoscale_idle_timeout_minutes=1.0)
+    assert (config.max_workers, config.idle_timeout) == (None, 60)
+    monkeypatch.setenv("RAY_ON_SPARK_CPUS", "many")
+    with pytest.raises(ConfigError, match=r"^RAY_ON_SPARK_CPUS: cpus: "):
+        setup_ray_cluster(max_worker_nodes=3)
+
+
+def test_the_heads_sizes_may_be_options_and_numbers_may_be_numpys(config_as_address):
+    config, _ = setup_ray_cluster(
+        max_worker_nodes=np.int64(2),
+        memory_worker_node=np.int64(1 << 30),
+        head_node_options={"object_store_memory": 1 << 30, "memory": 2e9},
+    )
+    assert (config.max_workers, config.memory) == (2, 1 << 30)
+    assert (config.head_object_store_memory, config.head_memory) == (1 << 30, 2 * 10**9)
+
+
+@pytest.mark.parametrize(
+    ("advice", "told"),
+    [
+        ("or pass head_host= with", "or set RAY_ON_SPARK_HEAD_HOST= with"),
+        ("Pass temp_root= with", "Pass ray_temp_root_dir= with"),
+        ("Raise startup_timeout.", "Raise RAY_ON_SPARK_STARTUP_TIMEOUT."),
+        ("call cluster.scale(n)", "call active_cluster().scale(n)"),
+        ("fit WorkerGroup(cpus=8).", "fit workers with num_cpus_worker_node=8."),
+        ("set spark.executor.memory=9g for {memory: 1 GiB}", None),
+        ("It died.\n--- raylet.out\nmemory=1 max_workers", None),
+    ],
+)
+def test_advice_names_what_the_drop_in_takes(advice, told):
+    assert reword(advice, is_global=False) == (told or advice)
+    assert "ray_temp_root_dir" not in reword(advice, is_global=True)
 
 
 def test_every_argument_reaches_the_config(config_as_address):
@@ -96,6 +146,8 @@ def test_every_argument_reaches_the_config(config_as_address):
         ),
         ({"max_worker_nodes": -1, "min_worker_nodes": 1}, "Leave out min_worker_nodes"),
         ({"max_worker_nodes": 1, "num_cpus_worker_node": 0}, "num_cpus_worker_node: "),
+        ({"max_worker_nodes": 1, "head_host": "a"}, "variable RAY_ON_SPARK_HEAD_HOST instead"),
+        ({"max_worker_nodes": 1, "cpus": 1}, "Pass num_cpus_worker_node instead"),
     ],
 )
 def test_mistakes_are_told_in_the_drop_ins_words(arguments, told):
