@@ -13,6 +13,7 @@ from .config import SMALLEST_OBJECT_STORE, ClusterConfig, refuse_unknown
 from .config_sources import load_config
 from .dropin_words import ARGUMENTS, argument_for, reword
 from .errors import ClusterClosedError, ConfigError, StartupError
+from .keep_alive import serve_after_the_script
 from .launch import close_last_cluster, launch
 from .sizing.plan import ClusterPlan
 from .units import GIB, format_size
@@ -115,10 +116,12 @@ def setup_global_ray_cluster(
 ) -> tuple[str, str] | None:
     """Start the host's one shared cluster, which a bare `ray.init()` finds from any process.
 
-    With `is_blocking`, runs until it is interrupted or shut down. Otherwise returns the addresses.
+    With `is_blocking`, runs until it is interrupted or shut down. Otherwise returns the addresses,
+    and keeps the process alive until then.
     """
     cluster = _setup(dict(locals()), is_global=True)
     if not is_blocking:
+        serve_after_the_script(cluster._runtime)
         return _addresses(cluster)
     with cluster:
         cluster._runtime.closed.wait()
