@@ -24,7 +24,9 @@ _log = logging.getLogger("ray_on_spark")
 
 
 def start(runtime: Runtime, vet: Callable[[ClusterPlan], None], settle_for_fewer: bool) -> None:
-    """With `settle_for_fewer`, the timeout restarts at each new worker, and one is enough."""
+    """With `settle_for_fewer`, the timeout restarts at each new worker, one is enough, and there
+    is no wait for those that Spark has no room for.
+    """
     began, timeout = time.monotonic(), runtime.config.startup_timeout
     with Progress(runtime.config.progress) as progress:
         plan = runtime.application.plan(runtime.is_global, progress.update)
@@ -42,8 +44,10 @@ def start(runtime: Runtime, vet: Callable[[ClusterPlan], None], settle_for_fewer
             _raise_any_failure(runtime)
             if settle_for_fewer and running > before:
                 deadline = time.monotonic() + timeout
-            if running < wanted and time.monotonic() >= deadline:
-                problem = _shortfall(runtime, running, wanted, timeout)
+            is_full = settle_for_fewer and running and _spark_is_full(runtime)
+            if running < wanted and (is_full or time.monotonic() >= deadline):
+                waited = round(time.monotonic() - began) if is_full else timeout
+                problem = _shortfall(runtime, running, wanted, waited)
                 if not (settle_for_fewer and running):
                     raise StartupError(
                         f"{problem}\nLower the minimum, give Spark more executors, or raise "
@@ -87,6 +91,16 @@ def _next_count(runtime: Runtime, known: int, deadline: float, group: str | None
     patience = max(0.0, min(0.5, deadline - time.monotonic()))
     runtime.registry.wait_for(lambda: count() != known, patience)
     return count()
+
+
+def _spark_is_full(runtime: Runtime) -> bool:
+    """Whether every worker is up that Spark's executors can hold."""
+    return not runtime.registry.nodes(State.STARTING) and all(
+        group.room is not None
+        and len(runtime.registry.nodes(State.RUNNING, group=name))
+        >= min(group.room, group.min_workers)
+        for name, group in runtime.plan.groups.items()
+    )
 
 
 def _raise_any_failure(runtime: Runtime) -> None:

@@ -50,6 +50,7 @@ class GroupPlan:
     slots: int  # Spark task slots that one worker takes
     tasks: int  # Spark tasks that hold them
     task_shape: TaskShape | None  # None: Spark's default task
+    room: int | None = None  # the most workers that Spark can hold; None where that is not known
 
 
 @dataclass(frozen=True, repr=False)

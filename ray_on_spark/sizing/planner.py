@@ -119,6 +119,7 @@ class _Planner:
             slots,
             tasks,
             task_shape,
+            grant.max_executors and self._fitting(grant.max_executors, per_executor, slots),
         )
 
     def _cpus_and_gpus(self, group: WorkerGroup) -> tuple[int, int]:
@@ -140,15 +141,18 @@ class _Planner:
             raise ConfigError(
                 "Spark Connect does not show how many slots Spark has. Pass max_workers=."
             )
-
-        def fitting(executors: int) -> int:
-            free = executors * (grant.cores // grant.task_cpus) - self._config.reserve_for_spark
-            return max(0, min(executors * per_executor, free // slots))
-
-        high = max(low or 0, fitting(grant.max_executors or grant.executors))
+        now = self._fitting(grant.executors, per_executor, slots)
+        high = max(
+            low or 0, self._fitting(grant.max_executors or grant.executors, per_executor, slots)
+        )
         if low is None:
-            low = 0 if len(self._config.groups) > 1 else min(high, fitting(grant.executors))
+            low = 0 if len(self._config.groups) > 1 else min(high, now)
         return low, high
+
+    def _fitting(self, executors: int, per_executor: int, slots: int) -> int:
+        grant = self._grant
+        free = executors * (grant.cores // grant.task_cpus) - self._config.reserve_for_spark
+        return max(0, min(executors * per_executor, free // slots))
 
     def _check_fit(self, who: str, cpus: int, gpus: int) -> None:
         grant, local = self._grant, self._grant.manager == "local"

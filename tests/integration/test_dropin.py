@@ -15,7 +15,6 @@ from ray_on_spark import (
     ConfigError,
     StartupError,
     active_cluster,
-    dropin,
     setup_global_ray_cluster,
     setup_ray_cluster,
     shutdown_ray_cluster,
@@ -83,10 +82,11 @@ def test_the_maximum_fills_spark_with_executor_wide_workers(spark, monkeypatch):
 
 
 def test_with_too_few_slots_it_warns_and_goes_on(spark, monkeypatch, caplog):
-    monkeypatch.setattr(dropin, "_SECONDS_WITHOUT_PROGRESS", 15)
+    monkeypatch.setenv("RAY_ON_SPARK_STARTUP_TIMEOUT", "1h")  # so only a full Spark ends the wait
     setup_ray_cluster(max_worker_nodes=2, num_cpus_worker_node=2, head_node_options=NO_DASHBOARD)
     assert len(workers(active_cluster())) == 1
     assert "1 of 2 Ray workers were running" in caplog.text
+    assert "Lower min_worker_nodes" in caplog.text
     profiles = spark.sparkContext._jsc.sc().statusStore().resourceProfileInfo()
     assert profiles.size() == 2, "the default profile, and one for every worker of this shape"
 
