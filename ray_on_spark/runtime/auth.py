@@ -38,6 +38,13 @@ def ray_token(ray_release: tuple[int, ...]) -> tuple[str | None, dict[str, str]]
         return _token_of_this_process(), {"RAY_AUTH_TOKEN": _token_of_this_process()}
 
 
+def for_spark_tasks(token: str | None, ray_release: tuple[int, ...]) -> dict[str, str]:
+    """The variables with which a Spark task's `ray.init` is let in, whatever its HOME."""
+    if token is None:
+        return {"RAY_AUTH_MODE": "disabled"} if ray_release >= _ON_BY_DEFAULT_SINCE else {}
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+
+
 def _token_at_home() -> str:
     path = Path.home() / ".ray" / "auth_token"
     if not path.exists():

@@ -110,6 +110,9 @@ class Runtime:
         self._ask_for_minimum_workers()
         self._publish(plan.groups)
         self.head.wait_until_ready(deadline)
+        give = self.application.jobs.give_to_users_tasks
+        give(auth.for_spark_tasks(token, self.application.ray_release))
+        self._cleanup.callback(give, {})
         self._hand_over(token_variables)
 
     def close(self, why: str = _ASKED_FOR, failed: bool = False) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from pyspark import SparkFiles
@@ -22,6 +23,7 @@ class ClassicJobs:
         self._context = spark.sparkContext
         self._jvm = Jvm(self._context)
         self._stage_is_ours: dict[int, bool] = {}
+        self._given: set[str] = set()
 
     def run(self, job: Job) -> str:
         context, task = self._context, job.bound_task()
@@ -31,7 +33,7 @@ class ClassicJobs:
             rdd = context.parallelize(range(job.tasks), job.tasks).map(lambda _: task())
             if job.shape:
                 rdd = rdd.withResources(profile_for(context, job.shape, self.conf))
-            prepared = self._jvm.prepare(rdd)
+            prepared = self._jvm.prepare(rdd, without=self._given)
         context.setLocalProperty("callSite.short", _STAGE_NAME)
         return "".join(dict.fromkeys(self._jvm.collect(prepared)))
 
@@ -74,6 +76,14 @@ class ClassicJobs:
     def release_unused_executors(self) -> None:
         least = self._context.getConf().get("spark.dynamicAllocation.minExecutors", "0")
         self._jvm.release_unused_executors(keep=int(least))
+
+    def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:
+        with _submitting:
+            environment = self._context.environment
+            for name in self._given:
+                environment.pop(name, None)
+            self._given = variables.keys() - environment.keys()  # the user's own stand
+            environment.update({name: variables[name] for name in self._given})
 
     def python_paths(self) -> list[str]:
         root = SparkFiles.getRootDirectory()

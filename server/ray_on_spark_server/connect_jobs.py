@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .jobs import Job
@@ -62,6 +62,9 @@ class ConnectJobs:
         return None
 
     def release_unused_executors(self) -> None:
+        """Connect cannot."""
+
+    def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:
         """Connect cannot."""
 
     def python_paths(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -83,6 +83,12 @@ class SparkJobs(Protocol):
 
     def release_unused_executors(self) -> None:
         """Under dynamic allocation, give up now the default executors that hold nothing."""
+
+    def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:
+        """Put these in the environment of Python tasks made from now on, in place of the last.
+
+        They travel inside each task, and are in no setting.
+        """
 
     def python_paths(self) -> list[str]:
         """Where this process finds the modules that were added to the application."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
+from collections.abc import Collection
 from typing import Any
 
 from py4j.protocol import Py4JError
@@ -68,8 +69,14 @@ class Jvm:
             ids = self._context._jvm.PythonUtils.toSeq(chosen)
             self._scala.schedulerBackend().killExecutors(ids, False, False, False)
 
-    def prepare(self, rdd: Any) -> Any:
-        """Pickle the RDD's function now."""
+    def prepare(self, rdd: Any, without: Collection[str]) -> Any:
+        """Pickle the RDD's function now, without those variables.
+
+        Executors keep their warm Python workers by environment.
+        """
+        kept = {name: it for name, it in self._context.environment.items() if name not in without}
+        rdd.ctx = object.__new__(type(self._context))
+        vars(rdd.ctx).update(vars(self._context), environment=kept)
         _ = rdd._jrdd
         return rdd
 
