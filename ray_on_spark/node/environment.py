@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from .folder import NodeFolder
 from .processes import MARKER
 from .spec import NodeSpec
 
@@ -50,7 +49,7 @@ def node_environment(spec: NodeSpec, inherited: Mapping[str, str]) -> dict[str, 
     env["RAY_NODE_TYPE_NAME"] = spec.group
     env["RAY_AUTH_MODE"] = "token" if spec.ray_token else "disabled"
     if spec.ray_token:
-        env["RAY_AUTH_TOKEN_PATH"] = str(NodeFolder(spec.folder).token)
+        env["RAY_AUTH_TOKEN"] = spec.ray_token  # not in a file, which a cleaner could take
     return env
 
 

@@ -9,6 +9,7 @@ import secrets
 import shutil
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -29,7 +30,6 @@ class NodeFolder:
         self.ray = self.path / "ray"  # one level down, because Ray opens its temp dir to everyone
         self.ray_logs = self.ray / "session_latest" / "logs"
         self.code = self.path / "code"
-        self.token = self.path / "ray_token"
         self.secret = self.path / "job_server_secret"
         self.steward_socket = self.path / "steward"
         self.autoscaler_config = self.path / "autoscaler.json"
@@ -39,6 +39,8 @@ class NodeFolder:
         self.link_lock = _SHORT_ROOT / f".{self.path.name}.lock"
         self._lock: IO[str] | None = None
         self._link_lock: IO[str] | None = None
+        self._written: dict[Path, str] = {}
+        self._writing = threading.RLock()
 
     @classmethod
     def create(cls, root: str | None) -> NodeFolder:
@@ -73,9 +75,23 @@ class NodeFolder:
     def write(self, path: Path, text: str) -> None:
         """Owner-only, and never seen half-written."""
         draft = path.with_name(path.name + ".new")
-        draft.touch(mode=0o600)
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        with self._writing:
+            draft.touch(mode=0o600)
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(path)
+            self._written[path] = text
+
+    def erase(self, path: Path) -> None:
+        with self._writing:
+            self._written.pop(path, None)
+            path.unlink(missing_ok=True)
+
+    def rewrite_missing(self) -> None:
+        """What this object wrote and a cleaner of old files has taken."""
+        with self._writing:
+            for path in [it for it in self._written if not it.exists()]:
+                with contextlib.suppress(OSError):
+                    self.write(path, self._written[path])
 
     def remove(self) -> None:
         shutil.rmtree(self.path.resolve(), ignore_errors=True)

@@ -47,8 +47,6 @@ class NodeProcess:
         for name in NODE_PORTS + (HEAD_PORTS if spec.is_head else ()):
             spec.ports[name] = int(spec.options.pop(name, None) or self.ports.reserve())
         spec.gcs_port = spec.ports.get("port", spec.gcs_port)
-        if spec.ray_token:
-            folder.write(folder.token, spec.ray_token)
         self._write_code()
         with folder.launch_log.open("ab") as launch_log, contextlib.ExitStack() as lent:
             if spec.is_head:

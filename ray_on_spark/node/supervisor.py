@@ -15,6 +15,7 @@ from . import checkin, diagnosis, logs, processes
 from .folder import NodeFolder
 from .owner import describe_exit, readable
 from .spec import NodeSpec
+from .upkeep import Upkeep
 
 _TICK = 0.25
 _SECONDS_BETWEEN_ROUNDS = 1.0
@@ -48,6 +49,7 @@ class Supervisor:
         self._owner = owner
         self._owner_gone = False
         self._folder = NodeFolder(self._spec.folder)
+        self._upkeep = Upkeep(self._folder)
         self._vital: dict[str, int] = {}
         self._exit_codes: dict[int, int] = {}
         self._memory_kills = processes.out_of_memory_kills()
@@ -105,6 +107,7 @@ class Supervisor:
                 if "ready" not in report:
                     return self._failed_boot(boot, report)
                 self._vital = report["vital"]
+                self._look_around()
                 self._tell_owner(ready=report["ready"])
             if not self._vital and time.monotonic() > deadline:
                 return {"cause": "launch failed", "detail": f"Not up after {_SECONDS_TO_BOOT} s."}
@@ -112,6 +115,7 @@ class Supervisor:
     def _look_around(self) -> dict[str, Any] | None:
         """For what is amiss while every vital process lives."""
         folder, problems = self._folder, []
+        self._upkeep.tend()
         if error := diagnosis.broken_python_workers(folder):
             problems.append(f"Its Python workers cannot start. {error}")
             if not self._spec.is_head:

@@ -281,7 +281,7 @@ class Runtime:
             dashboard_link=self.dashboard_link,
             status_page_link=self.status_page_link,
         ).write(head.folder)
-        self._cleanup.callback(head.folder.record.unlink, missing_ok=True)
+        self._cleanup.callback(head.folder.erase, head.folder.record)
 
     def disconnect_ray(self) -> None:
         ray_connection.disconnect(self.head.address, self.head.client_port)

@@ -93,6 +93,7 @@ class Watcher:
 
     def _tick(self) -> None:
         try:
+            self._head.folder.rewrite_missing()
             self._head.look_for_problems()
             for death, error in self._head.autoscaler_deaths():
                 message = f"Ray's autoscaler {death} and is being restarted. {error}"

@@ -1,0 +1,85 @@
+"""Keeps a node's folder whole on a host that deletes old files from its temp folders."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import os
+import stat
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from .folder import NodeFolder
+
+_SECONDS_BETWEEN_TOUCHES = 600.0
+_SECONDS_BETWEEN_SURVEYS = 10.0
+_LARGEST_COPY = 64 << 10
+
+
+class Upkeep:
+    """Asks cleaners to keep off, keeps files young, and puts back what new processes need."""
+
+    def __init__(self, folder: NodeFolder) -> None:
+        self._folder = folder
+        self._real = folder.path.resolve()
+        self._remakes: dict[Path, Callable[[], object]] = {}
+        self._surveyed_at, self._touched_at = float("-inf"), time.monotonic()
+        with contextlib.suppress(OSError):  # systemd-tmpfiles skips a locked folder
+            fcntl.flock(os.open(self._real, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def tend(self) -> None:
+        for path, remake in self._remakes.items():  # parents come first
+            if not os.path.lexists(path):
+                with contextlib.suppress(OSError):
+                    remake()
+        with contextlib.suppress(OSError):
+            self._folder.hold()
+        now = time.monotonic()
+        if now - self._surveyed_at >= _SECONDS_BETWEEN_SURVEYS:
+            self._surveyed_at = now
+            self._survey()
+        if now - self._touched_at >= _SECONDS_BETWEEN_TOUCHES:
+            self._touched_at = now
+            self._touch()
+
+    def _survey(self) -> None:
+        ray = self._real / self._folder.ray.name
+        session = (ray / "session_latest").resolve()
+        places = (ray, session, session / "sockets")
+        found = [self._real, self._folder.path, self._folder.steward_socket, ray]
+        for path in (*found, *(it for place in places for it in place.glob("*"))):
+            with contextlib.suppress(OSError):
+                self._note(path)
+        for path in (session / "logs").glob("*/"):
+            with contextlib.suppress(OSError):
+                if path.is_dir():
+                    self._note(path)
+
+    def _note(self, path: Path) -> None:
+        facts = path.lstat()
+        if path.name.startswith("tmp") or path.suffix == ".tmp":
+            return  # about to be renamed
+        if stat.S_ISREG(facts.st_mode) and facts.st_size <= _LARGEST_COPY:
+            self._remakes[path] = functools.partial(path.write_bytes, path.read_bytes())
+        elif path in self._remakes:
+            return
+        elif stat.S_ISDIR(facts.st_mode):
+            self._remakes[path] = functools.partial(path.mkdir, stat.S_IMODE(facts.st_mode))
+        elif stat.S_ISLNK(facts.st_mode):
+            self._remakes[path] = functools.partial(path.symlink_to, path.readlink())
+        elif stat.S_ISSOCK(facts.st_mode) and hasattr(os, "O_PATH"):
+            # A socket cannot be made again, but one that is held open can be linked to.
+            held = f"/proc/{os.getpid()}/fd/{os.open(path, os.O_PATH)}"
+            self._remakes[path] = functools.partial(path.symlink_to, held)
+
+    def _touch(self) -> None:
+        """Such as spilled objects and runtime environments. Logs are left their true times."""
+        old = time.time() - _SECONDS_BETWEEN_TOUCHES
+        for place, folders, files in os.walk(self._real):
+            folders[:] = [name for name in folders if name != "logs"]
+            for path in (place, *(os.path.join(place, name) for name in files)):
+                with contextlib.suppress(OSError):
+                    if os.lstat(path).st_mtime < old:
+                        os.utime(path, follow_symlinks=False)
