@@ -173,6 +173,7 @@ class ClusterConfig(WorkerGroup):
     dashboard_host: str | None = None
     startup_timeout: Duration = 300.0
     temp_root: LocalPath | None = None
+    stable_dir: LocalPath | None = None
     collect_log_to_path: LocalPath | None = None
     event_log: LocalPath | None = None
     progress: bool = True

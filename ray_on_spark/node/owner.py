@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from . import logs, processes
+from . import logs, processes, stable_links
 from .command import HEAD_PORTS, NODE_PORTS
 from .environment import node_environment
 from .folder import NodeFolder
@@ -48,6 +48,7 @@ class NodeProcess:
             spec.ports[name] = int(spec.options.pop(name, None) or self.ports.reserve())
         spec.gcs_port = spec.ports.get("port", spec.gcs_port)
         self._write_code()
+        folder.launch_log.touch(mode=0o600)
         with folder.launch_log.open("ab") as launch_log, contextlib.ExitStack() as lent:
             if spec.is_head:
                 with contextlib.suppress(OSError):  # a host may have closed it
@@ -116,12 +117,14 @@ class NodeProcess:
                 if problem := logs.collect(self.folder, self.spec):
                     self.ended = {"cause": None, **(self.ended or {}), "log_problem": problem}
             self._supervisor = None
+        stable_links.withdraw(self.folder, self.spec.stable_dir)
         self.folder.remove()
         self.ports.close()
 
     def _write_code(self) -> None:
         package = self.folder.code / _PACKAGE
-        package.mkdir(parents=True)
+        self.folder.code.mkdir(mode=0o700)
+        package.mkdir()
         (self.folder.code / "__main__.py").write_text(_ENTRY, encoding="utf-8")
         for name, text in sources().items():
             (package / f"{name}.py").write_text(text, encoding="utf-8")

@@ -35,6 +35,7 @@ class Steward:
         self._folder = NodeFolder(spec.folder)
         self._gcs = ray_internals.Gcs(node.gcs_address)
         self._listener = Listener(str(self._folder.steward_socket), "AF_UNIX")
+        self._folder.steward_socket.chmod(0o600)  # before the folder can be opened to others
         self._services_due = float("inf")
         self._services: dict[str, str] | None = None
         self._autoscaler_deaths: list[tuple[str, str]] = []

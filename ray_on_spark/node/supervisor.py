@@ -11,7 +11,7 @@ import sys
 import time
 from typing import Any
 
-from . import checkin, diagnosis, logs, processes
+from . import checkin, diagnosis, logs, processes, stable_links
 from .folder import NodeFolder
 from .owner import describe_exit, readable
 from .spec import NodeSpec
@@ -54,6 +54,7 @@ class Supervisor:
         self._exit_codes: dict[int, int] = {}
         self._memory_kills = processes.out_of_memory_kills()
         self._began = time.monotonic()
+        self._published = False
         self._problems: list[str] = []
 
     def run(self) -> None:
@@ -73,6 +74,7 @@ class Supervisor:
         processes.kill_descendants()
         if problem := logs.collect(self._folder, self._spec):
             report["log_problem"] = problem
+        stable_links.withdraw(self._folder, self._spec.stable_dir)
         self._folder.remove()
         if not self._owner_gone:
             self._tell_owner(ended=report)
@@ -116,6 +118,12 @@ class Supervisor:
         """For what is amiss while every vital process lives."""
         folder, problems = self._folder, []
         self._upkeep.tend()
+        if stable_dir := self._spec.stable_dir:
+            try:
+                stable_links.publish(folder, stable_dir, self._spec.is_head and not self._published)
+            except OSError as error:
+                problems.append(f"Its files cannot be linked from {stable_dir}: {error.strerror}.")
+            self._published = True
         if error := diagnosis.broken_python_workers(folder):
             problems.append(f"Its Python workers cannot start. {error}")
             if not self._spec.is_head:

@@ -122,7 +122,7 @@ class Head:
         return self._call("start_services", within)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        # The socket is in the owner-only folder, which is what makes pickles safe here.
+        # The socket is owner-only, which is what makes pickles safe here.
         try:
             with Client(str(self.folder.steward_socket), "AF_UNIX") as steward:
                 steward.send((method, arguments))

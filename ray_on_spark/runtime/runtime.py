@@ -47,6 +47,7 @@ from .watcher import Watcher
 
 DID_NOT_START = "It did not start."
 _ASKED_FOR = "It was closed."
+_USUAL_METRICS_PORTS = (44217, 44227)  # of Ray's autoscaler and dashboard
 _SECONDS_FOR_LOGS = 5.0
 _SECONDS_TO_END_WORK = 5.0
 
@@ -182,9 +183,10 @@ class Runtime:
         self.head = head = Head(specs.head(self.autoscaler))
         self._cleanup.callback(self._close_head)
         reserve = head.process.ports.reserve
-        variables = ray_config.autoscaler_environment(self.autoscaler, reserve())
+        autoscaler, dashboard = _USUAL_METRICS_PORTS if self.is_global else (reserve(), reserve())
+        variables = ray_config.autoscaler_environment(self.autoscaler, autoscaler)
         variables["DASHBOARD_METRIC_PORT"] = os.environ.get("DASHBOARD_METRIC_PORT") or str(
-            reserve()
+            dashboard
         )
         self.metrics_port = int(variables["AUTOSCALER_METRIC_PORT"])
         head.start(self.application.jobs.python_paths(), variables)
@@ -331,6 +333,7 @@ def _check_log_paths(config: ClusterConfig) -> None:
 
     probes: dict[str, Callable[[Path], None]] = {
         "collect_log_to_path": probe_folder,
+        "stable_dir": probe_folder,
         "event_log": probe_file,
     }
     for setting, probe in probes.items():

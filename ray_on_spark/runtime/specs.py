@@ -13,6 +13,7 @@ from ray_on_spark_server.jobs import Job
 from ray_on_spark_server.nodes import Node
 
 from ..config import ClusterConfig
+from ..node.ray_internals import current_cluster_file
 from ..node.shipping import portable
 from ..node.spec import HEAD, NodeSpec
 from ..platforms.base import Platform
@@ -35,6 +36,8 @@ class Specs:
     def __post_init__(self) -> None:
         self._env = self.platform.node_environment() | self.config.node_variables()
         self._temp_root = self.config.temp_root or self.platform.temp_root()
+        rays_own = str(current_cluster_file().parent) if self.platform.is_global else None
+        self._stable_dir = self.config.stable_dir or rays_own
 
     def head(self, autoscaler: str) -> NodeSpec:
         config = self.config
@@ -89,6 +92,7 @@ class Specs:
             ray_token=self.ray_token,
             temp_root=self._temp_root,
             collect_log_to_path=self.config.collect_log_to_path,
+            stable_dir=self._stable_dir,
             server_host=self.application.head_host,
             ray_version=self.application.ray_version,
             **rest,
