@@ -16,6 +16,7 @@ class StartHook(Platform):
 
     def __init__(self, spark: Any, is_global: bool, class_path: str) -> None:
         super().__init__(spark, is_global)
+        self._dashboard_port: int | None = None
         try:
             hook_class = pkgutil.resolve_name(class_path)
         except (ImportError, AttributeError, ValueError) as error:
@@ -33,13 +34,26 @@ class StartHook(Platform):
         return dict(self._call("custom_environment_variables") or {})
 
     def on_dashboard(self, port: int) -> None:
-        self._call("on_ray_dashboard_created", port)
+        self._dashboard_port = port
 
     def on_spark_job(self, job_group_id: str) -> None:
         self._call("on_spark_job_created", job_group_id)
 
     def on_started(self, cluster: Any) -> None:
+        groups = cluster.plan.groups.values()
+        # What such a hook finds on the handle that `ray.util.spark` gives it.
+        vars(cluster).update(
+            min_worker_nodes=sum(group.min_workers for group in groups),
+            max_worker_nodes=sum(group.max_workers for group in groups),
+            ray_dashboard_port=self._dashboard_port,
+            ray_client_server_port=cluster._runtime.head.client_port,
+            cluster_unique_id=cluster._runtime.cluster_id,
+            temp_dir=str(cluster._runtime.head.folder.ray),
+        )
         self._call("on_cluster_created", cluster)
+        # Asking for the link waits until the dashboard is up.
+        if hasattr(self._hook, "on_ray_dashboard_created") and cluster.dashboard_link:
+            self._hook.on_ray_dashboard_created(self._dashboard_port)
 
     def _call(self, name: str, *arguments: Any) -> Any:
         method = getattr(self._hook, name, None)

@@ -57,6 +57,8 @@ def start(runtime: Runtime, vet: Callable[[ClusterPlan], None], settle_for_fewer
                 break
         runtime.head.start_services(within=_SERVICES_WAIT_AT_MOST)
         runtime.watcher.started_up = True
+        if runtime.config.head_node_options.get("dashboard_port") and runtime.dashboard_link:
+            runtime.wait_for_services()  # who names the port will call it without asking us
     dashboard = f" Dashboard: {runtime.dashboard_link}" if runtime.dashboard_link else ""
     progress.say(
         f"Ray cluster {runtime.name} is up with {counted(running, 'worker')} after "
