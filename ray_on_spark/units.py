@@ -60,10 +60,8 @@ def _split(value: object) -> tuple[Fraction | None, str]:
     if isinstance(value, str):
         if match := _QUANTITY.fullmatch(value):
             return Fraction(match[1]), match[2].lower()
-    elif (
-        isinstance(value, Real)
-        and not isinstance(value, bool)
-        and 0 <= float(min(value, 1e20)) < 1e20
-    ):
-        return Fraction(int(value) if isinstance(value, Integral) else float(value)), ""
+    elif isinstance(value, Real) and not isinstance(value, bool):  # NumPy's numbers too
+        number = int(value) if isinstance(value, Integral) else float(value)
+        if 0 <= number < 1e20:
+            return Fraction(number), ""
     return None, ""

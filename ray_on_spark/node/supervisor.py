@@ -121,8 +121,8 @@ class Supervisor:
         if stable_dir := self._spec.stable_dir:
             try:
                 stable_links.publish(folder, stable_dir, self._spec.is_head and not self._published)
-            except OSError as error:
-                problems.append(f"Its files cannot be linked from {stable_dir}: {error.strerror}.")
+            except OSError as denial:
+                problems.append(f"Its files cannot be linked from {stable_dir}: {denial.strerror}.")
             self._published = True
         if error := diagnosis.broken_python_workers(folder):
             problems.append(f"Its Python workers cannot start. {error}")
