@@ -1,10 +1,11 @@
-"""The node provider that Ray's autoscaler loads. The job server has the state; this has none."""
+"""The node provider that Ray's autoscaler loads. The job server has the state."""
 
 from __future__ import annotations
 
 import os
 import time
 import uuid
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,17 @@ class SparkNodeProvider(NodeProvider):
         )
         self._listed = {HEAD: self._head}
         self._listed_before = self._listed
+        self._never_listed: deque[ListedNode] = deque()
         self._backoff = Backoff()
 
     def non_terminated_nodes(self, tag_filters: dict[str, str]) -> list[str]:
         """Raises if the server does not answer: autoscaler v2 never takes back an omitted node."""
         workers = {it.node_id: it for it in self._server.query_nodes() if it.state in LISTED}
+        # A node that ended before it was ever listed would be awaited for ten minutes.
+        while self._never_listed:
+            node = self._never_listed.popleft()
+            if node.node_id not in self._listed:
+                workers.setdefault(node.node_id, node)
         self._listed_before, self._listed = self._listed, {HEAD: self._head, **workers}
         return [it for it in self._listed if tag_filters.items() <= self.node_tags(it).items()]
 
@@ -79,10 +86,12 @@ class SparkNodeProvider(NodeProvider):
         time.sleep(max(0.0, self._backoff.until - time.monotonic()))
         group, attempted_at = tags[ray_tags.TAG_RAY_USER_NODE_TYPE], time.monotonic()
         try:
-            self._server.create_node(group, count, uuid.uuid4().hex)
+            created = self._server.create_node(group, count, uuid.uuid4().hex)
         except JobServerError as error:
             self._backoff.failed(time.monotonic(), attempted_at)
             raise NodeLaunchException("SparkJobServer", str(error), None) from error
+        unknown: dict[str, Any] = {"state": State.QUEUED, "host": None, "ray_node_id": None}
+        self._never_listed += [ListedNode(**dict(it), group=group, **unknown) for it in created]
 
     def terminate_node(self, node_id: str) -> None:
         self._server.terminate_node(node_id)

@@ -29,6 +29,15 @@ def test_a_new_provider_sees_what_the_last_one_made(tmp_path):
         provider.non_terminated_nodes({})
 
 
+def test_a_node_that_ends_between_two_ticks_is_still_listed_once(tmp_path):
+    with job_server() as server:
+        provider = provider_of(server, tmp_path)
+        provider.create_node({}, WORKER, 1)
+        server.launcher.terminate("worker-1")
+        assert provider.non_terminated_nodes({}) == ["head", "worker-1"]
+        assert provider.non_terminated_nodes({}) == ["head"]
+
+
 def test_a_failed_create_gives_the_cause_and_then_backs_off(tmp_path, monkeypatch):
     waits = []
     monkeypatch.setattr(provider_module.time, "sleep", waits.append)
