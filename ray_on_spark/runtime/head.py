@@ -20,6 +20,7 @@ from ..node.owner import NodeProcess
 from ..node.spec import HEAD, NodeSpec
 
 _CALL_SECONDS = 8.0
+_SECONDS_FOR_A_REPORT = 3.0
 _LOG_BYTES = 64 * 1024
 _LOGS = {
     "autoscaler": ("autoscaler/monitor.log", "autoscaler/monitor.err"),
@@ -65,6 +66,17 @@ class Head:
     def failure(self) -> str:
         ended = self.process.ended or {}
         return f"{ended.get('detail', '')}\n{ended.get('log_tail', '')}".strip()
+
+    def obituary(self) -> str:
+        return f"The Ray head died. {self.failure()}"
+
+    def cause_of_death(self) -> str:
+        """Of a head that may have just died: its report takes a moment to come."""
+        deadline = time.monotonic() + _SECONDS_FOR_A_REPORT
+        while not self.process.ended and time.monotonic() < deadline:
+            time.sleep(0.05)
+        ended = self.process.ended or {}
+        return f"The Ray head died. {ended['detail']}" if ended.get("cause") else ""
 
     @property
     def address(self) -> str:

@@ -37,6 +37,7 @@ _CALLS = {
 Refusal = Callable[[], Exception]
 
 _refusals = contextlib.ExitStack()
+_explanation = contextlib.ExitStack()
 
 
 def is_connected() -> bool:
@@ -112,6 +113,27 @@ def refuse_to_replace(address: str, refusal: Refusal) -> None:
         return find(asked, *args, **kwargs)
 
     _refusals.enter_context(replaced(services, "canonicalize_bootstrap_address", checked))
+    # Ray's own hook would wait a minute to tell the dead head of an uncaught exception.
+    worker = sys.modules["ray._private.worker"]
+    if sys.excepthook is worker.custom_excepthook:
+        _refusals.enter_context(replaced(sys, "excepthook", worker.normal_excepthook))
+
+
+def explain_raylet_death(cause: Callable[[], str]) -> None:
+    """Ray fails waiting tasks the moment that the head's raylet goes, and says only that."""
+    stop_explaining()
+    error = sys.modules["ray.exceptions"].LocalRayletDiedError
+    say = error.__str__
+    explained = replaced(error, "__str__", lambda it: f"{say(it)} {cause()}".strip())
+    _explanation.enter_context(explained)
+
+
+def stop_explaining() -> None:
+    _explanation.close()
+
+
+def is_imported() -> bool:
+    return hasattr(sys.modules.get("ray.exceptions"), "LocalRayletDiedError")
 
 
 def stop_refusing() -> None:

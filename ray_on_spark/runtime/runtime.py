@@ -84,6 +84,7 @@ class Runtime:
         self._idle_limit = self.platform.idle_limit()
         self._cleanup = contextlib.ExitStack()
         self._until_acknowledged = contextlib.ExitStack()
+        self._explains = False
         self._closing = threading.RLock()
         self._pid = os.getpid()
         _check_log_paths(config)
@@ -122,11 +123,11 @@ class Runtime:
         with self._closing:
             if self.why_closed is None:
                 self.why_closed, self.failed = why, failed
-            elif why == _ASKED_FOR:
-                self._until_acknowledged.close()
             try:
                 self._cleanup.close()
             finally:
+                if why == _ASKED_FOR:
+                    self._until_acknowledged.close()
                 self.closed.set()
 
     def on_close(self, action: Callable[[], object]) -> None:
@@ -263,7 +264,13 @@ class Runtime:
         enter(host_process.before_spark_stops(self.spark, lambda: self.close("Spark has stopped.")))
         self._cleanup.callback(self._leave_ray)
         self.watcher = Watcher(
-            head, self.controller, self.events, self.platform, self._idle_limit, self.close
+            head,
+            self.controller,
+            self.events,
+            self.platform,
+            self._idle_limit,
+            self.close,
+            self._explain_rays_errors,
         )
         self._cleanup.callback(self.watcher.close)
         if dashboard_host := head.spec.dashboard_host:
@@ -288,7 +295,18 @@ class Runtime:
     def disconnect_ray(self) -> None:
         ray_connection.disconnect(self.head.address, self.head.client_port)
 
+    def _explain_rays_errors(self) -> None:
+        """As soon as the user has imported Ray. After a failure, until the next cluster."""
+        if not self._explains and ray_connection.is_imported():
+            self._explains = True
+            ray_connection.explain_raylet_death(self.head.cause_of_death)
+
     def _leave_ray(self) -> None:
+        self.head.process.wait(0)
+        if self.head.process.ended and not self.failed:  # too late for the watcher to see
+            self.why_closed, self.failed = self.head.obituary(), True
+        if not self.failed:
+            ray_connection.stop_explaining()
         address, unasked = self.head.address, self.why_closed not in (_ASKED_FOR, DID_NOT_START)
         if unasked:  # at once, since Ray may yet end this process
             self.events.record("closing", f"Ray cluster {self.name} is closing. {self.why_closed}")

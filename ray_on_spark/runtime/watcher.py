@@ -32,6 +32,7 @@ class Watcher:
         platform: Platform,
         idle_limit: float | None,
         give_up: Callable[[str, bool], None],
+        each_tick: Callable[[], None],
     ) -> None:
         """`give_up` takes the reason, and whether it is a failure."""
         self.started_up = False
@@ -41,6 +42,7 @@ class Watcher:
         self._platform = platform
         self._idle_limit = idle_limit
         self._give_up = give_up
+        self._each_tick = each_tick
         self._stopping = threading.Event()
         self._alarm, self._alarm_switch = socket.socketpair()
         self._thread = threading.Thread(target=self._run, name="ray-on-spark watcher", daemon=True)
@@ -68,7 +70,7 @@ class Watcher:
 
     def _reason_to_close(self) -> tuple[str, bool] | None:
         if self._head.process.ended:
-            return f"The Ray head died. {self._head.failure()}", True
+            return self._head.obituary(), True
         if self._controller.spark.is_stopped():
             if self._controller.spark.was_stopped_by_user():
                 return "Spark has stopped.", False
@@ -93,6 +95,7 @@ class Watcher:
 
     def _tick(self) -> None:
         try:
+            self._each_tick()
             self._head.folder.rewrite_missing()
             self._head.look_for_problems()
             for death, error in self._head.autoscaler_deaths():
