@@ -46,6 +46,7 @@ class Grant:
     overhead: int
     pyspark_memory: int
     dynamic: bool
+    idle_kill: tuple[str, str] | None = None  # the settings by which Spark kills a quiet task
 
     @property
     def in_container(self) -> bool:
@@ -95,6 +96,20 @@ def read_grant(conf: Mapping[str, str], executors: Sequence[Executor] | None, ho
         overhead=_overhead(conf, heap, manager),
         pyspark_memory=_size(conf, "spark.executor.pyspark.memory", 0),
         dynamic=dynamic,
+        idle_kill=_idle_kill(conf, over_connect=executors is None),
+    )
+
+
+def _idle_kill(conf: Mapping[str, str], over_connect: bool) -> tuple[str, str] | None:
+    def in_force(name: str) -> str:
+        for_sql = f"spark.sql.execution.pyspark.udf.{name}"
+        return for_sql if over_connect and for_sql in conf else f"spark.python.worker.{name}"
+
+    timeout, kill = in_force("idleTimeoutSeconds"), in_force("killOnIdleTimeout")
+    return (
+        (timeout, kill)
+        if _is_on(conf, kill) and re.search("[1-9]", conf.get(timeout, ""))
+        else None
     )
 
 

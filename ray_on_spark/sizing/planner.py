@@ -34,6 +34,12 @@ class _Planner:
 
     def plan(self, driver: Host, is_global: bool) -> ClusterPlan:
         config, grant = self._config, self._grant
+        if grant.idle_kill:
+            timeout, kill = grant.idle_kill
+            raise ConfigError(
+                f"With {kill}=true, Spark kills a Python task that is quiet for {timeout}, as the "
+                f"task of every Ray worker is. Set {kill}=false."
+            )
         executors = (
             "Each executor" if grant.executors is None else counted(grant.executors, "executor")
         )

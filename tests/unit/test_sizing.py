@@ -133,6 +133,15 @@ def test_what_cannot_work_is_refused_with_the_setting_to_change(settings, told):
         plan_for(**settings)
 
 
+def test_sparks_kill_of_quiet_python_tasks_is_refused_by_name():
+    timeout, kill = (
+        f"spark.python.worker.{it}" for it in ("idleTimeoutSeconds", "killOnIdleTimeout")
+    )
+    with pytest.raises(ConfigError, match=f"{timeout}.*Set {kill}=false"):
+        plan_for({timeout: "20", kill: "true"})
+    assert plan_for({timeout: "20"}) == plan_for({timeout: "0s", kill: "true"}) == plan_for()
+
+
 @pytest.mark.parametrize(("amount", "profile"), [("0.25", True), ("1", False), ("2", True)])
 def test_a_worker_takes_whole_gpus_whatever_a_task_takes(amount, profile):
     conf = {"spark.executor.resource.gpu.amount": "2", "spark.task.resource.gpu.amount": amount}
