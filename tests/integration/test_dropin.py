@@ -1,10 +1,12 @@
 """The functions of `ray.util.spark`, and the platforms that they run on."""
 
 import logging
+import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import ClassVar
 
 import pytest
@@ -42,7 +44,11 @@ class Hook:
         self.calls.append(("job", job_group_id))
 
     def on_cluster_created(self, cluster):
-        self.calls.append(("cluster", cluster.address))
+        self.calls.append(("cluster", cluster.address, cluster.max_worker_nodes))
+
+    def on_ray_dashboard_created(self, port):
+        socket.create_connection(("127.0.0.1", port)).close()
+        self.calls.append("dashboard")
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +71,6 @@ def test_the_maximum_fills_spark_with_executor_wide_workers(spark, monkeypatch):
             max_worker_nodes=MAX_NUM_WORKER_NODES,
             object_store_memory_per_node=100 << 20,
             num_cpus_head_node=1,
-            head_node_options=NO_DASHBOARD,
             worker_node_options={"resources": {"disk": 2}},
         )
     cluster = active_cluster()
@@ -75,7 +80,12 @@ def test_the_maximum_fills_spark_with_executor_wide_workers(spark, monkeypatch):
     assert (ray.cluster_resources()["CPU"], cluster.status().slots.free) == (3, 0)
     read = ray.remote(resources={"disk": 2})(lambda: __import__("os").environ["FROM_HOOK"])
     assert ray.get(read.remote()) == "yes"
-    assert Hook.calls == [("made", False), ("job", node.spark_job_group_id), ("cluster", address)]
+    assert Hook.calls == [
+        ("made", False),
+        ("job", node.spark_job_group_id),
+        ("cluster", address, 1),
+        "dashboard",
+    ]
     with pytest.raises(StartupError, match="already has the Ray cluster"):
         setup_ray_cluster(max_worker_nodes=1)
     shutdown_ray_cluster()
@@ -121,6 +131,26 @@ def test_a_global_cluster_blocks_is_alone_on_its_host_and_is_found_from_anywhere
         assert blocked.result() is None
     with host_process.global_lock():
         pass
+
+
+def test_a_spark_task_with_a_home_of_its_own_can_connect(spark, tmp_path):
+    _, client_address = setup_ray_cluster(
+        max_worker_nodes=1, num_cpus_worker_node=1, head_node_options=NO_DASHBOARD
+    )
+
+    def ask_ray(frames):
+        import os
+
+        os.environ["HOME"] = str(tmp_path)
+        with ray.init(client_address):
+            for frame in frames:
+                yield frame + ray.get(ray.remote(lambda: 42).remote())
+
+    assert spark.range(0, 1, 1, 1).mapInPandas(ask_ray, "id long").first().id == 42
+    token = Path("~/.ray/auth_token").expanduser().read_text()
+    assert token not in str([spark.sparkContext.getConf().getAll(), spark.sql("set").collect()])
+    shutdown_ray_cluster()
+    assert token not in spark.sparkContext.environment.values()
 
 
 def test_on_a_stand_in_databricks_ray_work_defers_the_auto_shutdown(

@@ -1,13 +1,16 @@
 """Starting and ending clusters in one process: cleanly, in hostile settings, and on bad input."""
 
+import contextlib
 import gc
 import io
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,11 +21,24 @@ from ray_on_spark import (
     ConfigError,
     StartupError,
     active_cluster,
+    attach,
     plan_cluster,
     shutdown_ray_cluster,
     start_cluster,
 )
-from tests.support.clusters import SMALL, Gate, processes_of, small_cluster, wait_for, workers
+from ray_on_spark.records import find_records
+from tests.support.breaking import CAUSE, breaking
+from tests.support.clusters import (
+    SMALL,
+    Gate,
+    events,
+    processes_of,
+    small_cluster,
+    supervisor_of,
+    wait_for,
+    workers,
+)
+from tests.support.drivers import driver
 from tests.support.leaks import active_job_groups, nothing_left, ray_processes
 from tests.support.pythons import python_without
 from tests.support.sparks import spark_session
@@ -121,6 +137,67 @@ def test_when_the_gcs_dies_the_slots_go_back_and_this_process_lives_on(spark):
         assert "Its GCS was killed by signal 9" in status.failure
         with pytest.raises(ClusterClosedError, match="GCS"):
             cluster.wait_for_workers(1)
+    assert not ray.is_initialized()
+
+
+def test_after_a_failure_no_local_ray_takes_the_clusters_place(spark):
+    with small_cluster(spark, connect=False, min_workers=0, max_workers=1) as cluster:
+        supervisor_of("head").terminate()
+        wait_until(lambda: "RAY_ADDRESS" not in os.environ, "the cluster to close")
+        for call in (ray.init, answer):
+            with pytest.raises(ClusterClosedError, match="supervisor was sent SIGTERM"):
+                call()
+        assert cluster.status().state == "failed"
+
+
+def test_parts_that_the_work_can_do_without_are_named_with_their_errors(spark, tmp_path):
+    parts = {
+        "dashboard": ("head", "dashboard/dashboard.py", "ray"),
+        "client server": ("head", "ray.util.client.server", "ray"),
+        "log monitor": ("head", "log_monitor.py", "ray"),
+        "autoscaler": ("head", "autoscaler.monitor", "ray"),
+    }
+    env = breaking(tmp_path, *parts.values())
+    with small_cluster(spark, max_workers=1, dashboard=True, env=env) as cluster:
+        processes_of("worker-1", "/code boot")[0].kill()  # the worker's log monitor
+        wait_for(cluster, lambda: len(events(cluster, "degraded")) >= 5, "a warning of each")
+        status = str(cluster.status())
+        assert "worker-1: Its log monitor died" in status
+        for part in parts:
+            assert re.search(f"head: Its {part} does not work.*{CAUSE}", status), status
+            assert CAUSE in cluster.get_logs()[part]
+        assert CAUSE in events(cluster, "autoscaler_restarted")[0].message
+        assert (cluster.dashboard_link, answer()) == (None, 42)
+        with pytest.raises(StartupError, match=CAUSE):
+            _ = cluster.client_address
+
+
+def test_it_goes_on_when_a_cleaner_empties_its_folders(spark, tmp_path):
+    with small_cluster(spark, connect=False, max_workers=1, temp_root=tmp_path) as cluster:
+        folders = list(tmp_path.iterdir())
+        needed = [it for folder in folders for it in folder.glob("ray/session_latest/sockets/*")]
+        for path in sorted(tmp_path.glob("*/**/*"), reverse=True):
+            with contextlib.suppress(OSError):  # a folder may have something new in it
+                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+        for folder in folders:
+            Path("/tmp", folder.name).unlink()
+        wait_until(lambda: all(it.exists() for it in needed) and find_records(), "the files")
+        ray.init()
+        assert answer() == 42
+        attach().scale(2)
+        cluster.wait_for_workers(2, timeout=60)
+
+
+def test_closing_leaves_a_client_of_another_cluster_alone_and_ends_its_own(spark):
+    with driver() as other:
+        other.ask("start()")
+        with start_cluster(spark, min_workers=0, max_workers=1, **SMALL):
+            ray.init(other.ask("cluster.client_address"))
+        assert answer() == 42
+        ray.shutdown()
+        other.ask("cluster.close()")
+    with small_cluster(spark, connect=False, min_workers=0, max_workers=1) as cluster:
+        ray.init(cluster.client_address)
     assert not ray.is_initialized()
 
 

@@ -1,9 +1,21 @@
-"""Start, scale and close on whatever is installed. CI runs this on the oldest releases too."""
+"""What differs most between releases, on whatever is installed. CI runs it on the oldest too."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import ray
 
-from tests.support.clusters import ending_of, node_id_task, settle, small_cluster
+from ray_on_spark import ClusterClosedError
+from tests.support.clusters import (
+    ending_of,
+    node_id_task,
+    raylet_of,
+    settle,
+    small_cluster,
+    wait_for,
+    workers,
+)
 from tests.support.sparks import spark_session
 
 pytestmark = pytest.mark.slow
@@ -24,3 +36,23 @@ def test_start_scale_and_close():
         assert ending_of(cluster, node).cause == "idle"
         cluster.scale(1)
         cluster.wait_for_workers(1, timeout=90)
+
+
+def test_a_worker_spills_into_its_own_folder():
+    with (
+        spark_session("local[1]") as spark,
+        small_cluster(spark, max_workers=1) as cluster,
+    ):
+        _held = [ray.remote(lambda: bytes(40 << 20)).remote() for _ in range(4)]
+        wait_for(cluster, lambda: workers(cluster)[0].spilled_bytes >= 40 << 20, "a spill")
+        folder = raylet_of("worker-1").environ()["RAY_ON_SPARK_NODE_FOLDER"]
+        assert list(Path(folder).glob("ray/session_latest/ray_spilled_objects*/*"))
+
+
+def test_a_call_that_waits_while_the_cluster_closes_gets_an_exception():
+    with spark_session("local[1]") as spark, ThreadPoolExecutor() as pool:
+        with small_cluster(spark, min_workers=0, max_workers=1) as cluster:
+            never = ray.remote(resources={"none has it": 1})(lambda: 1).remote()
+            waiting = pool.submit(ray.get, never)
+            wait_for(cluster, lambda: cluster.status().demand, "the task to wait")
+        assert isinstance(waiting.exception(timeout=30), ClusterClosedError)

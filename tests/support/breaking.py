@@ -1,19 +1,21 @@
-"""Breaks one of Ray's processes as it starts, as a bad upgrade would."""
+"""Breaks Ray's processes as they start, as a bad upgrade would."""
 
+CAUSE = "RuntimeError: broken by the upgrade"
 _CUSTOMIZE = """
 import os, sys
-if {program!r} in " ".join(sys.orig_argv) and os.environ.get("RAY_NODE_TYPE_NAME") == {group!r}:
-    class Broken:
-        def find_spec(self, name, path=None, target=None):
-            if name == {module!r}:
+
+class Broken:
+    def find_spec(self, name, path=None, target=None):
+        for group, program, module in {faults!r}:
+            here = group == os.environ.get("RAY_NODE_TYPE_NAME")
+            if here and name == module and program in " ".join(sys.orig_argv[:6] + sys.argv[:1]):
                 raise RuntimeError("broken by the upgrade")
-    sys.meta_path.insert(0, Broken())
+
+sys.meta_path.insert(0, Broken())
 """
-CAUSE = "RuntimeError: broken by the upgrade"
 
 
-def breaking(folder, program, group, module="ray"):
-    """The `env` under which `program`, on nodes of `group`, fails to import `module`."""
-    text = _CUSTOMIZE.format(program=program, group=group, module=module)
-    (folder / "sitecustomize.py").write_text(text)
+def breaking(folder, *faults):
+    """The `env` for faults, each a group, a program there, and the module that it cannot import."""
+    (folder / "sitecustomize.py").write_text(_CUSTOMIZE.format(faults=faults))
     return {"PYTHONPATH": str(folder)}

@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
+from pathlib import Path
 
 _SCRIPT = """
 import json, os, signal, sys
@@ -62,5 +64,36 @@ def driver(**variables):
     ) as process:
         try:
             yield Driver(process)
+        finally:
+            process.kill()
+
+
+_PROLOGUE = """
+import os, signal, sys, threading, time
+import ray
+from pyspark.sql import SparkSession
+from ray_on_spark import *
+from tests.support.clusters import processes_of
+from tests.support.waiting import wait_until
+spark = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
+"""
+
+
+@contextlib.contextmanager
+def script(text, log, **variables):
+    """Runs a user's script that has `spark`, with all that it prints going to `log`."""
+    with (
+        open(log, "w") as output,
+        subprocess.Popen(
+            [sys.executable, "-u", "-c", _PROLOGUE + textwrap.dedent(text)],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, "PYSPARK_PYTHON": sys.executable, **variables},
+            cwd=Path(__file__).parents[2],
+        ) as process,
+    ):
+        try:
+            yield process
         finally:
             process.kill()

@@ -70,8 +70,8 @@ def natural_type(source: pa.DataType) -> pa.DataType:
 def _natural_extension_type(source: pa.DataType) -> pa.DataType:
     if source.extension_name == _PICKLED:
         raise TypeError(
-            "it holds Python objects that Arrow has no type for (maps become such objects "
-            'in map_batches, unless batch_format is "pyarrow")'
+            "it holds Python objects that Arrow has no type for (a new map, or times beside a "
+            'null, can become such objects unless batch_format is "pyarrow")'
         )
     if source.extension_name == "arrow.bool8":
         return pa.bool_()
