@@ -24,7 +24,7 @@ _WARNINGS = {
     "infeasible",
     "spark_blocked",
     "autoscaler_restarted",
-    "cluster_failed",
+    "closing",
 }
 
 _log = logging.getLogger("ray_on_spark")
