@@ -37,6 +37,7 @@ class NodeSpec:
 
     # The head only
     dashboard_host: str | None = None
+    address_file: str | None = None  # where the driver advertises a global cluster
     autoscaler: str = "v2"
     worker_options: dict[str, Any] = field(default_factory=dict)  # checked before a worker fails
     launcher_path: list[str] = field(default_factory=list)

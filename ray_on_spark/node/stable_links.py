@@ -38,6 +38,13 @@ def withdraw(folder: NodeFolder, stable_dir: str | None) -> None:
                 link.parent.rmdir()  # if nothing else is there
 
 
+def withdraw_address(file: Path, address: str) -> None:
+    with contextlib.suppress(OSError):
+        if file.read_text() == address:
+            file.unlink()
+            file.parent.rmdir()
+
+
 def _node_of(link: Path) -> Path | None:
     """The folder of ours that a link leads into."""
     try:

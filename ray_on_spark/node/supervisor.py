@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 from . import checkin, diagnosis, logs, processes, stable_links
@@ -54,6 +55,7 @@ class Supervisor:
         self._exit_codes: dict[int, int] = {}
         self._memory_kills = processes.out_of_memory_kills()
         self._began = time.monotonic()
+        self._address = ""
         self._published = False
         self._problems: list[str] = []
 
@@ -75,6 +77,8 @@ class Supervisor:
         if problem := logs.collect(self._folder, self._spec):
             report["log_problem"] = problem
         stable_links.withdraw(self._folder, self._spec.stable_dir)
+        if self._spec.address_file:  # for an owner that was killed
+            stable_links.withdraw_address(Path(self._spec.address_file), self._address)
         self._folder.remove()
         if not self._owner_gone:
             self._tell_owner(ended=report)
@@ -108,7 +112,7 @@ class Supervisor:
                 report = json.loads(boot_reports.readline() or b"{}")
                 if "ready" not in report:
                     return self._failed_boot(boot, report)
-                self._vital = report["vital"]
+                self._vital, self._address = report["vital"], report["ready"]["address"]
                 self._look_around()
                 self._tell_owner(ready=report["ready"])
             if not self._vital and time.monotonic() > deadline:

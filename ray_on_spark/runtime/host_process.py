@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from ..errors import ConfigError
 from ..node.ray_internals import current_cluster_file
+from ..node.stable_links import withdraw_address
 from .application import is_connect
 
 # The same file as ray.util.spark locks, so that the two launchers exclude each other.
@@ -88,7 +89,4 @@ def advertised(address: str) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(OSError):
-            if path.read_text() == address:
-                path.unlink()
-                path.parent.rmdir()
+        withdraw_address(path, address)

@@ -50,6 +50,7 @@ class Specs:
             config.head_node_options,
             ip=self.application.head_host,
             dashboard_host=dashboard_host if config.dashboard else None,
+            address_file=str(current_cluster_file()) if self.platform.is_global else None,
             autoscaler=autoscaler,
             worker_options=_plain(config.worker_node_options),
             # The autoscaler must import this package, however this process found it.
