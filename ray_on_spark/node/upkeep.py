@@ -14,8 +14,8 @@ from pathlib import Path
 from .folder import NodeFolder
 
 _SECONDS_BETWEEN_TOUCHES = 600.0
-_SECONDS_BETWEEN_SURVEYS = 10.0
 _LARGEST_COPY = 64 << 10
+_LOG_FOLDERS = ("old", "events", "export_events", "autoscaler")
 
 
 class Upkeep:
@@ -25,7 +25,7 @@ class Upkeep:
         self._folder = folder
         self._real = folder.path.resolve()
         self._remakes: dict[Path, Callable[[], object]] = {}
-        self._surveyed_at, self._touched_at = float("-inf"), time.monotonic()
+        self._touched_at = time.monotonic()
         with contextlib.suppress(OSError):  # systemd-tmpfiles skips a locked folder
             fcntl.flock(os.open(self._real, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
 
@@ -36,10 +36,8 @@ class Upkeep:
                     remake()
         with contextlib.suppress(OSError):
             self._folder.hold()
+        self._survey()
         now = time.monotonic()
-        if now - self._surveyed_at >= _SECONDS_BETWEEN_SURVEYS:
-            self._surveyed_at = now
-            self._survey()
         if now - self._touched_at >= _SECONDS_BETWEEN_TOUCHES:
             self._touched_at = now
             self._touch()
@@ -49,13 +47,12 @@ class Upkeep:
         session = (ray / "session_latest").resolve()
         places = (ray, session, session / "sockets")
         found = [self._real, self._folder.path, self._folder.steward_socket, ray]
-        for path in (*found, *(it for place in places for it in place.glob("*"))):
+        found += (it for place in places for it in place.glob("*"))
+        # Named, since a long-lived node has too many logs to list every second.
+        found += (session / "logs" / name for name in _LOG_FOLDERS)
+        for path in found:
             with contextlib.suppress(OSError):
                 self._note(path)
-        for path in (session / "logs").glob("*/"):
-            with contextlib.suppress(OSError):
-                if path.is_dir():
-                    self._note(path)
 
     def _note(self, path: Path) -> None:
         facts = path.lstat()
