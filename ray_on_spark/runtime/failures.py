@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Collection
 
 from ray_on_spark_server.nodes import Cause, Node, State
 from ray_on_spark_server.registry import Registry
 
 _ATTEMPTS = 3
-# Failures this far apart are no passing trouble. A cluster that has worked gets more patience.
-_SECONDS_IF_NONE_EVER_RAN = 10.0
+# Failures this far apart are no passing trouble. There is more patience for a cluster that has
+# worked, or has a group that still may.
+_SECONDS_IF_NONE_CAN_RUN = 10.0
 _SECONDS_OTHERWISE = 300.0
 
 
-def hopeless_launches(registry: Registry) -> str | None:
+def hopeless_launches(registry: Registry, groups: Collection[str]) -> str | None:
     """The reason to give up, if no worker runs and each new one fails to launch."""
+    live = registry.nodes()  # first, so that a node that ends meanwhile is in one list or both
     tried = [it for it in registry.history() if it.may_boot or _failed_to_launch(it)]
     failed = list(itertools.takewhile(_failed_to_launch, reversed(tried)))
-    if len(failed) < _ATTEMPTS or registry.nodes(State.RUNNING, State.DRAINING):
+    failing = {it.group for it in failed}
+    if len(failed) < _ATTEMPTS or any(_gives_hope(it, failing) for it in live):
         return None
-    patience = _SECONDS_IF_NONE_EVER_RAN if len(failed) == len(tried) else _SECONDS_OTHERWISE
+    none_can_run = len(failed) == len(tried) and failing == set(groups)
+    patience = _SECONDS_IF_NONE_CAN_RUN if none_can_run else _SECONDS_OTHERWISE
     if failed[0].state_since - failed[-1].state_since < patience:
         return None
     return f"The last {len(failed)} workers failed to launch. {describe_failure(failed[0])}"
@@ -32,6 +37,10 @@ def describe_failure(node: Node) -> str:
         f"Ray worker {node.node_id}{where} failed ({node.ending.cause}): {node.ending.detail}\n"
         f"{node.ending.log_tail}"
     ).strip()
+
+
+def _gives_hope(node: Node, failing: Collection[str]) -> bool:
+    return bool(node.ray_node_id) or (node.state is State.STARTING and node.group not in failing)
 
 
 def _failed_to_launch(node: Node) -> bool:

@@ -91,7 +91,7 @@ class Watcher:
             short = any(group.running < group.min_workers for group in status.groups)
             if short or any(it.verdict == "scaling" for it in status.all_demand()):
                 return f"Ray's autoscaler cannot run, and workers are needed. {error}"
-        return hopeless_launches(self._controller.registry)
+        return hopeless_launches(self._controller.registry, self._controller.plan.groups)
 
     def _tick(self) -> None:
         try:

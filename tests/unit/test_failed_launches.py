@@ -1,0 +1,59 @@
+"""When workers that fail to launch end the cluster, and when they must not."""
+
+from ray_on_spark.runtime.failures import hopeless_launches
+from ray_on_spark_server.nodes import Cause, Ending, GroupLimits
+from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.wire import CheckIn
+
+
+class Cluster:
+    def __init__(self, *groups):
+        self.now, self.groups = 0.0, groups
+        limits = dict.fromkeys(groups, GroupLimits(9))
+        self.registry = Registry("id", limits, clock=lambda: self.now)
+
+    def start(self, group, ray_node_id=None):
+        ((node_id, _),) = self.registry.create(group, 1, str(self.now))
+        self.now += 60
+        self.registry.release()
+        place = {"attempt": "a", "host": "h", "host_cores": 2, "doorbell_port": 1}
+        for known in (None, ray_node_id):
+            self.registry.check_in(CheckIn(node_id=node_id, ray_node_id=known, **place), "")
+        return node_id
+
+    def fail_to_launch(self, group, times):
+        for _ in range(times):
+            node_id, ending = self.start(group), Ending(Cause.LAUNCH_FAILED, "No Ray.")
+            self.registry.stop(node_id, ending)
+            self.registry.job_ended(node_id, ending)
+
+    def verdict(self):
+        return hopeless_launches(self.registry, self.groups)
+
+
+def test_three_failures_end_a_cluster_that_never_worked():
+    cluster = Cluster("cpu")
+    cluster.fail_to_launch("cpu", 2)
+    assert cluster.verdict() is None
+    cluster.fail_to_launch("cpu", 1)
+    assert "No Ray." in cluster.verdict()
+
+
+def test_a_good_worker_that_is_leaving_still_counts():
+    cluster = Cluster("cpu")
+    good = cluster.start("cpu", "ray-id")
+    cluster.fail_to_launch("cpu", 3)
+    cluster.registry.stop(good, Ending(Cause.IDLE))
+    assert cluster.verdict() is None
+    cluster.registry.job_ended(good, Ending(Cause.IDLE))
+    assert cluster.verdict() is None
+
+
+def test_one_broken_group_has_longer_and_ends_no_cluster_whose_other_group_is_starting():
+    cluster = Cluster("cpu", "gpu")
+    cluster.fail_to_launch("gpu", 3)
+    assert cluster.verdict() is None
+    cluster.fail_to_launch("gpu", 3)
+    assert "No Ray." in cluster.verdict()
+    cluster.start("cpu")
+    assert cluster.verdict() is None
