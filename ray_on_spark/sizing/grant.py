@@ -36,6 +36,7 @@ class Grant:
     host: Host
     executors: int | None  # None where Spark does not show them
     max_executors: int | None  # None where there is no known bound
+    may_outgrow_maximum: bool  # a standalone master gives an application each worker that joins
     executors_per_host: int
     cores: int  # of one executor, as are the rest
     gpus: int
@@ -77,7 +78,8 @@ def read_grant(conf: Mapping[str, str], executors: Sequence[Executor] | None, ho
     dynamic = not local and _is_on(conf, "spark.dynamicAllocation.enabled")
     cores = host.told_cores or _executor_cores(conf, executors, manager, host)
     heap = _size(conf, "spark.driver.memory" if local else "spark.executor.memory", GIB)
-    count = None if executors is None else max(len(executors), _promised(conf, cores, dynamic))
+    promised = _promised(conf, cores, dynamic)
+    count = None if executors is None else max(len(executors), promised)
     ceiling = conf.get("spark.dynamicAllocation.maxExecutors")
     gpus = conf.get(f"spark.{'driver' if local else 'executor'}.resource.gpu.amount", "0")
     off_heap = _is_on(conf, "spark.memory.offHeap.enabled")
@@ -86,6 +88,7 @@ def read_grant(conf: Mapping[str, str], executors: Sequence[Executor] | None, ho
         host=host,
         executors=count,
         max_executors=(int(ceiling) if ceiling else None) if dynamic else count,
+        may_outgrow_maximum=not (local or dynamic or promised or _is_capped(conf, count, cores)),
         executors_per_host=_executors_per_host(conf, executors),
         cores=cores,
         gpus=int(gpus) if host.told_gpus is None else host.told_gpus,
@@ -133,6 +136,10 @@ def _promised(conf: Mapping[str, str], cores: int, dynamic: bool) -> int:
     if manager_of(conf) in ("yarn", "kubernetes"):
         return int(conf.get("spark.executor.instances", 2))
     return 0
+
+
+def _is_capped(conf: Mapping[str, str], executors: int | None, cores: int) -> bool:
+    return ((executors or 0) + 1) * cores > int(conf.get("spark.cores.max", 1 << 30))
 
 
 def _executors_per_host(conf: Mapping[str, str], executors: Sequence[Executor] | None) -> int:

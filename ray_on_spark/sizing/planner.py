@@ -117,6 +117,7 @@ class _Planner:
             f"{', through a resource profile' if task_shape else ''}."
         )
         low, high = self._bounds(group, per_executor, slots)
+        ceiling = None if grant.may_outgrow_maximum else grant.max_executors
         return GroupPlan(
             NodeShape(cpus, gpus, memory, store, group.resources, group.labels),
             low,
@@ -125,7 +126,7 @@ class _Planner:
             slots,
             tasks,
             task_shape,
-            grant.max_executors and self._fitting(grant.max_executors, per_executor, slots),
+            ceiling and self._fitting(ceiling, per_executor, slots),
         )
 
     def _cpus_and_gpus(self, group: WorkerGroup) -> tuple[int, int]:

@@ -21,6 +21,14 @@ def rays_memory(plan):
     return pytest.approx(shape.memory + shape.object_store_memory, abs=2 * MIB)
 
 
+@pytest.mark.parametrize(
+    ("conf", "room"),
+    [({}, None), ({"spark.cores.max": "12"}, None), ({"spark.cores.max": "8"}, 2), (YARN, 2)],
+)
+def test_the_room_for_workers_is_unknown_while_more_executors_may_join(conf, room):
+    assert plan_for(conf).groups["worker"].room == room
+
+
 def test_with_no_settings_each_executor_gets_one_worker_and_the_head_no_cpus():
     plan = plan_for()
     group = plan.groups["worker"]
