@@ -25,7 +25,8 @@ ARGUMENTS = {
     "head_node_options": "head_node_options",
     "worker_node_options": "worker_node_options",
 }
-_ANY = "|".join(ClusterConfig.model_fields)
+# No advice names these, and users' labels and errors often do.
+_ANY = "|".join(ClusterConfig.model_fields.keys() - {"env", "name", "groups", "progress"})
 _NEVER_A_PLAIN_WORD = "min_workers|max_workers|startup_timeout|lend_to_spark|reserve_for_spark"
 _SETTING = re.compile(
     rf"(?<![\w.'/-])(?:(?:{_ANY})(?==)|(?:{_NEVER_A_PLAIN_WORD})\b)|^(?:{'|'.join(ARGUMENTS)})(?=:)",

@@ -84,6 +84,7 @@ def test_the_heads_sizes_may_be_options_and_numbers_may_be_numpys(config_as_addr
         ("fit WorkerGroup(cpus=8).", "fit workers with num_cpus_worker_node=8."),
         ("set spark.executor.memory=9g for {memory: 1 GiB}", None),
         ("It died.\n--- raylet.out\nmemory=1 max_workers", None),
+        ("A task with labels env=prod failed in Client(name='x')", None),
     ],
 )
 def test_advice_names_what_the_drop_in_takes(advice, told):
