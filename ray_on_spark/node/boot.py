@@ -49,7 +49,7 @@ def _boot(spec: NodeSpec) -> Callable[[], None]:
         steward = Steward(spec, node)
         _report(ready=ready, vital={**node.vital_pids, "steward": os.getpid()})
         return steward.serve
-    _report(ready=ready, vital=node.vital_pids)
+    _report(ready=ready, vital=node.vital_pids, is_log_monitor=node.needs_log_monitor)
     return node.become_log_monitor
 
 

@@ -12,7 +12,10 @@ from .logs import tail
 _BYTES_TO_SEARCH = 64 << 10
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n((?:[ \t].*\n)+)(\S.*)")
 _FAILED_AGENT = re.compile(r"Ray agent failed, agent_name = (\w+)")
-_IMPORTING_WORKER = r'default_worker\.py", line \d+, in <module>\n\s+(?:import|from) '
+_IMPORTING_WORKER = (
+    r"(?s)\A(?!.*/runtime_resources/)"  # a job's own environment says nothing of the node's
+    r'.*default_worker\.py", line \d+, in <module>\n\s+(?:import|from) '
+)
 
 
 def fatal_error(paths: Iterable[Path], frame: str = "in <module>") -> str:
@@ -24,8 +27,11 @@ def fatal_error(paths: Iterable[Path], frame: str = "in <module>") -> str:
     return ""
 
 
-def error_of(folder: NodeFolder, log_name: str) -> str:
-    return fatal_error(folder.ray_logs / f"{log_name}{end}" for end in (".err", ".log"))
+def error_of(folder: NodeFolder, program: str) -> str:
+    """Until it has opened its own logs, a program writes to that of `ray start`."""
+    own_logs = (folder.ray_logs / f"{program}{end}" for end in (".err", ".log"))
+    its_top = rf'/{program}\.py", line \d+, in <module>'
+    return fatal_error(own_logs) or fatal_error([folder.launch_log], its_top)
 
 
 def failed_agent(folder: NodeFolder) -> tuple[str, str] | None:

@@ -12,6 +12,7 @@ import json
 import os
 import runpy
 import site
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable
@@ -115,6 +116,16 @@ def _quick_node_class(temp_dir: str) -> Any:
     from ray import _raylet
     from ray._private import node, services
 
+    spawn = services.start_ray_process
+
+    def spawn_audibly(*args: Any, **kwargs: Any) -> Any:
+        # Ray discards what a process says before it opens its own log, such as a failed import.
+        if kwargs.get("stderr_file") == subprocess.DEVNULL:
+            kwargs["stderr_file"] = sys.stderr
+        return spawn(*args, **kwargs)
+
+    services.start_ray_process = spawn_audibly
+
     class QuickNode(node.Node):
         instance: Any = None
 
@@ -152,9 +163,9 @@ def _quick_node_class(temp_dir: str) -> Any:
             def note(command: list[str], *_: Any, **__: Any) -> None:
                 self.log_monitor_command = command
 
-            spawn, services.start_ray_process = services.start_ray_process, note
+            services.start_ray_process = note
             super().start_log_monitor()
-            services.start_ray_process = spawn
+            services.start_ray_process = spawn_audibly
             del self.all_processes["log_monitor"]
 
         def start_ray_client_server(self) -> None:
@@ -182,6 +193,7 @@ class StartedNode:
         self.ray_node_id: str = node.node_id
         self.gcs_address: str = node.gcs_address
         self.spill_folders = spilling.folders_in(node._config)
+        self.needs_log_monitor = bool(node.log_monitor_command)
         self.vital_pids = {
             name: node.all_processes[kind][0].process.pid
             for name, kind in (("GCS", "gcs_server"), ("raylet", "raylet"))

@@ -11,14 +11,14 @@ from .folder import NodeFolder
 _NAMES = ("session_latest", "prom_metrics_service_discovery.json")
 
 
-def publish(folder: NodeFolder, stable_dir: str, over_other_nodes: bool) -> None:
-    """A host has one such path. It goes to the head, or else to the first worker there."""
+def publish(folder: NodeFolder, stable_dir: str, take_over: bool) -> bool:
+    """A host has one such path, for its head or else its first worker. True if that is new."""
     # As in any Ray, other users can then reach Ray's files. Ours are owner-only, each by itself.
     folder.path.chmod(0o711)
     latest = Path(stable_dir, _NAMES[0])
-    leads_to = _node_of(latest)
-    if leads_to and leads_to != folder.path and latest.exists() and not over_other_nodes:
-        return
+    if latest.exists() and _node_of(latest) != folder.path and not take_over:
+        return False
+    is_new = not latest.parent.exists()
     latest.parent.mkdir(parents=True, exist_ok=True)
     for link in (Path(stable_dir, name) for name in _NAMES):
         if _node_of(link) != folder.path:
@@ -28,14 +28,16 @@ def publish(folder: NodeFolder, stable_dir: str, over_other_nodes: bool) -> None
                 draft.replace(link)
             finally:
                 draft.unlink(missing_ok=True)
+    return is_new
 
 
-def withdraw(folder: NodeFolder, stable_dir: str | None) -> None:
+def withdraw(folder: NodeFolder, stable_dir: str | None, with_folder: bool = False) -> None:
     for link in (Path(stable_dir, name) for name in _NAMES) if stable_dir else ():
         with contextlib.suppress(OSError):
             if _node_of(link) == folder.path:
                 link.unlink()
-                link.parent.rmdir()  # if nothing else is there
+                if with_folder:
+                    link.parent.rmdir()  # if nothing else is there
 
 
 def withdraw_address(file: Path, address: str) -> None:

@@ -56,7 +56,7 @@ class Supervisor:
         self._memory_kills = processes.out_of_memory_kills()
         self._began = time.monotonic()
         self._address = ""
-        self._published = False
+        self._published = self._made_stable_dir = self._has_log_monitor = False
         self._problems: list[str] = []
 
     def run(self) -> None:
@@ -76,7 +76,7 @@ class Supervisor:
         processes.kill_descendants()
         if problem := logs.collect(self._folder, self._spec):
             report["log_problem"] = problem
-        stable_links.withdraw(self._folder, self._spec.stable_dir)
+        stable_links.withdraw(self._folder, self._spec.stable_dir, self._made_stable_dir)
         if self._spec.address_file:  # for an owner that was killed
             stable_links.withdraw_address(Path(self._spec.address_file), self._address)
         self._folder.remove()
@@ -113,6 +113,7 @@ class Supervisor:
                 if "ready" not in report:
                     return self._failed_boot(boot, report)
                 self._vital, self._address = report["vital"], report["ready"]["address"]
+                self._has_log_monitor = report.get("is_log_monitor", False)
                 self._look_around()
                 self._tell_owner(ready=report["ready"])
             if not self._vital and time.monotonic() > deadline:
@@ -124,18 +125,19 @@ class Supervisor:
         self._upkeep.tend()
         if stable_dir := self._spec.stable_dir:
             try:
-                stable_links.publish(folder, stable_dir, self._spec.is_head and not self._published)
+                take_over = self._spec.is_head and not self._published
+                self._made_stable_dir |= stable_links.publish(folder, stable_dir, take_over)
             except OSError as denial:
                 problems.append(f"Its files cannot be linked from {stable_dir}: {denial.strerror}.")
             self._published = True
         if error := diagnosis.broken_python_workers(folder):
             problems.append(f"Its Python workers cannot start. {error}")
             if not self._spec.is_head:
-                return {"cause": "launch failed", "detail": problems[0]}
-        if not self._spec.is_head and not processes.is_running(self._boot.pid):
+                return {"cause": "launch failed", "detail": problems[-1]}
+        if self._has_log_monitor and not processes.is_running(self._boot.pid):
             error = diagnosis.fatal_error([folder.ray_logs / "log_monitor.log", folder.launch_log])
             problems.append(f"Its log monitor died, so what its tasks print is not shown. {error}")
-        if problems and problems != self._problems:
+        if problems != self._problems:
             self._problems = problems
             self._tell_owner(problems=[it.strip() for it in problems])
         return None

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -165,7 +166,7 @@ def test_parts_that_the_work_can_do_without_are_named_with_their_errors(spark, t
         assert "worker-1: Its log monitor died" in status
         for part in parts:
             assert re.search(f"head: Its {part} does not work.*{CAUSE}", status), status
-            assert CAUSE in cluster.get_logs()[part]
+        assert CAUSE in cluster.get_logs()["autoscaler"]
         assert CAUSE in events(cluster, "autoscaler_restarted")[0].message
         assert (cluster.dashboard_link, answer()) == (None, 42)
         with pytest.raises(StartupError, match=CAUSE):
@@ -176,12 +177,14 @@ def test_it_goes_on_when_a_cleaner_empties_its_folders(spark, tmp_path):
     with small_cluster(spark, connect=False, max_workers=1, temp_root=tmp_path) as cluster:
         folders = list(tmp_path.iterdir())
         needed = [it for folder in folders for it in folder.glob("ray/session_latest/sockets/*")]
+        wait_until(lambda: all(it.stat().st_mtime < time.time() - 3 for it in needed), "old age")
         for path in sorted(tmp_path.glob("*/**/*"), reverse=True):
             with contextlib.suppress(OSError):  # a folder may have something new in it
                 path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
         for folder in folders:
             Path("/tmp", folder.name).unlink()
-        wait_until(lambda: all(it.exists() for it in needed) and find_records(), "the files")
+        wait_until(lambda: all(it.exists() for it in needed), lambda: f"each of {needed}")
+        wait_until(find_records, "the cluster's record")
         ray.init()
         assert answer() == 42
         attach().scale(2)

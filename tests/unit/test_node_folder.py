@@ -2,6 +2,7 @@
 
 import pytest
 
+from ray_on_spark.node import stable_links
 from ray_on_spark.node.folder import NodeFolder, live_folders
 
 
@@ -37,3 +38,15 @@ def test_another_hosts_folder_on_a_shared_mount_is_left_alone(folder):
     lock.write_text(ours)
     live_folders()
     assert not folder.path.exists()
+
+
+def test_a_worker_leaves_another_rays_links_and_a_users_folder_alone(folder, tmp_path):
+    stable = tmp_path / "monitoring"
+    stable.mkdir()
+    (stable / "session_latest").symlink_to(tmp_path)
+    stable_links.publish(folder, str(stable), take_over=False)
+    assert [it.readlink() for it in stable.iterdir()] == [tmp_path]
+    made_it = stable_links.publish(folder, str(stable), take_over=True)
+    assert {it.readlink().parent for it in stable.iterdir()} == {folder.ray}
+    stable_links.withdraw(folder, str(stable), made_it)
+    assert list(stable.iterdir()) == []
