@@ -13,18 +13,19 @@ from .runtime.runtime import Runtime
 
 def serve_after_the_script(runtime: Runtime) -> None:
     """Python waits at its exit for a thread that is no daemon."""
-    script, closing = threading.main_thread(), threading.Event()
+    script, released = threading.main_thread(), threading.Event()
 
     def keep() -> None:
         while script.is_alive():
-            if closing.wait(0.2):
+            if released.wait(0.2):
                 return
-        if _ended_in_an_error() or closing.is_set():
+        if _ended_in_an_error() or released.is_set():
             return
-        Progress(runtime.config.progress).say(
-            f"Ray cluster {runtime.name} goes on serving. To end it, signal process {os.getpid()} "
-            f"or run: ray-on-spark down {runtime.name}"
-        )
+        if runtime.why_closed is None:
+            Progress(runtime.config.progress).say(
+                f"Ray cluster {runtime.name} goes on serving. To end it, signal process "
+                f"{os.getpid()} or run: ray-on-spark down {runtime.name}"
+            )
         runtime.closed.wait()
         if runtime.failed:
             atexit._run_exitfuncs()
@@ -32,13 +33,14 @@ def serve_after_the_script(runtime: Runtime) -> None:
             os._exit(1)  # the script's own exit code is settled already
 
     def release() -> None:
-        closing.set()
+        released.set()
         if script.is_alive():
             keeper.join(1)
 
     keeper = threading.Thread(target=keep, name="ray-on-spark keeper", daemon=False)
     keeper.start()
-    runtime.on_close(release)
+    # A failure that the script never noticed still decides its exit code.
+    runtime.on_close(lambda: runtime.on_acknowledged(release) if runtime.failed else release())
 
 
 def _ended_in_an_error() -> bool:

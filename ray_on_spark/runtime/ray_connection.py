@@ -119,13 +119,17 @@ def refuse_to_replace(address: str, refusal: Refusal) -> None:
         _refusals.enter_context(replaced(sys, "excepthook", worker.normal_excepthook))
 
 
-def explain_raylet_death(cause: Callable[[], str]) -> None:
+def explain_raylet_death(address: str, cause: Callable[[], str]) -> None:
     """Ray fails waiting tasks the moment that the head's raylet goes, and says only that."""
     stop_explaining()
     error = sys.modules["ray.exceptions"].LocalRayletDiedError
     say = error.__str__
-    explained = replaced(error, "__str__", lambda it: f"{say(it)} {cause()}".strip())
-    _explanation.enter_context(explained)
+
+    def explained(it: Exception) -> str:
+        is_anothers = is_connected() and not is_driver_of(address)
+        return f"{say(it)} {'' if is_anothers else cause()}".strip()
+
+    _explanation.enter_context(replaced(error, "__str__", explained))
 
 
 def stop_explaining() -> None:
@@ -166,7 +170,8 @@ def _wait_until_no_call_is_under_way(core_worker: Any) -> None:
         # Older releases never look up from a wait, but a freed object ends it.
         if hasattr(core_worker, "free_objects"):
             for awaited in calls:
-                core_worker.free_objects([it for it in awaited if hasattr(it, "binary")], True)
+                with contextlib.suppress(Exception, SystemExit):  # the raylet may be dead
+                    core_worker.free_objects([it for it in awaited if hasattr(it, "binary")], True)
         time.sleep(0.05)
 
 

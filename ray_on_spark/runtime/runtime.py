@@ -134,6 +134,10 @@ class Runtime:
         """It runs before anything of the cluster goes."""
         self._cleanup.callback(action)
 
+    def on_acknowledged(self, action: Callable[[], object]) -> None:
+        """It runs when the owner calls `close`, which may be long after the cluster has gone."""
+        self._until_acknowledged.callback(action)
+
     def require_open(self) -> None:
         if self.why_closed is not None:
             raise self._closed_error()
@@ -299,7 +303,7 @@ class Runtime:
         """As soon as the user has imported Ray. After a failure, until the next cluster."""
         if not self._explains and ray_connection.is_imported():
             self._explains = True
-            ray_connection.explain_raylet_death(self.head.cause_of_death)
+            ray_connection.explain_raylet_death(self.head.address, self.head.cause_of_death)
 
     def _leave_ray(self) -> None:
         self.head.process.wait(0)
@@ -310,20 +314,24 @@ class Runtime:
         address, unasked = self.head.address, self.why_closed not in (_ASKED_FOR, DID_NOT_START)
         if unasked:  # at once, since Ray may yet end this process
             self.events.record("closing", f"Ray cluster {self.name} is closing. {self.why_closed}")
-            self._until_acknowledged.callback(ray_connection.stop_refusing)
+            self.on_acknowledged(ray_connection.stop_refusing)
         if self.failed:
             self.launcher.stop_all()  # disconnecting from a dead head takes Ray a while
             ray_connection.refuse_to_replace(address, self._closed_error)
         with contextlib.ExitStack() as meanwhile:
-            if ray_connection.is_driver_of(address):
-                ray_connection.interrupt_calls(self._closed_error, in_every_thread=unasked)
-                if not self.failed and self._has_work():
-                    # Disconnecting ends the running tasks, and Ray exits a driver that hears of
-                    # that halfway through. So they end first.
-                    meanwhile.enter_context(ray_connection.hushed())
-                    self.launcher.stop_all(at_once=False)
-                    self.registry.wait_for(self.registry.is_empty, _SECONDS_TO_END_WORK)
-            self.disconnect_ray()
+            try:
+                if ray_connection.is_driver_of(address):
+                    ray_connection.interrupt_calls(self._closed_error, in_every_thread=unasked)
+                    if not self.failed and self._has_work():
+                        meanwhile.enter_context(ray_connection.hushed())
+                        self._end_work()
+            finally:
+                self.disconnect_ray()
+
+    def _end_work(self) -> None:
+        """Disconnecting would end it too, but Ray exits a driver that hears of that halfway."""
+        self.launcher.stop_all(at_once=False)
+        self.registry.wait_for(self.registry.is_empty, _SECONDS_TO_END_WORK)
 
     def _closed_error(self) -> ClusterClosedError:
         return ClusterClosedError(f"Ray cluster {self.name} is not running. {self.why_closed}")

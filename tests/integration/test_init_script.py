@@ -30,7 +30,7 @@ def test_it_serves_at_rays_usual_paths_until_it_is_shut_down(tmp_path):
     log, usual = tmp_path / "log", tmp_path / "ray"
     with nothing_left(within=20), script(LAST_LINE, log, RAY_TMPDIR=str(tmp_path)) as owner:
         serving(log)
-        assert requests.get("http://127.0.0.1:8265/api/healthz", timeout=30).ok
+        assert requests.get("http://127.0.0.1:8265/", timeout=30).ok
         cluster = attach()
         cluster.scale(1)
         cluster.wait_for_workers(1, timeout=60)
@@ -52,6 +52,18 @@ def test_it_serves_at_rays_usual_paths_until_it_is_shut_down(tmp_path):
         cluster.close()
         assert owner.wait(60) == 0
     assert not usual.exists()
+
+
+@pytest.mark.slow
+def test_a_failure_before_the_scripts_last_line_is_its_exit_code_too(tmp_path):
+    unaware = """
+    cluster = active_cluster()
+    processes_of("head", "gcs_server")[0].kill()
+    wait_until(lambda: cluster.is_shutdown, "the failure")
+    """
+    with nothing_left(within=20), script(LAST_LINE + unaware, tmp_path / "log") as owner:
+        assert owner.wait(120) == 1
+    assert "Traceback" not in (tmp_path / "log").read_text()
 
 
 @pytest.mark.slow
