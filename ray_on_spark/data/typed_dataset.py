@@ -128,6 +128,9 @@ class Dataset(_Plain):
             options["batch_size"] = 1  # Ray demands one, and a larger one would merge blocks
         return adopt(_on_blocks(self, wrapper, **options), lineage)
 
+    def __repr__(self) -> str:
+        return f"<{why}>" if (why := lineage_of(self).why_gone()) else super().__repr__()
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Ray's own class, since Ray's nodes do not have this package."""
         plain = _PlainMaterialized if isinstance(self, _PlainMaterialized) else _Plain

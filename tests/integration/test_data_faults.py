@@ -56,6 +56,7 @@ def test_a_close_is_quiet_and_what_it_took_with_it_says_so(spark, capfd, caplog,
             use()
     with pytest.raises(TransferError, match=told):
         to_spark(dataset)
+    assert told in repr(dataset)
     assert (dataset.count(), ray.is_initialized()) == (10, False)
 
 
