@@ -20,7 +20,7 @@ from ray_on_spark.data.remote.arrow_types import natural_schema
 from ray_on_spark.data.remote.column_facts import Path
 from ray_on_spark.data.remote.ray_helpers import BlockServer, describe
 from ray_on_spark.data.remote.spark_tasks import fetch_blocks
-from ray_on_spark.data.schemas import common_schema, refuse, spark_schema
+from ray_on_spark.data.schemas import common_schema, refuse, spark_schema, with_old_types
 from ray_on_spark.data.shipping import on_node
 from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer, begin
 from ray_on_spark.data.typed_dataset import doubts, lineage_of
@@ -61,9 +61,8 @@ def _serve(transfer: Transfer, blocks: list[Block], origins: Mapping[str, Any]) 
         shares[home][number] = blocks[number].reference
     servers = {home: on_node(BlockServer, home).remote() for home in shares}
     try:
-        schema = _agree_schema(
-            transfer, [servers[home].hold.remote(shares[home]) for home in shares]
-        )
+        replies = [servers[home].hold.remote(shares[home]) for home in shares]
+        schema = with_old_types(_agree_schema(transfer, replies), origins)
         columns = spark_schema(schema)
         labels = _labels(schema, origins, servers.values())
         opened = ray.get([server.open.remote(transfer.key, schema) for server in servers.values()])
@@ -139,7 +138,8 @@ def _empty_frame(
     if isinstance(known, pa.Schema):
         described.append(natural_schema(known))
     refuse("to_spark", {name: why for _, reasons in described for name, why in reasons.items()})
-    columns = relabelled(spark_schema(common_schema(it for it, _ in described)), origins, {})
+    schema = with_old_types(common_schema(it for it, _ in described), origins)
+    columns = relabelled(spark_schema(schema), origins, {})
     if not columns.fields:
         raise ColumnError(
             "to_spark: the Dataset has no rows, and Ray Data does not know its columns. "

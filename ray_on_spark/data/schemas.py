@@ -73,6 +73,16 @@ def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     return pa.schema(columns.items())
 
 
+def with_old_types(schema: pa.Schema, origins: Mapping[str, spark_types.DataType]) -> pa.Schema:
+    """For the columns that hold only nulls or empty lists, and so show no type of their own."""
+    fields = []
+    for field in schema:
+        old = _arrow_type(origins[field.name]) if field.name in origins else field.type
+        is_blank_list = field.type == pa.list_(pa.null()) and pa.types.is_list(old)
+        fields.append(field.with_type(old) if field.type == pa.null() or is_blank_list else field)
+    return pa.schema(fields)
+
+
 def refuse(function: str, reasons: Mapping[str, str]) -> None:
     if reasons:
         columns = "; ".join(f"column {name!r}: {reason}" for name, reason in reasons.items())

@@ -114,6 +114,20 @@ def test_a_changed_column_has_its_new_type_and_the_rest_still_join_their_source(
     assert back.join(orders, ["at", "day", "price", "big"]).count() == 1
 
 
+def test_a_block_of_nulls_takes_the_type_of_the_others_or_else_its_old_one(spark):
+    def spell(row):
+        return {"key": row["key"], "n": row["n"] and str(row["n"]), "none": row["none"]}
+
+    key = "if(id < 3, null, 7) as key"
+    df = spark.range(0, 4, 1, 2).selectExpr(key, "if(id < 2, null, id) as n", "date(null) as none")
+    spelt = to_ray(df).map(spell).materialize()
+    spelt.context.default_hash_shuffle_parallelism = 2
+    back = to_spark(spelt.map_batches(lambda batch: batch, batch_size=4))
+    assert_equal(back, df.withColumn("n", df.n.cast("string")), key="n")
+    counts = to_spark(spelt.groupby("key").count())
+    assert sorted(counts.collect(), key=str) == [(7, 1), (None, 3)]
+
+
 def test_a_value_with_no_way_back_is_a_warning_for_that_dataset_alone(orders):
     dataset = to_ray(orders)
     shifted = dataset.map_batches(lambda batch: {**batch, "big": batch["big"] * 3}).materialize()

@@ -35,6 +35,7 @@ SAMPLE = pa.table(
         "x": pa.array([1.5, None, NAN]),
         "at": pa.array([MORNING, None, MORNING], pa.timestamp("us", "UTC")),
         "price": pa.array([Decimal("1.10"), None, Decimal(2)], pa.decimal128(12, 2)),
+        "day": pa.array([MORNING.date(), None, MORNING.date()]),
         "big": pa.array([BIG, None, BIG - 1]),
         "pair": pa.array([{"big": BIG, "word": "a"}, None, {"big": None, "word": "b"}]),
         "ns": pa.array([[1, None], None, []], pa.list_(pa.int8())),
@@ -43,7 +44,8 @@ SAMPLE = pa.table(
 
 
 class Doubts(dict):
-    doubt = dict.__setitem__
+    def doubt(self, column, why):
+        self[column] = self.get(column, "") + why
 
 
 def through(how, function, table, tensors=()):
@@ -173,6 +175,12 @@ def shout(batch):
             [[0.5, None], None, []],
         ),
         ("ns", lambda b: [it is None for it in b["ns"]], "bool", [False, True, False]),
+        (
+            "at",
+            lambda b: b["at"].astype("datetime64[h]"),
+            "timestamp[s, tz=UTC]",
+            [MORNING - HOUR / 2, None, MORNING - HOUR / 2],
+        ),
         ("new", lambda b: b["x"] + b["id"], "double", [1.5, None, NAN]),
         ("new", lambda b: b["id"] * NAN, "double", [NAN, NAN, NAN]),
         (
@@ -227,14 +235,73 @@ def test_in_pandas_a_new_nan_is_missing(batch_format):
     [
         (lambda b: {"big": b["big"] * 2}, "big", "rounds those above 2**53"),
         (lambda b: {"big": b["big"][:1]}, "big", "rounds those above 2**53"),
-        (lambda b: {**b, "shard": b["big"] % 10}, "shard", "made from column 'big'"),
+        (lambda b: {**b, "key": b.get("big").astype(str)}, "key", "made from column 'big'"),
+        (lambda b: {"key": b.copy().pop("big").tolist()}, "key", "made from column 'big'"),
+        (lambda b: {"key": dict(b)["big"].astype(str)}, "key", "made from column 'big'"),
+        (lambda b: {**b, "id": b["big"].astype(str)}, "id", "made from column 'big'"),
+        (lambda b: {**b, "big": b["big"] + 1}, "big", "rounds those above 2**53"),
+        (lambda b: {**b, "big": b["big"].astype(str)}, "big", "rounds those above 2**53"),
+        (lambda b: {"id": b["id"][b["big"] == BIG]}, "big", "rounds those above 2**53"),
         (lambda b: {"x": b["x"][1:2]}, "x", "cannot be told apart"),
+        (lambda b: {"new": np.maximum(b["at"], b["day"])}, "new", "no time zone"),
         (lambda b: {"new": dict(b)["at"] + np.timedelta64(1, "h")}, "new", "no time zone"),
     ],
 )
 def test_where_there_is_no_exact_way_back_the_column_is_named(function, column, why):
     _, doubts = through("numpy", function, SAMPLE)
-    assert list(doubts) == [column] and why in doubts[column]
+    assert why in doubts[column] and set(doubts) <= {column, "big"}
+
+
+def test_large_integers_that_are_only_passed_on_or_are_in_a_frame_stay_exact(batch_format):
+    def pick(batch):
+        return {name: batch[name][~pd.isna(batch["big"])] for name in ("id", "big", "x")}
+
+    result, doubts = through(batch_format, pick, SAMPLE)
+    assert same(result, SAMPLE.select(["id", "big", "x"]).take([0, 2])) and not doubts
+    if batch_format == "pandas":
+        result, doubts = through("pandas", lambda it: it.assign(next=it["big"] + 1), SAMPLE)
+        assert (result["next"].to_pylist(), doubts) == ([BIG + 1, None, BIG], {})
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [pd.DataFrame, pa.table, lambda batch: {name: pd.Series(it) for name, it in batch.items()}],
+)
+def test_a_batch_may_come_back_in_another_container(pack):
+    def later(batch):
+        return pack({**batch, "due": batch["at"].astype("datetime64[h]").astype("datetime64[us]")})
+
+    table = SAMPLE.select(["id", "n", "x", "at", "price", "day"])
+    due = pa.array([MORNING - HOUR / 2, None, MORNING - HOUR / 2], table["at"].type)
+    result, doubts = through("numpy", later, table)
+    if pack is not pa.table:  # pandas has no dates of NumPy's, so the function itself changed these
+        result, table = result.drop_columns("day"), table.drop_columns("day")
+    assert same(result, table.append_column("due", due)) and not doubts
+
+
+def test_a_map_that_became_something_else_is_that():
+    table = pa.table({"m": pa.array([[("ab", 1)]], pa.map_(pa.string(), pa.int8()))})
+    for change, value in [(lambda m: [key for key, _ in m], ["ab"]), (dict, {"ab": 1})]:
+        result, _ = through("map", lambda row, change=change: {"m": change(row["m"])}, table)
+        assert result["m"].to_pylist() == [value]
+
+
+@pytest.mark.parametrize("how", ["map", "numpy"])
+def test_a_batch_of_nulls_or_empty_lists_joins_one_whose_type_changed(how):
+    def as_text(number):
+        return None if pd.isna(number) else f"{number:.0f}"
+
+    def each(change, values):
+        return change(values) if how == "map" else [change(it) for it in values]
+
+    def spell(item):
+        spelt = each(lambda numbers: [as_text(it) for it in numbers], item["ns"])
+        return {"n": each(as_text, item["n"]), "ns": spelt}
+
+    table = pa.table({"n": [None, 1], "ns": [[], [2]]})
+    blocks = [through(how, spell, table.slice(row, 1))[0] for row in range(2)]
+    joined = pa.concat_tables(blocks, promote_options="default")
+    assert joined.to_pydict() == {"n": [None, "1"], "ns": [[], ["2"]]}
 
 
 def test_vectors_of_one_length_are_left_to_ray_which_makes_tensors_of_them():
@@ -243,9 +310,20 @@ def test_vectors_of_one_length_are_left_to_ray_which_makes_tensors_of_them():
     assert through("numpy", lambda batch: batch, table, tensors={"v"}) == (rays_own, {})
 
 
-def test_a_batch_pickles_as_a_plain_dict():
+def test_vectors_that_a_function_pads_or_makes_are_tensors_to_the_next(batch_format):
+    def pad(batch):
+        padded = [np.pad(it, (0, 3 - len(it))) for it in batch["v"]]
+        return (dict if batch_format == "numpy" else pd.DataFrame)({"v": padded, "new": padded})
+
+    result, _ = through(batch_format, pad, pa.table({"v": [[1], [2, 3]]}))
+    shown = BlockAccessor.for_block(result).to_numpy()
+    assert shown["v"].shape == shown["new"].shape == (2, 3)
+
+
+def test_a_batch_pickles_as_a_plain_dict_of_plain_arrays():
     def send_on(batch):
-        assert type(pickle.loads(pickle.dumps(batch))) is dict
+        copied = pickle.loads(pickle.dumps(batch))
+        assert (type(copied), type(copied["big"])) == (dict, np.ndarray)
         return batch
 
     assert same(through("numpy", send_on, SAMPLE)[0], SAMPLE)
@@ -257,7 +335,9 @@ def test_keys_that_numpy_takes_for_one_are_separate_groups():
 
     apply = OnGroups(OnBatches(Doubts(), "numpy", True, ()), ["big"])
     merged = pa.table({"big": [BIG - 1, BIG, BIG, None]})
-    assert apply(count, merged).to_pydict() == {"big": [BIG - 1, BIG, None], "rows": [1, 2, 1]}
+    for function in (count, lambda group: iter([count(group)])):
+        result = apply(function, merged)
+        assert result.to_pydict() == {"big": [BIG - 1, BIG, None], "rows": [1, 2, 1]}
 
 
 def test_an_interval_keeps_its_fields_only_while_its_values_fit_them():

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from ray.data.block import BlockAccessor
 
+from ray_on_spark.data.remote.arrow_values import row_lengths
 from ray_on_spark.data.remote.column_facts import tensor_width
 from ray_on_spark.data.remote.returned_values import (
     ROUNDED,
@@ -21,8 +22,10 @@ from ray_on_spark.data.remote.returned_values import (
     is_number,
     is_rounded,
     is_wall_clock,
+    untyped_if_blank,
 )
 from ray_on_spark.data.remote.row_matching import match_rows
+from ray_on_spark.data.remote.watching import RoundedArray, WatchedDict, unwatched
 
 ZONE_UNKNOWN = (
     "it is new and has no time zone, so it becomes timestamp_ntz, but NumPy showed the instants "
@@ -31,22 +34,9 @@ ZONE_UNKNOWN = (
 NOT_ARROW = "another column that the function returned has no Arrow type, so Ray kept no types"
 UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
+_EXACT_IN_PANDAS = (pd.ArrowDtype, pd.DatetimeTZDtype, pd.Int64Dtype)
+
 Doubt = Callable[[str, str], None]  # takes a column's name and the reason
-
-
-class _WatchedBatch(dict):
-    """Notes which columns the function asks for, since new columns are made from those."""
-
-    def __init__(self, columns: Mapping[str, Any]) -> None:
-        super().__init__(columns)
-        self.asked: set[str] = set()
-
-    def __getitem__(self, name: str) -> Any:
-        self.asked.add(name)
-        return super().__getitem__(name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
 
 
 class BatchCall:
@@ -63,29 +53,49 @@ class BatchCall:
         self._rows = block.num_rows
         self._tensors = tensors
         self._doubt = doubt
+        self._asked: set[str] = set()
+        self._shown: dict[str, Any] = {}  # stays empty for a frame
+        self._rounded = [name for name, source in self._sources.items() if is_rounded(source)]
         batch = BlockAccessor.for_block(pa.table(self._sources)).to_batch_format(batch_format)
-        if isinstance(batch, pd.DataFrame):
-            self.batch, self._asked = batch.copy() if writable else batch, set()
-            self._shown = {}
-            self._as_numpy = {name for name, kind in batch.dtypes.items() if _is_numpy(kind)}
-        else:
-            self._shown = {name: it.copy() if writable else it for name, it in batch.items()}
-            self.batch = _WatchedBatch(self._shown)
-            self._asked, self._as_numpy = self.batch.asked, set(batch)
+        show = self._as_frame if isinstance(batch, pd.DataFrame) else self._as_arrays
+        self._as_objects = {name for name, values in batch.items() if _holds_objects(values)}
+        self.batch = show(batch, writable)
+
+    def _as_frame(self, frame: pd.DataFrame, writable: bool) -> pd.DataFrame:
+        frame = frame.copy() if writable else frame
+        for name in self._rounded:
+            if _is_numpy(frame[name].dtype):  # older releases of Ray
+                frame[name] = pd.array(self._sources[name].to_pylist())
+        self._rounded = []
+        self._as_numpy = {name for name, kind in frame.dtypes.items() if _is_numpy(kind)}
+        return frame
+
+    def _as_arrays(self, arrays: Mapping[str, Any], writable: bool) -> WatchedDict:
+        self._shown = {name: it.copy() if writable else it for name, it in arrays.items()}
+        for name in self._rounded:
+            self._shown[name] = watched = self._shown[name].view(RoundedArray)
+            watched.on_arithmetic = functools.partial(self._doubt, name, ROUNDED)
+        self._as_numpy = set(arrays)
+        return WatchedDict(self._shown, self._asked)
 
     def block_of(self, result: Any) -> Any:
         """What Ray would refuse, or has no need to convert, is left as it is."""
         asked = set(self._asked)
-        is_frame = isinstance(result, pd.DataFrame)
-        if not (is_frame or isinstance(result, Mapping)):
+        if isinstance(result, pa.Table):
+            names, returned = result.column_names, [self._before_arrow(it) for it in result.columns]
+        elif isinstance(result, pd.DataFrame | Mapping):
+            names, returned = list(result.keys()), [it for _, it in result.items()]
+        else:
             return result
+        given = dict(zip(names, returned, strict=True))
+        is_frame = any(isinstance(it, pd.Series) for it in given.values())
         columns = {
-            name: it.to_numpy() if is_frame and _is_numpy(it.dtype) else it
-            for name, it in result.items()
+            name: it.to_numpy() if isinstance(it, pd.Series) and _is_numpy(it.dtype) else it
+            for name, it in given.items()
         }
         if not columns or not all(_is_column(*it) for it in columns.items()):
             return result
-        if len({len(it) for it in columns.values()}) > 1 or len(columns) != len(result.keys()):
+        if len({len(it) for it in columns.values()}) > 1 or len(columns) != len(names):
             return result
 
         @functools.cache
@@ -100,8 +110,17 @@ class BatchCall:
             name: self._column(name, values, is_frame, asked, source_rows)
             for name, values in columns.items()
         }
+        self._doubt_rounded_inputs(built, columns, asked)
         left = [name for name, column in built.items() if column is None]
-        rest = result[left] if is_frame else {name: columns[name] for name in left}
+        rest = {name: unwatched(columns[name]) for name in left}
+        if isinstance(result, pa.Table):
+            built |= {name: result[name] for name in left}
+        elif isinstance(result, pd.DataFrame):
+            # Older releases of Ray make tensors only from lists.
+            lists = {name: list(it) for name, it in rest.items() if _holds_arrays(it)}
+            if lists and (tensors := completed(dict.fromkeys(lists), lists)) is not None:
+                built |= {name: tensors[name] for name in lists}
+            rest = result[[name for name in left if built[name] is None]]
         block = completed(built, rest)
         if block is None:
             for name in built.keys() & self._sources.keys() - set(left):
@@ -114,35 +133,54 @@ class BatchCall:
         self, name: str, values: Any, is_frame: bool, asked: set[str], rows: Callable[[], Any]
     ) -> pa.Array | None:
         """None where Ray's own conversion is right."""
-        if isinstance(getattr(values, "dtype", None), pd.ArrowDtype):
+        if isinstance(getattr(values, "dtype", None), _EXACT_IN_PANDAS):
             return pa.array(values)
         if isinstance(getattr(values, "dtype", None), pd.StringDtype) and name in self._sources:
             return fit(pa.array(values), self._sources[name].type)
-        is_flat = isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim == 1)
-        origin = self._origin(name, values) if is_flat else None
-        if origin is None:
-            for column in asked & self._as_numpy if name not in self._sources else ():
-                if is_rounded(self._sources[column]):
-                    self._doubt(name, f"it may be made from column {column!r}, and {ROUNDED}")
-        doubt = functools.partial(self._doubt, name)
+        if not (isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim == 1)):
+            return None
+        origin, doubt = self._origin(name, values), functools.partial(self._doubt, name)
+        is_shown = origin is not None and values is self._shown.get(origin)
+        values = _in_arrows_units(unwatched(values))
         try:
-            if not is_flat:
-                return None
             if origin is None:
                 return self._new_column(values, is_frame, asked, rows, doubt)
             source = self._sources[origin]
-            if not is_rebuildable(source.type) or self._is_tensor(origin, values):
+            if not is_rebuildable(source.type) or self._is_tensor(origin, values, rows):
                 return None
-            is_shown = values is self._shown.get(origin)
             if is_shown and not values.flags.writeable and values.dtype != object:
                 return source
             numbers = None
             if _may_show_nan(source):
                 numbers = np.arange(self._rows) if is_shown else rows()
             rebuilder = Rebuilder(doubt, origin in self._as_numpy, is_frame)
-            return rebuilder.rebuild(values, source, numbers)
+            column = rebuilder.rebuild(values, source, numbers)
         except UNCONVERTIBLE:
             return None
+        may_be_made = not is_shown and (origin in asked or origin not in self._as_objects)
+        return untyped_if_blank(column) if may_be_made and _holds_objects(values) else column
+
+    def _before_arrow(self, column: pa.ChunkedArray) -> Any:
+        """As it was when the function made a table of it, where it may have lost its meaning."""
+        if not self._as_numpy:
+            return column
+        if is_wall_clock(column.type) or (
+            pa.types.is_floating(column.type) and not column.null_count
+        ):
+            return column.to_numpy()
+        is_guessed = pa.types.is_decimal(column.type) or pa.types.is_null(column.type)
+        return column.to_pylist() if is_guessed else column
+
+    def _doubt_rounded_inputs(
+        self, built: Mapping[str, Any], returned: Mapping[str, Any], asked: set[str]
+    ) -> None:
+        """A function that asked for no column by name may have read any."""
+        for rounded in (it for it in self._rounded if it in asked or not asked):
+            for name, column in built.items():
+                origin = self._origin(name, returned[name])
+                if origin is None or (asked and not _has_only(column, self._sources[origin])):
+                    why = f"it may be made from column {rounded!r}, and {ROUNDED}"
+                    self._doubt(name, ROUNDED if name == rounded else why)
 
     def _origin(self, name: str, values: Any) -> str | None:
         """The source column that these values are, even under another name."""
@@ -154,10 +192,20 @@ class BatchCall:
         nested = (it for it in self._shown if pa.types.is_nested(self._sources[it].type))
         return holder_of(values, {it: self._shown[it] for it in nested})
 
-    def _is_tensor(self, origin: str, values: Any) -> bool:
+    def _is_tensor(self, origin: str, values: Any, rows: Callable[[], Any]) -> bool:
         """Ray makes tensors of these, which later steps may count on."""
-        as_arrays = origin in self._tensors and isinstance(first_value(values), np.ndarray)
-        return as_arrays and tensor_width(self._sources[origin]) > 0
+        source = self._sources[origin]
+        if not (_holds_arrays(values) and pa.types.is_list(source.type)):
+            return False
+        if origin in self._tensors and tensor_width(source) > 0:
+            return True
+        shapes = {getattr(cell, "shape", None) for cell in values}
+        if len(shapes) > 1 or not is_number(source.type.value_type) or source.flatten().null_count:
+            return False
+        # Padded or cut to one length, rather than picked from rows that had that length.
+        lengths = row_lengths(source)[slice(None) if rows() is None else rows()]
+        differs = np.all if rows() is None else np.any
+        return bool(values[0].size and differs(lengths != values[0].size))
 
     def _new_column(
         self,
@@ -173,9 +221,9 @@ class BatchCall:
         given = pa.array(values)
         shown = {name: self._sources[name] for name in self._as_numpy}
         inputs = [column for name, column in shown.items() if name in asked]
-        if is_wall_clock(given.type) and not is_frame:
+        if is_wall_clock(given.type):
             if any(is_instant(it.type) for it in inputs):
-                if not any(is_wall_clock(it.type) for it in inputs):
+                if not any(_may_tell_wall_clock(it.type) for it in inputs):
                     return as_instants(given)
                 doubt(ZONE_UNKNOWN)
             elif not inputs and any(is_instant(it.type) for it in shown.values()):
@@ -251,6 +299,32 @@ def _may_show_nan(source: pa.Array) -> bool:
     if pa.types.is_floating(source.type) and pc.any(pc.is_nan(source)).as_py():
         return True
     return pa.types.is_nested(source.type) or (is_number(source.type) and source.null_count > 0)
+
+
+def _may_tell_wall_clock(kind: pa.DataType) -> bool:
+    return is_wall_clock(kind) or pa.types.is_date(kind) or pa.types.is_string(kind)
+
+
+def _holds_arrays(values: Any) -> bool:
+    return _holds_objects(values) and isinstance(first_value(values), np.ndarray)
+
+
+def _holds_objects(values: Any) -> bool:
+    return isinstance(values, list) or getattr(values, "dtype", None) == np.dtype(object)
+
+
+def _has_only(column: Any, source: pa.Array) -> bool:
+    """Whether each of its values is one of the source's. Nested ones are taken on trust."""
+    if pa.types.is_nested(source.type) or not is_rebuildable(source.type):
+        return True
+    if column is None or column.type != source.type:
+        return column is not None and column.null_count == len(column)
+    return pa.types.is_null(source.type) or pc.is_in(column, source).false_count == 0
+
+
+def _in_arrows_units(values: Any) -> Any:
+    is_coarse = str(getattr(values, "dtype", "")) in ("datetime64[h]", "datetime64[m]")
+    return values.astype("datetime64[s]") if is_coarse else values
 
 
 def _is_numpy(dtype: Any) -> bool:

@@ -67,15 +67,16 @@ class Rebuilder:
 
     def _list_or_map(self, cells: Any, source: pa.Array, rows: Any, missing: Any) -> pa.Array:
         is_map = pa.types.is_map(source.type)
-        containers = (list, tuple, np.ndarray, dict) if is_map else (list, tuple, np.ndarray)
-        if not all(cell is None or isinstance(cell, containers) for cell in cells):
+        if not all(cell is None or isinstance(cell, list | tuple | np.ndarray) for cell in cells):
             raise TypeError("not a list any more")
         lists = map_as_list(source) if is_map else source
         lengths = np.array([0 if cell is None else len(cell) for cell in cells], np.int64)
         rows = _rows_of_elements(row_lengths(lists), lengths, rows)
         filled = [cell for cell, length in zip(cells, lengths, strict=True) if length]
         if is_map:
-            pairs = _joined([list(it.items()) if isinstance(it, dict) else it for it in filled])
+            pairs = _joined(filled)
+            if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+                raise TypeError("not a map any more")
             old_keys, old_items = lists.flatten().flatten()
             keys = self.rebuild([key for key, _ in pairs], old_keys, rows)
             items = self.rebuild([item for _, item in pairs], old_items, rows)
@@ -160,6 +161,20 @@ def fit(given: pa.Array, kind: pa.DataType) -> pa.Array:
     if pa.types.is_floating(kind) and not np.array_equal(_floats(fitted), _floats(given), True):
         return given
     return fitted
+
+
+def untyped_if_blank(column: Any) -> Any:
+    """Nulls and empty lists do not show what type a function gives to the rest of a column.
+
+    Ray can join the null type to any other, and `to_spark` puts the old type back if it is alone.
+    """
+    if not len(column):
+        return column
+    if column.null_count == len(column):
+        return pa.nulls(len(column))
+    if pa.types.is_list(column.type) and not len(pc.list_flatten(column)):
+        return pa.array(column.to_pylist(), pa.list_(pa.null()))
+    return column
 
 
 def is_number(kind: pa.DataType) -> bool:

@@ -20,7 +20,8 @@ from ray_on_spark.data.remote.batch_call import (
     is_rebuildable,
     whole,
 )
-from ray_on_spark.data.remote.returned_values import Rebuilder, first_value
+from ray_on_spark.data.remote.returned_values import Rebuilder, first_value, untyped_if_blank
+from ray_on_spark.data.remote.watching import WatchedDict
 
 Row = Mapping[str, Any]
 
@@ -37,20 +38,22 @@ def mapped(block: Any, results: Callable[[Row], Iterable[Row]], doubt: Doubt) ->
     sources = {field.name: whole(block[field.name].slice(0, 0)) for field in fields}
     nested = [name for name, it in sources.items() if pa.types.is_nested(it.type)]
     shown: dict[str, list[Any]] = {name: [] for name in nested}
+    asked: set[str] = set()
+    may_be_blank = bool(nested) or any(block[name].null_count for name in sources)
     made: list[Row] = []
     size = 0
     for row in _rows(block):
         for name in nested:
             shown[name].append(row[name])
-        for result in results(row):
+        for result in results(WatchedDict(row, asked) if may_be_blank else row):
             if not isinstance(result, Mapping):
                 raise ValueError(f"The function must give a dict for a row, not {type(result)}.")
             made.append(dict(result))  # a function may reuse one dict for all its results
             size += sum(map(_size, result.values()))
             if size > _BYTES_OF_RESULTS:
-                yield _block(made, sources, shown, doubt)
+                yield _block(made, sources, shown, asked, doubt)
                 made, size, shown = [], 0, {name: cells[-1:] for name, cells in shown.items()}
-    yield _block(made, sources, shown, doubt) if made else pa.table({})
+    yield _block(made, sources, shown, asked, doubt) if made else pa.table({})
 
 
 def _rows(block: Any) -> Iterator[Row]:
@@ -62,14 +65,19 @@ def _size(value: Any) -> int:
 
 
 def _block(
-    rows: list[Row], sources: Mapping[str, pa.Array], shown: Mapping[str, Any], doubt: Doubt
+    rows: list[Row],
+    sources: Mapping[str, pa.Array],
+    shown: Mapping[str, Any],
+    asked: set[str],
+    doubt: Doubt,
 ) -> Any:
     names = dict.fromkeys(name for row in rows for name in row)
     columns = {name: [row.get(name) for row in rows] for name in names}
     built = {}
     for name, values in columns.items():
         source = sources.get(name if name in sources else holder_of(values, shown) or "")
-        built[name] = _column(values, source, functools.partial(doubt, name))
+        column = _column(values, source, functools.partial(doubt, name))
+        built[name] = untyped_if_blank(column) if name in asked and column is not None else column
     block = completed(built, {name: columns[name] for name in names if built[name] is None})
     if block is None:
         for name in names.keys() & sources.keys():

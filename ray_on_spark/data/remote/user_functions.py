@@ -5,7 +5,6 @@ import inspect
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ class OnBatches:
     def __call__(self, call: Call, block: Any) -> Any:
         batch, block_of = self.show(block)
         result = call(batch)
-        if isinstance(result, GeneratorType):
+        if isinstance(result, Iterator):
             return (block_of(it) for it in result)
         return block_of(result)
 
@@ -54,10 +53,12 @@ class OnGroups:
         if not np.any(codes):
             return self.on_batches(call, block)
         numbers = np.unique(codes, axis=1, return_inverse=True)[1].ravel()
-        results = [
-            self.on_batches(call, block.filter(pa.array(numbers == number)))
-            for number in range(numbers.max() + 1)
-        ]
+        results: list[Any] = []
+        for number in range(numbers.max() + 1):
+            result = self.on_batches(call, block.filter(pa.array(numbers == number)))
+            results += result if isinstance(result, Iterator) else [result]
+        if not results:
+            return pa.table({})
         tables = [BlockAccessor.for_block(BlockAccessor.batch_to_block(it)) for it in results]
         return pa.concat_tables([it.to_arrow() for it in tables], promote_options="permissive")
 
