@@ -60,10 +60,11 @@ def test_a_failure_before_the_scripts_last_line_is_its_exit_code_too(tmp_path):
     cluster = active_cluster()
     processes_of("head", "gcs_server")[0].kill()
     wait_until(lambda: cluster.is_shutdown, "the failure")
+    print("The last line ran.")
     """
     with nothing_left(within=20), script(LAST_LINE + unaware, tmp_path / "log") as owner:
         assert owner.wait(120) == 1
-    assert "Traceback" not in (tmp_path / "log").read_text()
+    assert "The last line ran." in (tmp_path / "log").read_text()
 
 
 @pytest.mark.slow
