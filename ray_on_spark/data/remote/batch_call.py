@@ -232,7 +232,7 @@ class BatchCall:
             return given
         inputs = [it for it in inputs or shown.values() if is_number(it.type)]
         if is_frame and not self._shown:
-            return None  # pandas has NaN for missing
+            return pa.array(values, from_pandas=True)  # pandas has NaN for missing
         numbers = rows() if any(it.null_count for it in inputs) else None
         return Rebuilder(doubt, True, is_frame).with_nulls(given, inputs, numbers)
 
