@@ -1,7 +1,7 @@
 """One call of a user's function on a batch: what it is shown, and its result as an Arrow block."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,17 @@ from ray.data.block import BlockAccessor
 
 from ray_on_spark.data.remote.arrow_values import row_lengths
 from ray_on_spark.data.remote.column_facts import tensor_width
+from ray_on_spark.data.remote.columns import (
+    NOT_ARROW,
+    UNCONVERTIBLE,
+    Doubt,
+    completed,
+    holder_of,
+    is_datetime,
+    is_fragile,
+    is_rebuildable,
+    whole,
+)
 from ray_on_spark.data.remote.returned_values import (
     ROUNDED,
     Rebuilder,
@@ -31,12 +42,8 @@ ZONE_UNKNOWN = (
     "it is new and has no time zone, so it becomes timestamp_ntz, but NumPy showed the instants "
     "beside it as times in UTC"
 )
-NOT_ARROW = "another column that the function returned has no Arrow type, so Ray kept no types"
-UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 _EXACT_IN_PANDAS = (pd.ArrowDtype, pd.DatetimeTZDtype, pd.Int64Dtype)
-
-Doubt = Callable[[str, str], None]  # takes a column's name and the reason
 
 
 class BatchCall:
@@ -237,62 +244,9 @@ class BatchCall:
         return Rebuilder(doubt, True, is_frame).with_nulls(given, inputs, numbers)
 
 
-def completed(built: Mapping[str, pa.Array | None], rest: Any) -> pa.Table | None:
-    """Ray converts `rest`, which has the columns that are None. None if Arrow cannot hold them."""
-    converted = {}
-    if any(column is None for column in built.values()):
-        try:
-            converted = BlockAccessor.for_block(BlockAccessor.batch_to_block(rest)).to_arrow()
-        except UNCONVERTIBLE:
-            return None
-    return pa.table({name: converted[name] if it is None else it for name, it in built.items()})
-
-
-def holder_of(values: Any, columns: Mapping[str, Any]) -> str | None:
-    """The one of `columns` that holds the very object that `values` begins with."""
-    sample = first_value(values)
-    if not isinstance(sample, list | dict | np.ndarray):
-        return None
-    return next((name for name, it in columns.items() if any(c is sample for c in it)), None)
-
-
-def whole(column: pa.ChunkedArray) -> Any:
-    """In one piece. A slice is copied: NumPy would otherwise heed nulls that lie outside it."""
-    if not is_rebuildable(column.type):
-        return column
-    if column.num_chunks == 1 and not pa.types.is_nested(column.type):
-        return column.chunk(0)
-    try:
-        return pa.concat_arrays(column.chunks or [pa.nulls(0, column.type)])
-    except pa.ArrowInvalid:  # over 2 GiB
-        return column
-
-
-def is_datetime(value: Any) -> bool:
-    return hasattr(value, "tzinfo") and hasattr(value, "date")
-
-
-def is_rebuildable(kind: pa.DataType) -> bool:
-    """Not what only Ray makes, such as tensors and pickled objects."""
-    plain = (pa.types.is_list, pa.types.is_large_list, pa.types.is_map, pa.types.is_struct)
-    if pa.types.is_nested(kind) and any(check(kind) for check in plain):
-        return all(map(is_rebuildable, _children(kind)))
-    special = isinstance(kind, pa.BaseExtensionType) or pa.types.is_dictionary(kind)
-    return not (special or pa.types.is_nested(kind))
-
-
-def is_fragile(kind: pa.DataType) -> bool:
-    """Whether Ray's own conversions may change a column of this type."""
-    return kind not in (pa.string(), pa.binary(), pa.bool_())
-
-
 def _is_column(name: Any, values: Any) -> bool:
     is_array = hasattr(values, "__array__") and getattr(values, "ndim", 1) > 0
     return isinstance(name, str) and (is_array or isinstance(values, list))
-
-
-def _children(kind: pa.DataType) -> Iterator[pa.DataType]:
-    return (kind.field(number).type for number in range(kind.num_fields))
 
 
 def _may_show_nan(source: pa.Array) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from ray.data.block import BlockAccessor
 
-from ray_on_spark.data.remote.batch_call import (
+from ray_on_spark.data.remote.columns import (
     NOT_ARROW,
     UNCONVERTIBLE,
     Doubt,

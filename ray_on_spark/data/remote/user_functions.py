@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from ray.data.block import BlockAccessor
 
 from ray_on_spark.data.remote import row_call
-from ray_on_spark.data.remote.batch_call import ZONE_UNKNOWN, BatchCall, is_fragile, whole
+from ray_on_spark.data.remote.batch_call import ZONE_UNKNOWN, BatchCall
+from ray_on_spark.data.remote.columns import is_fragile, whole
 from ray_on_spark.data.remote.notes import Notes
 from ray_on_spark.data.remote.returned_values import as_instants, fit, is_instant, is_wall_clock
 
