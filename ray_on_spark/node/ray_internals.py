@@ -113,6 +113,7 @@ class StartCommand:
 
 def _quick_node_class(temp_dir: str) -> Any:
     """Ray's node, without the waits and processes that the first task can do without."""
+    import ray
     from ray import _raylet
     from ray._private import node, services
 
@@ -142,6 +143,11 @@ def _quick_node_class(temp_dir: str) -> Any:
             wait_for_listener(host.strip("[]"), int(port), timeout=5)
             super()._init_gcs_client()
 
+        def start_gcs_server(self) -> None:
+            if tuple(map(int, ray.__version__.split(".")[:2])) < (2, 55):
+                spilling.withhold_default(self._config, self.get_session_dir_path())
+            super().start_gcs_server()
+
         def start_raylet(self, *args: Any, **kwargs: Any) -> None:
             # The raylet would wait for its agent to start and tell it this, which is known.
             if hasattr(_raylet, "DASHBOARD_AGENT_LISTEN_PORT_NAME"):
@@ -151,7 +157,7 @@ def _quick_node_class(temp_dir: str) -> Any:
                     _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
                     self._ray_params.dashboard_agent_listen_port,
                 )
-            spilling.keep_to_own_folder(self._config, self.get_session_dir_path())
+            spilling.use_own_folder(self._config, self.get_session_dir_path())
             super().start_raylet(*args, **kwargs)
 
         def start_log_monitor(self) -> None:

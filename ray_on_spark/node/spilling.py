@@ -21,12 +21,17 @@ def folders_in(config: dict[str, Any]) -> list[str]:
     return [paths] if isinstance(paths, str) else list(paths)
 
 
-def keep_to_own_folder(config: dict[str, Any], session_folder: str) -> None:
-    """Up to Ray 2.54, a worker takes the head's default, a path that nobody clears on its host."""
-    if [Path(it).name for it in folders_in(config)] == [Path(session_folder).name]:
-        spilling = json.loads(config[_SETTING])
-        spilling["params"]["directory_path"] = session_folder
-        config[_SETTING] = json.dumps(spilling)
+def withhold_default(config: dict[str, Any], session_folder: str) -> None:
+    """Up to Ray 2.54, every raylet spills to the path that the GCS has, though it is the head's."""
+    if folders_in(config) == [session_folder]:
+        del config[_SETTING]
+
+
+def use_own_folder(config: dict[str, Any], session_folder: str) -> None:
+    """A raylet reads from its environment what the GCS does not tell it."""
+    if _SETTING not in config and config.get("automatic_object_spilling_enabled", True):
+        own = json.dumps({"type": "filesystem", "params": {"directory_path": session_folder}})
+        config[_SETTING] = os.environ.setdefault(f"RAY_{_SETTING}", own)
 
 
 def spilled_bytes(folders: Iterable[str], ray_node_id: str) -> int:
