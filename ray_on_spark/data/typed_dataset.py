@@ -164,6 +164,11 @@ class GroupedData(_PlainGrouped):
         restore = user_functions.after_aggregation(notes, self._keys(), known)
         return adopt(_on_blocks(grouped.aggregate(*aggs), restore), lineage)
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Older releases send it to the workers, inside the function of `map_groups`."""
+        state = {name: it for name, it in vars(self).items() if name != "_spark_lineage"}
+        return object.__new__, (_PlainGrouped,), state
+
     def _keys(self) -> list[str]:
         return [self._key] if isinstance(self._key, str) else list(self._key or [])
 

@@ -14,6 +14,7 @@ from ray_on_spark import start_cluster, to_ray, to_spark
 from tests.support.columns import random_table
 from tests.support.sparks import spark_session
 
+IS_OLD_RAY = not hasattr(ray.data.aggregate, "AggregateFnV2")
 ZONES = ["America/Chicago", "Asia/Kathmandu", "Australia/Lord_Howe"]
 ORDERS = """select * from values
     (1, timestamp'2024-03-01 08:30', date'2024-03-01', 1.5d, cast(1.1 as decimal(12,2)),
@@ -97,8 +98,12 @@ def test_keys_and_extremes_keep_their_types_when_ray_aggregates_row_by_row(order
     keys = ["at", "day", "id", "price"]
     grouped = to_ray(some).map_batches(lambda batch: batch).groupby(keys)
     assert_equal(to_spark(grouped.aggregate(count)), some.selectExpr(*keys, "1L as n"))
-    back = to_spark(to_ray(some).groupby("id").max("at"))
-    assert_equal(back, some.selectExpr("id", "at as `max(at)`"))
+    latest = to_ray(some).groupby("id").max("at")
+    if IS_OLD_RAY:
+        with pytest.warns(UserWarning, match=r"'max\(at\)'.*only of numbers"):
+            to_spark(latest)
+    else:
+        assert_equal(to_spark(latest), some.selectExpr("id", "at as `max(at)`"))
 
 
 def test_a_changed_column_has_its_new_type_and_the_rest_still_join_their_source(orders):
@@ -124,8 +129,9 @@ def test_a_block_of_nulls_takes_the_type_of_the_others_or_else_its_old_one(spark
     spelt.context.default_hash_shuffle_parallelism = 2
     back = to_spark(spelt.map_batches(lambda batch: batch, batch_size=4))
     assert_equal(back, df.withColumn("n", df.n.cast("string")), key="n")
-    counts = to_spark(spelt.groupby("key").count())
-    assert sorted(counts.collect(), key=str) == [(7, 1), (None, 3)]
+    if not IS_OLD_RAY:  # which raises for any null key
+        counts = to_spark(spelt.groupby("key").count())
+        assert sorted(counts.collect(), key=str) == [(7, 1), (None, 3)]
 
 
 def test_a_value_with_no_way_back_is_a_warning_for_that_dataset_alone(orders):

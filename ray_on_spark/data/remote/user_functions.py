@@ -10,15 +10,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from ray.data import aggregate
 from ray.data.block import BlockAccessor
 
 from ray_on_spark.data.remote import row_call
 from ray_on_spark.data.remote.batch_call import ZONE_UNKNOWN, BatchCall
 from ray_on_spark.data.remote.columns import is_fragile, whole
 from ray_on_spark.data.remote.notes import Notes
-from ray_on_spark.data.remote.returned_values import as_instants, fit, is_instant, is_wall_clock
+from ray_on_spark.data.remote.returned_values import (
+    as_instants,
+    fit,
+    is_instant,
+    is_number,
+    is_wall_clock,
+)
 
 Call = Callable[[Any], Any]  # the user's function, with its further arguments bound
+
+_EXTREMES_NEED_NUMBERS = not hasattr(aggregate, "AggregateFnV2")
 
 
 @dataclass
@@ -151,6 +160,8 @@ def _restored(block: pa.Table, kinds: dict[str, Any], notes: Notes) -> Iterator[
             if is_wall_clock(column.type) and any(map(is_instant, kinds.values())):
                 notes.doubt(name, ZONE_UNKNOWN)
         elif pa.types.is_null(column.type):
+            if _EXTREMES_NEED_NUMBERS and name.endswith(")") and not is_number(kind):
+                notes.doubt(name, "this release of Ray finds extremes only of numbers")
             column = pa.nulls(len(column), kind)
         elif pa.types.is_date(kind) and is_wall_clock(column.type):
             column = column.cast(kind)
