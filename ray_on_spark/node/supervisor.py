@@ -98,6 +98,9 @@ class Supervisor:
             if self._owner_gone:
                 return self._leave(self._why_owner_went())
             if request:
+                # Ray asks for a node's removal while a raylet that lost its agent is still leaving.
+                if not self._spec.is_head and (failure := self._agents_failure()):
+                    return failure
                 if request != b"kill\n":
                     self._let_raylet_say_goodbye()
                 return {"cause": None}
@@ -181,13 +184,8 @@ class Supervisor:
             return None
         name, pid = dead[0]
         code = self._exit_codes.get(pid, processes.unreaped_exit_code(pid))
-        if name == "raylet" and (failed := diagnosis.failed_agent(self._folder)):
-            agent, error = failed
-            at_start = error and time.monotonic() - self._began < _SECONDS_TO_BOOT
-            return {
-                "cause": "launch failed" if at_start else "crashed",
-                "detail": f"Its {agent} died, and took the raylet with it. {error}".strip(),
-            }
+        if name == "raylet" and (failure := self._agents_failure()):
+            return failure
         if not code and not self._spec.is_head:
             return {"cause": None}
         killed = code == -signal.SIGKILL
@@ -196,6 +194,16 @@ class Supervisor:
             "cause": "out of memory" if starved else "crashed",
             "detail": f"Its {name} {describe_exit(code)}.",
             "exit_code": code,
+        }
+
+    def _agents_failure(self) -> dict[str, Any] | None:
+        if not (failed := diagnosis.failed_agent(self._folder)):
+            return None
+        agent, error = failed
+        at_start = error and time.monotonic() - self._began < _SECONDS_TO_BOOT
+        return {
+            "cause": "launch failed" if at_start else "crashed",
+            "detail": f"Its {agent} died, and took the raylet with it. {error}".strip(),
         }
 
     def _let_raylet_say_goodbye(self) -> None:
