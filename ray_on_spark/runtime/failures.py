@@ -13,6 +13,7 @@ _ATTEMPTS = 3
 # worked, or has a group that still may.
 _SECONDS_IF_NONE_CAN_RUN = 10.0
 _SECONDS_OTHERWISE = 300.0
+_SECONDS_FOR_A_REPORT = 3.0
 
 
 def hopeless_launches(registry: Registry, groups: Collection[str]) -> str | None:
@@ -28,6 +29,21 @@ def hopeless_launches(registry: Registry, groups: Collection[str]) -> str | None
     if failed[0].state_since - failed[-1].state_since < patience:
         return None
     return f"The last {len(failed)} workers failed to launch. {describe_failure(failed[0])}"
+
+
+def failure_named_in(registry: Registry, text: str) -> str:
+    """Of the worker whose Ray id is in `text`. Its report comes a moment after Ray's."""
+
+    def named(nodes: list[Node]) -> list[Node]:
+        return [it for it in nodes if it.ray_node_id and it.ray_node_id in text]
+
+    registry.wait_for(lambda: not named(registry.nodes()), _SECONDS_FOR_A_REPORT)
+    found = named(registry.nodes() + registry.history())
+    return describe_failure(found[0]) if found and has_failed(found[0]) else ""
+
+
+def has_failed(node: Node) -> bool:
+    return node.ending is not None and node.ending.failed
 
 
 def describe_failure(node: Node) -> str:

@@ -132,6 +132,14 @@ def explain_raylet_death(address: str, cause: Callable[[], str]) -> None:
     _explanation.enter_context(replaced(error, "__str__", explained))
 
 
+def explain_node_death(cause: Callable[[str], str]) -> None:
+    """Ray says only that a task's node is dead. `cause` takes that text, with the node's id."""
+    error = sys.modules["ray.exceptions"].NodeDiedError
+    say = error.__str__
+    explained = replaced(error, "__str__", lambda it: f"{say(it)}\n{cause(say(it))}".strip())
+    _explanation.enter_context(explained)
+
+
 def stop_explaining() -> None:
     _explanation.close()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -40,6 +41,7 @@ from ..records import Record
 from ..sizing.plan import ClusterPlan, GroupPlan
 from . import auth, host_process, ray_connection
 from .application import Application
+from .failures import failure_named_in, has_failed
 from .head import Head
 from .remote_control import RemoteControl
 from .specs import Specs
@@ -304,12 +306,15 @@ class Runtime:
         if not self._explains and ray_connection.is_imported():
             self._explains = True
             ray_connection.explain_raylet_death(self.head.address, self.head.cause_of_death)
+            ray_connection.explain_node_death(functools.partial(failure_named_in, self.registry))
 
     def _leave_ray(self) -> None:
         self.head.process.wait(0)
         if self.head.process.ended and not self.failed:  # too late for the watcher to see
             self.why_closed, self.failed = self.head.obituary(), True
-        if not self.failed:
+        if not (
+            self.failed or any(map(has_failed, self.registry.nodes() + self.registry.history()))
+        ):
             ray_connection.stop_explaining()
         address, unasked = self.head.address, self.why_closed not in (_ASKED_FOR, DID_NOT_START)
         if unasked:  # at once, since Ray may yet end this process

@@ -19,7 +19,7 @@ JOB = """
         print("\\nSTATUS", repr(cluster.status().failure))
         raise
 """
-WAIT_FOR_EVER = "ray.get(ray.remote(lambda: time.sleep(600)).remote())"
+WAIT_FOR_EVER = "ray.get(ray.remote(max_retries=-1)(lambda: time.sleep(600)).remote())"
 
 
 def slow(*values):

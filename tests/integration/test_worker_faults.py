@@ -82,6 +82,16 @@ def test_a_killed_node_is_replaced_and_its_work_retried(spark, cluster, logs, vi
     assert list(logs.glob(f"*/{node.node_id}/raylet.out"))
 
 
+def test_rays_error_for_work_that_is_not_retried_has_the_cause(cluster, tmp_path):
+    (node,), gate = settle(cluster, 1), Gate(tmp_path)
+    result = gate.task(max_retries=0)
+    wait_for(cluster, gate.nodes, "the task to start")
+    raylet_of(node.node_id).kill()
+    told = f"{node.node_id} on .* Its raylet was killed by signal 9"
+    with pytest.raises(ray.exceptions.NodeDiedError, match=told):
+        ray.get(result)
+
+
 def kill_its_task(spark, node):
     context = spark.sparkContext
     (job,) = context.statusTracker().getJobIdsForGroup(node.spark_job_group_id)
