@@ -2,8 +2,11 @@
 
 import copy
 import datetime
+import importlib
+import inspect
 import math
 import pickle
+import pkgutil
 import random
 from decimal import Decimal
 
@@ -15,6 +18,7 @@ from pyspark.sql import types as T
 from ray.data import DataContext
 from ray.data.block import BlockAccessor
 
+from ray_on_spark.data import remote
 from ray_on_spark.data.labels import relabelled
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows
 from ray_on_spark.data.schemas import arrow_schema
@@ -348,3 +352,10 @@ def test_an_interval_keeps_its_fields_only_while_its_values_fit_them():
     origins = {"a": T.ArrayType(days)}
     assert relabelled(natural, origins, {("a",): 2 * 86_400_000_000})["a"].dataType == origins["a"]
     assert relabelled(natural, origins, {("a",): 3_600_000_000}) == natural
+
+
+def test_what_travels_by_value_holds_no_module_of_ours():
+    """Under pytest, an installed module's loader leads to the whole test session."""
+    for found in pkgutil.iter_modules(remote.__path__, f"{remote.__name__}."):
+        held = vars(importlib.import_module(found.name)).values()
+        assert [it for it in held if inspect.ismodule(it) and "ray_on_spark" in it.__name__] == []

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from ray.data import aggregate
 from ray.data.block import BlockAccessor
 
-from ray_on_spark.data.remote import row_call
 from ray_on_spark.data.remote.batch_call import ZONE_UNKNOWN, BatchCall
 from ray_on_spark.data.remote.columns import is_fragile, whole
 from ray_on_spark.data.remote.notes import Notes
@@ -24,6 +23,7 @@ from ray_on_spark.data.remote.returned_values import (
     is_number,
     is_wall_clock,
 )
+from ray_on_spark.data.remote.row_call import filtered, mapped
 
 Call = Callable[[Any], Any]  # the user's function, with its further arguments bound
 
@@ -80,9 +80,9 @@ class OnRows:
 
     def __call__(self, call: Call, block: Any) -> Any:
         if self.operation == "filter":
-            return row_call.filtered(block, call)
+            return filtered(block, call)
         results = call if self.operation == "flat_map" else lambda row: [call(row)]
-        return row_call.mapped(block, results, self.notes.doubt)
+        return mapped(block, results, self.notes.doubt)
 
 
 def is_async(function: Any) -> bool:
