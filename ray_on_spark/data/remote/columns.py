@@ -41,9 +41,14 @@ def whole(column: pa.ChunkedArray) -> Any:
     if column.num_chunks == 1 and not pa.types.is_nested(column.type):
         return column.chunk(0)
     try:
-        return pa.concat_arrays(column.chunks or [pa.nulls(0, column.type)])
+        joined = pa.concat_arrays(column.chunks or [pa.nulls(0, column.type)])
     except pa.ArrowInvalid:  # over 2 GiB
         return column
+    try:
+        joined.validate()
+    except pa.ArrowInvalid:  # older Ray and PyArrow can mark a nested map's keys as maybe null
+        return pa.array(column.to_pylist(), column.type)
+    return joined
 
 
 def is_datetime(value: Any) -> bool:
