@@ -58,8 +58,25 @@ def disconnect(address: str, client_port: int) -> None:
         for session in [it for it in client._all_contexts if _leads_to(it, host, client_port)]:
             _end_client_session(client, session)
     if is_driver_of(address):
-        with sys.modules["ray._private.client_mode_hook"].disable_client_hook():
+        with sys.modules["ray._private.client_mode_hook"].disable_client_hook(), safe_shutdown():
             sys.modules["ray"].shutdown()
+
+
+def safe_shutdown() -> contextlib.AbstractContextManager[None]:
+    """Ray exits the process if another thread drops a reference while the core worker stops.
+
+    Any thread may, by collecting garbage. So the core worker is put out of their reach first.
+    """
+    module = sys.modules["ray._private.worker"]
+    usual = module.disconnect
+
+    def disconnect_and_stop(*args: Any, **kwargs: Any) -> None:
+        usual(*args, **kwargs)
+        worker = module.global_worker
+        if worker.mode == module.SCRIPT_MODE and hasattr(worker, "core_worker"):
+            vars(worker).pop("core_worker").shutdown_driver()
+
+    return replaced(module, "disconnect", disconnect_and_stop)
 
 
 def interrupt_calls(refusal: Refusal, in_every_thread: bool) -> None:
@@ -145,7 +162,7 @@ def stop_explaining() -> None:
 
 
 def is_imported() -> bool:
-    return hasattr(sys.modules.get("ray.exceptions"), "LocalRayletDiedError")
+    return hasattr(sys.modules.get("ray._private.worker"), "disconnect")
 
 
 def stop_refusing() -> None:

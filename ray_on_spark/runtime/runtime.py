@@ -86,7 +86,7 @@ class Runtime:
         self._idle_limit = self.platform.idle_limit()
         self._cleanup = contextlib.ExitStack()
         self._until_acknowledged = contextlib.ExitStack()
-        self._explains = False
+        self._has_adapted_ray = False
         self._closing = threading.RLock()
         self._pid = os.getpid()
         _check_log_paths(config)
@@ -276,7 +276,7 @@ class Runtime:
             self.platform,
             self._idle_limit,
             self.close,
-            self._explain_rays_errors,
+            self._adapt_ray,
         )
         self._cleanup.callback(self.watcher.close)
         if dashboard_host := head.spec.dashboard_host:
@@ -301,10 +301,11 @@ class Runtime:
     def disconnect_ray(self) -> None:
         ray_connection.disconnect(self.head.address, self.head.client_port)
 
-    def _explain_rays_errors(self) -> None:
-        """As soon as the user has imported Ray. After a failure, until the next cluster."""
-        if not self._explains and ray_connection.is_imported():
-            self._explains = True
+    def _adapt_ray(self) -> None:
+        """As soon as the user has imported it. Explanations outlast a failed cluster."""
+        if not self._has_adapted_ray and ray_connection.is_imported():
+            self._has_adapted_ray = True
+            self._cleanup.enter_context(ray_connection.safe_shutdown())
             ray_connection.explain_raylet_death(self.head.address, self.head.cause_of_death)
             ray_connection.explain_node_death(functools.partial(failure_named_in, self.registry))
 

@@ -16,6 +16,7 @@ from tests.support.clusters import (
     wait_for,
     workers,
 )
+from tests.support.drivers import script
 from tests.support.sparks import spark_session
 
 pytestmark = pytest.mark.slow
@@ -56,3 +57,28 @@ def test_a_call_that_waits_while_the_cluster_closes_gets_an_exception():
             waiting = pool.submit(ray.get, never)
             wait_for(cluster, lambda: cluster.status().demand, "the task to wait")
         assert isinstance(waiting.exception(timeout=30), ClusterClosedError)
+
+
+def test_the_owner_outlives_a_thread_that_drops_references_while_ray_disconnects(tmp_path):
+    text = """
+        def keep_dropping_references():
+            ray.init()
+            held = [ray.put(0) for _ in range(5000)]
+            def drop():
+                while held:
+                    held.pop()
+                    time.sleep(0.005)
+            threading.Thread(target=drop, daemon=True).start()
+            return held
+
+        with start_cluster(min_workers=0, max_workers=1, dashboard=False):
+            first = keep_dropping_references()
+            ray.shutdown()
+            assert first
+            second = keep_dropping_references()
+        assert second
+        print("the last line")
+    """
+    with script(text, tmp_path / "log") as process:
+        code = process.wait(120)
+    assert (code, "the last line" in (tmp_path / "log").read_text()) == (0, True)
