@@ -26,6 +26,7 @@ _LONGEST_PATH = 36
 class NodeFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
+        self.real = Path(os.path.realpath(path))  # now, since a cleaner may take the link
         self.launch_log = self.path / "launch.log"
         self.ray = self.path / "ray"  # one level down, because Ray opens its temp dir to everyone
         self.ray_logs = self.ray / "session_latest" / "logs"
@@ -94,7 +95,8 @@ class NodeFolder:
                     self.write(path, self._written[path])
 
     def remove(self) -> None:
-        shutil.rmtree(self.path.resolve(), ignore_errors=True)
+        for folder in (self.real, self.path):  # Ray may have made a folder where the link was
+            shutil.rmtree(folder, ignore_errors=True)
         for path in (self.path, self.link_lock):
             with contextlib.suppress(OSError):
                 path.unlink()

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import shutil
 import stat
 import time
 from collections.abc import Callable
@@ -23,13 +24,17 @@ class Upkeep:
 
     def __init__(self, folder: NodeFolder) -> None:
         self._folder = folder
-        self._real = folder.path.resolve()
+        self._real = folder.real
+        self._is_linked = folder.path.is_symlink()
         self._remakes: dict[Path, Callable[[], object]] = {}
         self._touched_at = time.monotonic()
         with contextlib.suppress(OSError):  # systemd-tmpfiles skips a locked folder
             fcntl.flock(os.open(self._real, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def tend(self) -> None:
+        if self._is_linked and not self._folder.path.is_symlink():
+            # Ray makes missing folders by their full path, and so puts one where the link was.
+            shutil.rmtree(self._folder.path, ignore_errors=True)
         for path, remake in self._remakes.items():  # parents come first
             if not os.path.lexists(path):
                 with contextlib.suppress(OSError):

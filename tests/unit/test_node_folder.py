@@ -4,6 +4,7 @@ import pytest
 
 from ray_on_spark.node import stable_links
 from ray_on_spark.node.folder import NodeFolder, live_folders
+from ray_on_spark.node.upkeep import Upkeep
 
 
 @pytest.fixture
@@ -38,6 +39,25 @@ def test_another_hosts_folder_on_a_shared_mount_is_left_alone(folder):
     lock.write_text(ours)
     live_folders()
     assert not folder.path.exists()
+
+
+def test_a_link_comes_back_even_where_ray_has_made_a_folder_in_its_place(folder):
+    upkeep, real = Upkeep(folder), folder.path.resolve()
+    upkeep.tend()
+    folder.path.unlink()
+    folder.ray_logs.mkdir(parents=True)
+    upkeep.tend()
+    assert folder.path.resolve() == real
+
+
+@pytest.mark.parametrize("ray_made_a_folder", [False, True])
+def test_nothing_stays_of_a_folder_that_has_just_lost_its_link(folder, ray_made_a_folder):
+    real = folder.path.resolve()
+    folder.path.unlink()
+    if ray_made_a_folder:
+        folder.ray_logs.mkdir(parents=True)
+    folder.remove()
+    assert not real.exists() and not folder.path.exists()
 
 
 def test_a_worker_leaves_another_rays_links_and_a_users_folder_alone(folder, tmp_path):
