@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import threading
 import time
@@ -97,8 +96,11 @@ class Scaler:
         with self._lock:
             reason, message = "", ""
             if node.ray_node_id:
-                with contextlib.suppress(HeadUnavailable):
+                try:
                     reason, message = self._gcs.death(node.ray_node_id) or ("", "")
+                except HeadUnavailable as error:
+                    if self._infer(node) is Cause.OUTDATED:  # nothing but a fault accounts for it
+                        return Ending(Cause.CONTACT_LOST, f"Why Ray removed it is unknown. {error}")
             if reason == "UNEXPECTED_TERMINATION":
                 silent = "health check" in message
                 return Ending(Cause.CONTACT_LOST if silent else Cause.CRASHED, message)

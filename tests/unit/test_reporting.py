@@ -13,7 +13,7 @@ from ray_on_spark.autoscaler import ray_config
 from ray_on_spark.autoscaler.controller import Controller
 from ray_on_spark.autoscaler.events import EventLog
 from ray_on_spark.autoscaler.load import Load, RayNode, Request
-from ray_on_spark.autoscaler.scaler import Scaler
+from ray_on_spark.autoscaler.scaler import HeadUnavailable, Scaler
 from ray_on_spark.autoscaler.status import DEMAND_LIMIT
 from ray_on_spark.node.folder import NodeFolder
 from ray_on_spark.records import find_records
@@ -137,6 +137,20 @@ def test_why_ray_removed_a_node_is_read_or_inferred(death, maximum, cause):
     gcs = SimpleNamespace(death=lambda _: death)
     scaler = Scaler(plan_for(max_workers=maximum), registry, gcs, None)
     assert scaler.explain(Node("worker-1", "worker", "", 0, 0, ray_node_id="id")).cause == cause
+
+
+def test_a_removal_that_the_head_cannot_be_asked_about_is_not_called_harmless():
+    def death(_):
+        raise HeadUnavailable("No answer.")
+
+    scaler = Scaler(
+        plan_for(max_workers=2),
+        Registry("id", {"worker": GroupLimits(2)}),
+        SimpleNamespace(death=death),
+        None,
+    )
+    ending = scaler.explain(Node("worker-1", "worker", "", 0, 0, ray_node_id="id"))
+    assert ending.cause == "contact lost" and "No answer." in ending.detail
 
 
 def test_a_removal_above_the_cap_on_all_groups_is_put_down_to_it():
