@@ -176,8 +176,14 @@ def test_parts_that_the_work_can_do_without_are_named_with_their_errors(spark, t
 def test_it_goes_on_when_a_cleaner_empties_its_folders(spark, tmp_path):
     with small_cluster(spark, connect=False, max_workers=1, temp_root=tmp_path) as cluster:
         folders = list(tmp_path.iterdir())
-        needed = [it for folder in folders for it in folder.glob("ray/session_latest/sockets/*")]
-        wait_until(lambda: all(it.stat().st_mtime < time.time() - 3 for it in needed), "old age")
+        # A cleaner takes nothing of a node that is still starting.
+        assert cluster.client_address
+        sessions = [folder / "ray" / "session_latest" for folder in folders]
+        for last in ("dashboard_agent_listen_port_*", "logs/runtime_env_agent.log"):
+            wait_until(lambda last=last: all(any(it.glob(last)) for it in sessions), last)
+        needed = [it for session in sessions for it in session.glob("sockets/*")]
+        files = [it for session in sessions for it in session.glob("*_port_*")] + needed
+        wait_until(lambda: all(it.stat().st_mtime < time.time() - 2 for it in files), "old age")
         for path in sorted(tmp_path.glob("*/**/*"), reverse=True):
             with contextlib.suppress(OSError):  # a folder may have something new in it
                 path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
@@ -189,6 +195,7 @@ def test_it_goes_on_when_a_cleaner_empties_its_folders(spark, tmp_path):
         assert answer() == 42
         attach().scale(2)
         cluster.wait_for_workers(2, timeout=60)
+        assert not cluster.status().ended_nodes
 
 
 def test_closing_leaves_a_client_of_another_cluster_alone_and_ends_its_own(spark):
