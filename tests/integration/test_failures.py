@@ -78,6 +78,7 @@ def test_a_process_that_is_killed_later_fails_the_job(tmp_path, victim, cause):
     assert_fails_with(cause, tmp_path, work, least=1)
 
 
+@pytest.mark.slow
 def test_closing_under_a_long_queue_returns_and_the_waiting_threads_get_an_exception(tmp_path):
     text = """
         import asyncio

@@ -56,6 +56,7 @@ def answer():
     return ray.get(ray.remote(lambda: 42).remote(), timeout=90)
 
 
+@pytest.mark.slow
 def test_three_cycles_grow_no_threads_sockets_or_processes(spark):
     def counts():
         gc.collect()
@@ -198,6 +199,7 @@ def test_it_goes_on_when_a_cleaner_empties_its_folders(spark, tmp_path):
         assert not cluster.status().ended_nodes
 
 
+@pytest.mark.slow
 def test_closing_leaves_a_client_of_another_cluster_alone_and_ends_its_own(spark):
     with driver() as other:
         other.ask("start()")
