@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 
 from .backoff import Backoff
-from .nodes import LISTED, TRANSITIONS, Doorbell, Ending, GroupLimits, Node, State
+from .nodes import LISTED, TRANSITIONS, Cause, Doorbell, Ending, GroupLimits, Node, State
 from .wire import CheckIn, Instruction
 
 HISTORY_LIMIT = 200
@@ -20,6 +20,8 @@ _REMEMBERED_REQUESTS = 1000
 _PACE_UNTIL_UP = (2.0, 80)
 _PACE_WHEN_UP = (5.0, 30)
 _WITH_JOB = tuple(state for state in State if state not in (State.HELD, State.ENDED))
+# What is assumed when Ray removes a node for no known reason, as it does one that dies booting.
+_GUESSES = (Cause.NO_DEMAND, Cause.OUTDATED)
 
 
 class Refused(Exception):
@@ -177,9 +179,11 @@ class Registry:
         """
         with self._changed:
             node = self._live.get(node_id)
-            if node and node.ending and node.ending.failed and ending.failed and ending.log_tail:
-                node.ending = node.ending if node.ending.log_tail else ending
-            if node is None or node.state is State.STOPPING:
+            if node is None:
+                return
+            if node.state is State.STOPPING:
+                if ending.failed and ending.log_tail:
+                    self._correct(node, ending)
                 return
             if node.ending is None or ending.failed:
                 node.ending = ending
@@ -256,6 +260,14 @@ class Registry:
             node.ray_node_id = call.ray_node_id
             self._move(node, State.RUNNING)
             self._admit()
+
+    def _correct(self, node: Node, own_account: Ending) -> None:
+        assert node.ending
+        if node.ending.cause in _GUESSES:
+            self._backoff[node.group].failed(self._clock(), node.created_at)
+            node.ending = own_account
+        elif node.ending.failed and not node.ending.log_tail:
+            node.ending = own_account
 
     def _admit(self) -> None:
         """Bound the boots on each host by its cores: beyond that, they only time each other out."""

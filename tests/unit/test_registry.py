@@ -118,6 +118,26 @@ def test_a_removal_on_purpose_is_no_failure_however_its_job_ends():
     assert check_in(registry, node_id) == "stop"
 
 
+@pytest.mark.parametrize(
+    ("first", "stands"),
+    [
+        (Cause.NO_DEMAND, Cause.LAUNCH_FAILED),
+        (Cause.OUTDATED, Cause.LAUNCH_FAILED),
+        (Cause.CRASHED, Cause.LAUNCH_FAILED),
+        (Cause.ASKED_FOR, Cause.ASKED_FOR),
+        (Cause.CLOSED, Cause.CLOSED),
+    ],
+)
+def test_a_nodes_own_report_of_its_failure_corrects_a_guess_but_no_order(first, stands):
+    registry = Registry("id", {"worker": GroupLimits(1)})
+    (node_id,) = queue(registry)
+    check_in(registry, node_id)
+    registry.stop(node_id, Ending(first))
+    registry.stop(node_id, Ending(Cause.LAUNCH_FAILED, log_tail="the agent's traceback"))
+    registry.job_ended(node_id, Ending(Cause.TASK_KILLED))
+    assert registry.find(node_id).ending.cause is stands
+
+
 def test_boots_on_a_host_are_bounded_by_its_cores():
     registry = Registry("id", {"worker": GroupLimits(9)})
     *here, elsewhere = queue(registry, 5)
