@@ -119,7 +119,8 @@ def test_it_works_whatever_the_host_does_to_streams_variables_and_paths(
 
 def test_ctrl_c_during_start_up_rolls_everything_back(spark):
     def interrupt():
-        wait_until(lambda: processes_of("worker-1"), "a worker to boot")
+        # Any one of the three may be the one that gets no slot.
+        wait_until(lambda: processes_of("worker-1") or processes_of("worker-2"), "a worker to boot")
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
