@@ -175,6 +175,23 @@ def test_parts_that_the_work_can_do_without_are_named_with_their_errors(spark, t
             _ = cluster.client_address
 
 
+@pytest.mark.slow
+def test_parts_that_the_work_can_do_without_are_named_when_they_are_killed_later(spark):
+    parts = {
+        "log monitor": "log_monitor.py",
+        "client server": "ray.util.client.server",
+        "dashboard": "dashboard/dashboard.py",
+    }
+    with small_cluster(spark, max_workers=1, dashboard=True) as cluster:
+        assert cluster.dashboard_link and cluster.client_address
+        for part, program in parts.items():
+            processes_of("head", program)[0].kill()
+            told = f"head: Its {part} does not work.*killed by signal 9"
+            wait_for(cluster, lambda told=told: re.search(told, str(cluster.status())), told)
+        wait_for(cluster, lambda: len(events(cluster, "degraded")) == 3, "a warning of each")
+        assert answer() == 42
+
+
 def test_it_goes_on_when_a_cleaner_empties_its_folders(spark, tmp_path):
     with small_cluster(spark, connect=False, max_workers=1, temp_root=tmp_path) as cluster:
         folders = list(tmp_path.iterdir())
