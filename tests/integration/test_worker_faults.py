@@ -22,11 +22,19 @@ from tests.support.clusters import (
 )
 from tests.support.leaks import active_job_groups
 from tests.support.sparks import spark_session
+from tests.support.waiting import wait_until
+
+
+def agent(title):
+    return lambda node_id: wait_until(lambda: processes_of(node_id, title), title)[0]
+
 
 OUTSIDE = "terminated from outside"
 VICTIMS = {
     "raylet": (raylet_of, "crashed"),
     "supervisor": (supervisor_of, "crashed"),
+    "dashboard agent": (agent("ray::DashboardAgent"), "crashed"),
+    "runtime env agent": (agent("ray::RuntimeEnvAgent"), "crashed"),
     "python worker": (lambda node_id: supervisor_of(node_id).parent(), "task killed"),
     "executor": (
         lambda node_id: next(it for it in supervisor_of(node_id).parents() if it.name() == "java"),
