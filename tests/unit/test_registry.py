@@ -147,7 +147,8 @@ def test_boots_on_a_host_are_bounded_by_its_cores():
     assert check_in(registry, here[3]) == "run"
 
 
-def test_launches_back_off_after_repeated_failures():
+@pytest.mark.parametrize("is_removed_first", [False, True])
+def test_launches_back_off_after_repeated_failures(is_removed_first):
     clock = Clock()
     registry = Registry("id", {"worker": GroupLimits(1)}, clock=clock)
     waits = []
@@ -157,6 +158,9 @@ def test_launches_back_off_after_repeated_failures():
             clock.now += 1
             registry.release()
         waits.append(clock.now - began)
+        if is_removed_first:  # by Ray, before the node's own report comes
+            registry.stop(node_id, Ending(Cause.NO_DEMAND))
+            registry.stop(node_id, Ending(Cause.LAUNCH_FAILED, log_tail="a traceback"))
         registry.job_ended(node_id, Ending(Cause.LAUNCH_FAILED))
     assert waits == [0, 0, 2, 4, 8, 16, 32, 60]
 
