@@ -76,7 +76,7 @@ def sizes() -> dict[str, float]:
     this = psutil.Process()
     return {
         "driver MB": this.memory_info().rss / 1e6,
-        "steward MB": processes_of("head", "/code boot")[0].memory_info().rss / 1e6,
+        "proxy MB": processes_of("head", "/code boot")[0].memory_info().rss / 1e6,
         "driver threads": threading.active_count(),
         "driver descriptors": this.num_fds(),
     }

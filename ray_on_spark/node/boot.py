@@ -1,4 +1,4 @@
-"""Runs `ray start` under the supervisor. It stays, as log monitor or as the head's steward."""
+"""Runs `ray start` under the supervisor. It stays, as log monitor or as the head's proxy."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 from . import ray_internals
 from .command import as_arguments, start_options
 from .folder import NodeFolder
+from .head_proxy import HeadProxy
 from .ports import wait_for_listener
 from .spec import NodeSpec
-from .steward import Steward
 
 
 def main() -> None:
@@ -46,9 +46,9 @@ def _boot(spec: NodeSpec) -> Callable[[], None]:
         "spill_folders": [os.path.realpath(it) for it in node.spill_folders],
     }
     if spec.is_head:
-        steward = Steward(spec, node)
-        _report(ready=ready, vital={**node.vital_pids, "steward": os.getpid()})
-        return steward.serve
+        proxy = HeadProxy(spec, node)
+        _report(ready=ready, vital={**node.vital_pids, "proxy": os.getpid()})
+        return proxy.serve
     _report(ready=ready, vital=node.vital_pids, is_log_monitor=node.needs_log_monitor)
     return node.become_log_monitor
 

@@ -32,7 +32,7 @@ class NodeFolder:
         self.ray_logs = self.ray / "session_latest" / "logs"
         self.code = self.path / "code"
         self.secret = self.path / "job_server_secret"
-        self.steward_socket = self.path / "steward"
+        self.proxy_socket = self.path / "proxy"
         self.autoscaler_config = self.path / "autoscaler.json"
         self.events = self.path / "events.jsonl"
         self.record = self.path / "cluster.json"

@@ -136,11 +136,11 @@ class Head:
     def _call(self, method: str, *arguments: Any) -> Any:
         # The socket is owner-only, which is what makes pickles safe here.
         try:
-            with Client(str(self.folder.steward_socket), "AF_UNIX") as steward:
-                steward.send((method, arguments))
-                if not steward.poll(_CALL_SECONDS):
+            with Client(str(self.folder.proxy_socket), "AF_UNIX") as proxy:
+                proxy.send((method, arguments))
+                if not proxy.poll(_CALL_SECONDS):
                     raise TimeoutError(f"no reply in {_CALL_SECONDS:g} s")
-                result, problem = steward.recv()
+                result, problem = proxy.recv()
         except (OSError, EOFError) as error:
             problem = repr(error)
         if problem:

@@ -62,7 +62,7 @@ def test_a_process_that_cannot_import_fails_the_job(tmp_path, group, program, mo
         slow("'raylet/raylet'", "Its raylet was killed by signal 9"),
         slow("'ray::DashboardAgent'", "Its dashboard agent died"),
         slow("'ray::RuntimeEnvAgent'", "Its runtime env agent died"),
-        slow("'/code boot'", "Its steward was killed by signal 9"),
+        slow("'/code boot'", "Its proxy was killed by signal 9"),
         slow("'/code supervisor'", "Its supervisor was killed by signal 9"),
         slow("None", "Spark died"),
     ],

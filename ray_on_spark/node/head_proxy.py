@@ -1,4 +1,4 @@
-"""The head's helper: keeps Ray's autoscaler running, talks to the GCS for the driver.
+"""The head's proxy: talks to the GCS for the driver, and keeps Ray's autoscaler running.
 
 A GCS client ends its process when the GCS is gone, so none may live in the user's process.
 """
@@ -26,7 +26,7 @@ _CRASHES_TO_COUNT_AS_BROKEN = 3
 _SPARE_CORES = 0.8
 
 
-class Steward:
+class HeadProxy:
     """Its public methods, `serve` aside, are what the driver calls."""
 
     def __init__(self, spec: NodeSpec, node: ray_internals.StartedNode) -> None:
@@ -34,8 +34,8 @@ class Steward:
         self._node = node
         self._folder = NodeFolder(spec.folder)
         self._gcs = ray_internals.Gcs(node.gcs_address)
-        self._listener = Listener(str(self._folder.steward_socket), "AF_UNIX")
-        self._folder.steward_socket.chmod(0o600)  # before the folder can be opened to others
+        self._listener = Listener(str(self._folder.proxy_socket), "AF_UNIX")
+        self._folder.proxy_socket.chmod(0o600)  # before the folder can be opened to others
         self._services_due = float("inf")
         self._services: dict[str, str] | None = None
         self._autoscaler_deaths: list[tuple[str, str]] = []
