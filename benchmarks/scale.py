@@ -95,7 +95,7 @@ def post(url: str, body: dict[str, Any]) -> requests.Response:
 
 def check_in(url: str, node_id: str) -> float:
     body = {"node_id": node_id, "attempt": "a", "host": node_id, "host_cores": 1}
-    body |= {"doorbell_port": 9, "ray_node_id": node_id.ljust(56, "0")}
+    body |= {"wakeup_port": 9, "ray_node_id": node_id.ljust(56, "0")}
     return post(f"{url}/check_in", body).json()["interval"]
 
 

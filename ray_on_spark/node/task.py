@@ -30,24 +30,24 @@ def run(fields: dict[str, Any], task_facts: dict[str, list[str]]) -> str:
     gpus = task_facts["gpus"][: spec.gpus]
     inherited = from_spark_task(os.environ, spec.kept_variables, task_facts["paths"], gpus)
     family = socket.AF_INET6 if ":" in spec.ip else socket.AF_INET
-    with socket.socket(family, socket.SOCK_DGRAM) as doorbell:
-        doorbell.bind((spec.ip, 0))
-        doorbell.setblocking(False)
+    with socket.socket(family, socket.SOCK_DGRAM) as wakeup:
+        wakeup.bind((spec.ip, 0))
+        wakeup.setblocking(False)
         with contextlib.suppress(checkin.OwnerGone):
-            task = _Task(spec, doorbell)
+            task = _Task(spec, wakeup)
             if task.wait_for_turn():
                 return checkin.report_exit(spec, task.run_node(inherited))
     return ""
 
 
 class _Task:
-    def __init__(self, spec: NodeSpec, doorbell: socket.socket) -> None:
+    def __init__(self, spec: NodeSpec, wakeup: socket.socket) -> None:
         self._spec = spec
-        self._doorbell = doorbell
+        self._wakeup = wakeup
 
     def wait_for_turn(self) -> bool:
         while (reply := self._check_in())["action"] == "wait":
-            readable(reply["interval"], self._doorbell)
+            readable(reply["interval"], self._wakeup)
         return bool(reply["action"] == "run")
 
     def run_node(self, inherited: dict[str, str]) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class _Task:
 
     def _rest(self, node: NodeProcess, seconds: float) -> None:
         """A large cluster's check-ins are too far apart to notice a dead driver by."""
-        while not node.wait(min(seconds, _SECONDS_BETWEEN_LOOKS), self._doorbell):
+        while not node.wait(min(seconds, _SECONDS_BETWEEN_LOOKS), self._wakeup):
             if (seconds := seconds - _SECONDS_BETWEEN_LOOKS) <= 0:
                 return
             if node.ready:
@@ -89,13 +89,13 @@ class _Task:
         # Bounded, so that a stream of datagrams cannot keep the task here.
         with contextlib.suppress(BlockingIOError):
             for _ in range(100):
-                self._doorbell.recv(1)
+                self._wakeup.recv(1)
         reply = checkin.post(
             self._spec,
             "check_in",
             host=socket.gethostname(),
             host_cores=host.usable_cores(),
-            doorbell_port=self._doorbell.getsockname()[1],
+            wakeup_port=self._wakeup.getsockname()[1],
             **news,
         )
         if reply is None:

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from ray_on_spark_server.app import create_app
-from ray_on_spark_server.doorbell import ring
 from ray_on_spark_server.jobs import Job
 from ray_on_spark_server.launcher import Launcher
 from ray_on_spark_server.nodes import GroupLimits, Node
 from ray_on_spark_server.registry import Registry
 from ray_on_spark_server.serving import BackgroundServer
+from ray_on_spark_server.wakeup import wake_task
 
 from ..autoscaler import ray_config
 from ..autoscaler.controller import Controller
@@ -212,7 +212,9 @@ class Runtime:
             name: GroupLimits(group.max_workers, group.slots, group.tasks)
             for name, group in plan.groups.items()
         }
-        self.registry = Registry(self.cluster_id, limits, ring=ring, on_change=self.narrator.note)
+        self.registry = Registry(
+            self.cluster_id, limits, wake_task=wake_task, on_change=self.narrator.note
+        )
         self.scaler = Scaler(plan, self.registry, head, self._publish)
         self.controller = Controller(
             self.name,

@@ -82,7 +82,7 @@ class Ending:
         return self.cause in FAILURES
 
 
-Doorbell = tuple[str, int]
+WakeupAddress = tuple[str, int]
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Node:
     ray_node_id: str | None = None
     heard_at: float | None = None
     # Every Spark task that holds a slot for the node. Only the first runs it.
-    attempts: dict[str, Doorbell] = field(default_factory=dict)
+    attempts: dict[str, WakeupAddress] = field(default_factory=dict)
     may_boot: bool = False
     ending: Ending | None = None
     cleared: bool = False  # its host has said that nothing of it is left

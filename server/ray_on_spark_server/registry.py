@@ -10,13 +10,13 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 
 from .backoff import Backoff
-from .nodes import LISTED, TRANSITIONS, Cause, Doorbell, Ending, GroupLimits, Node, State
+from .nodes import LISTED, TRANSITIONS, Cause, Ending, GroupLimits, Node, State, WakeupAddress
 from .wire import CheckIn, Instruction
 
 HISTORY_LIMIT = 200
 _REMEMBERED_REQUESTS = 1000
 # The shortest interval, and the most check-ins a second from all nodes. A node that is up can
-# take its time: its doorbell brings orders, and it sees for itself when the head is gone.
+# take its time: a wake-up brings orders, and it sees for itself when the head is gone.
 _PACE_UNTIL_UP = (2.0, 80)
 _PACE_WHEN_UP = (5.0, 30)
 _WITH_JOB = tuple(state for state in State if state not in (State.HELD, State.ENDED))
@@ -34,15 +34,15 @@ class Registry:
         cluster_id: str,
         groups: Mapping[str, GroupLimits],
         *,
-        ring: Callable[[Doorbell], None] = lambda doorbell: None,
+        wake_task: Callable[[WakeupAddress], None] = lambda wakeup: None,
         on_change: Callable[[Node], None] = lambda node: None,
         clock: Callable[[], float] = time.monotonic,
         history_limit: int = HISTORY_LIMIT,
     ) -> None:
-        """`ring` and `on_change` are called under the lock, and must not block."""
+        """`wake_task` and `on_change` are called under the lock, and must not block."""
         self._job_prefix = f"ray-on-spark-{cluster_id}-"
         self._groups = dict(groups)
-        self._ring = ring
+        self._wake_task = wake_task
         self._on_change = on_change
         self._clock = clock
         self._history_limit = history_limit
@@ -150,7 +150,7 @@ class Registry:
             node = self._live.get(call.node_id)
             if node is None or node.state in (State.HELD, State.STOPPING):
                 return Instruction(action="stop", interval=interval, at_once=self._at_once)
-            node.attempts.setdefault(call.attempt, (address, call.doorbell_port))
+            node.attempts.setdefault(call.attempt, (address, call.wakeup_port))
             if node.state is State.QUEUED:
                 node.host, node.host_cores = call.host, call.host_cores
                 self._move(node, State.STARTING)
@@ -190,8 +190,8 @@ class Registry:
             if ending.failed:
                 self._backoff[node.group].failed(self._clock(), node.created_at)
             self._move(node, State.ENDED if node.state is State.HELD else State.STOPPING)
-            for doorbell in node.attempts.values():
-                self._ring(doorbell)
+            for wakeup in node.attempts.values():
+                self._wake_task(wakeup)
             if node.may_boot:
                 self._admit()
 
@@ -212,7 +212,7 @@ class Registry:
             for node in self._select(State.STARTING, State.RUNNING, State.DRAINING):
                 if node.may_boot and node.owner:
                     node.wants_logs = True
-                    self._ring(node.attempts[node.owner])
+                    self._wake_task(node.attempts[node.owner])
 
     # Under the lock
 
@@ -278,7 +278,7 @@ class Registry:
             if not node.may_boot and has_its_slots and booting[node.host] <= node.host_cores:
                 node.may_boot = True
                 booting[node.host] += 1
-                self._ring(next(iter(node.attempts.values())))
+                self._wake_task(next(iter(node.attempts.values())))
 
     def _move(self, node: Node, state: State) -> None:
         if state not in TRANSITIONS[node.state]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from .nodes import Cause, State
 
@@ -48,7 +48,9 @@ class CheckIn(Request):
     attempt: Name
     host: Name
     host_cores: int = Field(ge=1)
-    doorbell_port: int = Field(ge=1, le=65535)
+    wakeup_port: int = Field(
+        ge=1, le=65535, validation_alias=AliasChoices("wakeup_port", "doorbell_port")
+    )
     ray_node_id: Name | None = None
     log_tail: str | None = None
     problems: list[str] = []  # what is amiss on a node that still runs

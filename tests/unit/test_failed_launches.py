@@ -16,7 +16,7 @@ class Cluster:
         ((node_id, _),) = self.registry.create(group, 1, str(self.now))
         self.now += 60
         self.registry.release()
-        place = {"attempt": "a", "host": "h", "host_cores": 2, "doorbell_port": 1}
+        place = {"attempt": "a", "host": "h", "host_cores": 2, "wakeup_port": 1}
         for known in (None, ray_node_id):
             self.registry.check_in(CheckIn(node_id=node_id, ray_node_id=known, **place), "")
         return node_id

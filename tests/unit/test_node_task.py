@@ -15,7 +15,7 @@ from tests.support.waiting import wait_until
 def test_a_report_that_cannot_be_posted_comes_with_the_jobs_result(monkeypatch):
     def run(node_id):
         where = {"node_id": node_id, "attempt": "a"}
-        registry.check_in(CheckIn(**where, host="h", host_cores=1, doorbell_port=9), "127.0.0.1")
+        registry.check_in(CheckIn(**where, host="h", host_cores=1, wakeup_port=9), "127.0.0.1")
         report = {"cause": "crashed", "detail": "Its raylet died.", "log_tail": "the log"}
         return checkin.report_exit(SimpleNamespace(**where), report)
 
@@ -38,7 +38,7 @@ def test_between_rare_check_ins_a_node_notices_that_the_head_is_gone(monkeypatch
     quiet_node = SimpleNamespace(ready=True, wait=lambda seconds, _: time.sleep(seconds))
     with socket.create_server(("127.0.0.1", 0)) as head:
         spec = SimpleNamespace(server_host="127.0.0.1", gcs_port=head.getsockname()[1])
-        resting = task._Task(spec, doorbell=None)
+        resting = task._Task(spec, wakeup=None)
         resting._rest(quiet_node, 0.05)
     with pytest.raises(checkin.OwnerGone):
         resting._rest(quiet_node, 0.05)

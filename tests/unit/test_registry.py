@@ -27,7 +27,7 @@ def check_in(registry, node_id, attempt="first", host="host", ready=False):
         attempt=attempt,
         host=host,
         host_cores=2,
-        doorbell_port=1,
+        wakeup_port=1,
         ray_node_id="ray-id" if ready else None,
     )
     return registry.check_in(call, "127.0.0.1").action

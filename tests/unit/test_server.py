@@ -106,7 +106,7 @@ def test_closing_waits_for_the_remains_of_a_node_whose_job_was_cancelled():
     with job_server() as server, ThreadPoolExecutor() as pool:
         ((node_id, job_group),) = server.launcher.create("worker", 1, "request")
         task = {"node_id": node_id, "attempt": "a"}
-        call = wire.CheckIn(**task, host="host", host_cores=1, doorbell_port=9)
+        call = wire.CheckIn(**task, host="host", host_cores=1, wakeup_port=9)
         wait_until(lambda: server.registry.check_in(call, "127.0.0.1").action == "run", "its turn")
         cancel = server.launcher._spark.cancel
         wait_until(lambda: cancel(job_group) or server.registry.is_empty(), "the job to end")
@@ -116,3 +116,9 @@ def test_closing_waits_for_the_remains_of_a_node_whose_job_was_cancelled():
         server.launcher.report_exit(wire.ReportExit(**task, cause=None))
         closing.result()
         assert server.registry.find(node_id).cleared
+
+
+def test_a_check_in_may_give_its_port_by_the_released_name(server):
+    body = {"node_id": "n", "attempt": "a", "host": "h", "host_cores": 1, "doorbell_port": 9}
+    reply = requests.post(f"{server.url}/check_in", json=body, headers=AUTHORISED)
+    assert reply.json()["action"] == "stop"

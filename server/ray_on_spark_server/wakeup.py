@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import socket
 
-from .nodes import Doorbell
+from .nodes import WakeupAddress
 
 
-def ring(doorbell: Doorbell) -> None:
-    family = socket.AF_INET6 if ":" in doorbell[0] else socket.AF_INET
+def wake_task(address: WakeupAddress) -> None:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sender:
         sender.setblocking(False)
-        sender.sendto(b"", doorbell)
+        sender.sendto(b"", address)
