@@ -12,7 +12,7 @@ import ray
 import ray.data
 
 from ray_on_spark.data import leases, placement
-from ray_on_spark.data.intake import Intake
+from ray_on_spark.data.block_collector import BlockCollector
 from ray_on_spark.data.remote.channel import Address
 from ray_on_spark.data.remote.ray_helpers import Receiver
 from ray_on_spark.data.remote.spark_tasks import RECEIPT_COLUMNS, send_partition
@@ -104,16 +104,16 @@ def _run_job(
 ) -> tuple[list[ray.ObjectRef], set[tuple[int, ...]]]:
     with (
         _cancellable(receipts.sparkSession) as cancel,
-        Intake(transfer, receivers, cancel) as intake,
+        BlockCollector(transfer, receivers, cancel) as collector,
     ):
         try:
             accepted = receipts.collect()
         except Exception:
-            if intake.failure:
-                raise intake.failure from None
+            if collector.failure:
+                raise collector.failure from None
             raise
         names = [(attempt, index) for attempt, blocks in accepted for index in range(blocks)]
-        return intake.claim(names), set(intake.tensor_widths)
+        return collector.claim(names), set(collector.tensor_widths)
 
 
 @contextlib.contextmanager

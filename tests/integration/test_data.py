@@ -20,7 +20,7 @@ from pyspark.sql import types as T
 
 from ray_on_spark import start_cluster, to_ray, to_spark
 from ray_on_spark.data import into_ray, transfer_context
-from ray_on_spark.data.intake import Intake
+from ray_on_spark.data.block_collector import BlockCollector
 from ray_on_spark.errors import ColumnError, TransferError
 from tests.support.columns import random_table
 from tests.support.sparks import spark_session
@@ -132,14 +132,14 @@ def test_a_retried_task_adds_no_rows_and_order_is_kept(spark, monkeypatch, capsy
         if context.partitionId() == context.attemptNumber() == 0:
             raise OSError("planned failure")
 
-    unclaimed, claim = [], Intake.claim
+    unclaimed, claim = [], BlockCollector.claim
 
-    def count_unclaimed(intake, names):
-        blocks = claim(intake, names)
-        unclaimed.append(len(intake._blocks) - len(blocks))
+    def count_unclaimed(collector, names):
+        blocks = claim(collector, names)
+        unclaimed.append(len(collector._blocks) - len(blocks))
         return blocks
 
-    monkeypatch.setattr(Intake, "claim", count_unclaimed)
+    monkeypatch.setattr(BlockCollector, "claim", count_unclaimed)
     monkeypatch.setattr(into_ray, "BLOCK_BYTES", 2 << 20)
     monkeypatch.setattr(transfer_context, "_QUIET_SECONDS", 0)
     each = 2_000_000

@@ -17,7 +17,7 @@ _CHECK_SECONDS = 1.0
 BlockName = tuple[str, int]
 
 
-class Intake:
+class BlockCollector:
     """Works in a thread, so that the Spark job runs in the caller's, in the caller's job group."""
 
     def __init__(
@@ -35,7 +35,7 @@ class Intake:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="to_ray", daemon=True)
 
-    def __enter__(self) -> "Intake":
+    def __enter__(self) -> "BlockCollector":
         self._thread.start()
         return self
 
