@@ -11,7 +11,7 @@ import ray.experimental
 
 from ray_on_spark.data import leases, placement
 from ray_on_spark.data.remote.ray_helpers import kept_on_node
-from ray_on_spark.data.shipping import on_node
+from ray_on_spark.data.remote_calls import on_node
 from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer
 
 _WORKERS_TO_TRY = 2

@@ -16,8 +16,8 @@ from ray_on_spark.data.block_collector import BlockCollector
 from ray_on_spark.data.remote.channel import Address
 from ray_on_spark.data.remote.ray_helpers import Receiver
 from ray_on_spark.data.remote.spark_tasks import RECEIPT_COLUMNS, send_partition
+from ray_on_spark.data.remote_calls import on_node
 from ray_on_spark.data.schemas import arrow_schema
-from ray_on_spark.data.shipping import on_node
 from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer, begin, why_gone
 from ray_on_spark.data.typed_dataset import Lineage, adopt
 from ray_on_spark.runtime.application import is_connect

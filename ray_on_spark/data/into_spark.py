@@ -20,8 +20,8 @@ from ray_on_spark.data.remote.arrow_types import natural_schema
 from ray_on_spark.data.remote.column_facts import Path
 from ray_on_spark.data.remote.ray_helpers import BlockServer, describe
 from ray_on_spark.data.remote.spark_tasks import fetch_blocks
+from ray_on_spark.data.remote_calls import on_node
 from ray_on_spark.data.schemas import common_schema, refuse, spark_schema, with_old_types
-from ray_on_spark.data.shipping import on_node
 from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer, begin
 from ray_on_spark.data.typed_dataset import doubts, lineage_of
 from ray_on_spark.errors import ColumnError, TransferError

@@ -17,7 +17,7 @@ from ray.data import Dataset as _Plain
 from ray.data.dataset import MaterializedDataset as _PlainMaterialized
 from ray.data.grouped_data import GroupedData as _PlainGrouped
 
-from ray_on_spark.data import shipping  # noqa: F401 (makes the wrappers travel by value)
+from ray_on_spark.data import remote_calls  # noqa: F401 (makes the wrappers travel by value)
 from ray_on_spark.data.remote import user_functions
 from ray_on_spark.data.remote.notes import Notes
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows, is_async, wrap

@@ -16,8 +16,8 @@ from . import logs, processes, stable_links
 from .command import HEAD_PORTS, NODE_PORTS
 from .environment import node_environment
 from .folder import NodeFolder
+from .packaging import sources
 from .ports import PortReservations
-from .shipping import sources
 from .spec import NodeSpec
 from .spilling import spilled_bytes
 

@@ -13,8 +13,8 @@ from ray_on_spark_server.jobs import Job
 from ray_on_spark_server.nodes import Node
 
 from ..config import ClusterConfig
+from ..node.packaging import portable
 from ..node.ray_internals import current_cluster_file
-from ..node.shipping import portable
 from ..node.spec import HEAD, NodeSpec
 from ..platforms.base import Platform
 from ..sizing.plan import ClusterPlan, NodeShape

@@ -13,7 +13,7 @@ from ray_on_spark_server.jobs import Job, SparkJobs
 
 from ..errors import ConfigError, StartupError
 from ..node import host
-from ..node.shipping import portable
+from ..node.packaging import portable
 from .grant import Host
 
 _PATIENCE = 5.0

@@ -11,7 +11,7 @@ import pyspark.cloudpickle
 import pytest
 import ray.cloudpickle
 
-import ray_on_spark.data.shipping  # noqa: F401  (registers the code that travels by value)
+import ray_on_spark.data.remote_calls  # noqa: F401  (registers the code that travels by value)
 from ray_on_spark.data.remote import ray_helpers, spark_tasks
 from ray_on_spark.data.remote.channel import connect, is_local, listen
 from tests.support.waiting import wait_until
