@@ -67,13 +67,17 @@ class NodeProcess:
             self._supervisor.stdin.write(json.dumps(dataclasses.asdict(spec)).encode() + b"\n")
             self._supervisor.stdin.flush()
 
+    def fileno(self) -> int:
+        """Readable when the supervisor has a report."""
+        assert self._supervisor and self._supervisor.stdout
+        return self._supervisor.stdout.fileno()
+
     def wait(self, timeout: float, *others: Any) -> bool:
         """True at the next report or when one of `others` is readable, False after the timeout."""
-        assert self._supervisor and self._supervisor.stdout
-        reports = self._supervisor.stdout
-        if reports not in (heard := readable(timeout, reports, *others)):
+        assert self._supervisor
+        if self not in (heard := readable(timeout, self, *others)):
             return bool(heard)
-        chunk = os.read(reports.fileno(), 1 << 16)
+        chunk = os.read(self.fileno(), 1 << 16)
         *lines, self._unread = (self._unread + chunk).split(b"\n")
         for report in map(json.loads, lines):
             self.ready = report.get("ready", self.ready)
@@ -130,7 +134,7 @@ class NodeProcess:
             (package / f"{name}.py").write_text(text, encoding="utf-8")
 
 
-def readable(timeout: float, *files: Any) -> list[Any]:
+def readable(timeout: float | None, *files: Any) -> list[Any]:
     # select() fails on descriptors above 1023, which a driver with many nodes has.
     with selectors.PollSelector() as selector:
         for file in files:
