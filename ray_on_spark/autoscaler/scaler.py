@@ -32,7 +32,7 @@ class Gcs(Protocol):
 
     def drain(self, ray_node_id: str, only_if_idle: bool, why: str) -> bool: ...
 
-    def death(self, ray_node_id: str) -> tuple[str, str] | None: ...
+    def death(self, node_id: str) -> tuple[str, str] | None: ...
 
 
 class Scaler:
@@ -97,7 +97,7 @@ class Scaler:
             reason, message = "", ""
             if node.ray_node_id:
                 try:
-                    reason, message = self._gcs.death(node.ray_node_id) or ("", "")
+                    reason, message = self._gcs.death(node.node_id) or ("", "")
                 except HeadUnavailable as error:
                     if self._infer(node) is Cause.OUTDATED:  # nothing but a fault accounts for it
                         return Ending(Cause.CONTACT_LOST, f"Why Ray removed it is unknown. {error}")

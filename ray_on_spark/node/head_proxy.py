@@ -62,8 +62,8 @@ class HeadProxy:
     def drain(self, ray_node_id: str, only_if_idle: bool, why: str) -> bool:
         return self._gcs.drain(ray_node_id, only_if_idle, why)
 
-    def death(self, ray_node_id: str) -> tuple[str, str] | None:
-        return self._gcs.death(ray_node_id)
+    def death(self, node_id: str) -> tuple[str, str] | None:
+        return self._gcs.deaths().get(node_id)
 
     def start_services(self, within: float) -> dict[str, str] | None:
         """None until the dashboard and client server are up; then the errors of any that failed."""

@@ -315,13 +315,16 @@ class Gcs:
         accepted, _ = self._client.drain_node(ray_node_id, code, why, 0)
         return bool(accepted)
 
-    def death(self, ray_node_id: str) -> tuple[str, str] | None:
-        """Ray's reason and message, once it holds the node dead."""
-        for info in self._client.get_all_node_info(timeout=_RPC_SECONDS).values():
-            if info.node_id.hex() == ray_node_id and info.state == info.DEAD:
-                death = info.death_info
-                return death.Reason.Name(death.reason), death.reason_message
-        return None
+    def deaths(self) -> dict[str, tuple[str, str]]:
+        """Ray's reason and message for each node that it holds dead, by our id of the node."""
+        return {
+            info.instance_id: (
+                info.death_info.Reason.Name(info.death_info.reason),
+                info.death_info.reason_message,
+            )
+            for info in self._client.get_all_node_info(timeout=_RPC_SECONDS).values()
+            if info.state == info.DEAD
+        }
 
 
 def _bundles(gang: Any) -> Any:

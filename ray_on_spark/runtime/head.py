@@ -121,8 +121,8 @@ class Head:
     def drain(self, ray_node_id: str, only_if_idle: bool, why: str) -> bool:
         return bool(self._call("drain", ray_node_id, only_if_idle, why))
 
-    def death(self, ray_node_id: str) -> tuple[str, str] | None:
-        return self._call("death", ray_node_id)
+    def death(self, node_id: str) -> tuple[str, str] | None:
+        return self._call("death", node_id)
 
     def autoscaler_deaths(self) -> list[tuple[str, str]]:
         return self._call("autoscaler_deaths")
