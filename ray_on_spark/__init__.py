@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .attached import AttachedCluster, attach
-    from .autoscaler.events import Event
-    from .autoscaler.status import ClusterStatus
     from .cluster import RayCluster
     from .config import WorkerGroup
     from .dropin import (
@@ -27,14 +25,16 @@ if TYPE_CHECKING:
         WorkerTimeoutError,
     )
     from .launch import active_cluster, plan_cluster, start_cluster
+    from .reporting.events import Event
+    from .reporting.status import ClusterStatus
     from .sizing.plan import ClusterPlan
     from .transfer import to_ray, to_spark
 
 # Loaded on first use, so that importing the package costs nothing.
 _HOMES = {
     "attached": "AttachedCluster attach",
-    "autoscaler.events": "Event",
-    "autoscaler.status": "ClusterStatus",
+    "reporting.events": "Event",
+    "reporting.status": "ClusterStatus",
     "cluster": "RayCluster",
     "config": "WorkerGroup",
     "dropin": "MAX_NUM_WORKER_NODES setup_global_ray_cluster setup_ray_cluster "

@@ -11,12 +11,12 @@ from pydantic import TypeAdapter
 from ray_on_spark_server.client import JobServerClient, JobServerError
 from ray_on_spark_server.wire import Adapt
 
-from .autoscaler.events import Event
-from .autoscaler.status import ClusterStatus
 from .config import WorkerGroup, check_wait
 from .errors import ClusterClosedError, ConfigError, RayOnSparkError, WorkerTimeoutError
 from .node.folder import NodeFolder
 from .records import Record, find_records
+from .reporting.events import Event
+from .reporting.status import ClusterStatus
 
 _SECONDS_TO_CLOSE = 150
 

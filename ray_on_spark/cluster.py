@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 
-from .autoscaler.events import Event
-from .autoscaler.status import ClusterStatus
 from .config import check_wait
 from .errors import StartupError
 from .node.spec import join_address
+from .reporting.events import Event
+from .reporting.status import ClusterStatus
 from .runtime import startup
 from .runtime.runtime import Runtime
 from .sizing.plan import ClusterPlan

@@ -12,14 +12,14 @@ from ray_on_spark_server.nodes import Node, State
 from ray_on_spark_server.registry import Registry
 
 from ..config import ClusterConfig
+from ..control.load import Load
+from ..control.verdicts import DemandExplainer
+from ..reporting.status import DEMAND_LIMIT, ClusterStatus
 from ..sizing.plan import ClusterPlan
 from . import snapshot
-from .demand import DemandExplainer
 from .lending import Lender
-from .load import Load
 from .narrator import Narrator
 from .scaler import Gcs, Scaler
-from .status import DEMAND_LIMIT, ClusterStatus
 
 _SAMPLES = 1000
 _SECONDS_FOR_AN_EXECUTOR = 2.0

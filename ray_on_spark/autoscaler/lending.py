@@ -9,9 +9,9 @@ from ray_on_spark_server.jobs import SparkLoad
 from ray_on_spark_server.nodes import Cause, Ending, Node, State
 from ray_on_spark_server.registry import Registry
 
+from ..control.load import Load
+from ..reporting.events import EventLog
 from ..units import counted
-from .events import EventLog
-from .load import Load
 from .scaler import Scaler
 
 SECONDS_BEFORE_LENDING = 3.0

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..node import ray_internals
-from .load import Request
+from .request import Request
 
 _CONFIG_OPTION = "--autoscaling-config="
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 
 from ray_on_spark_server.nodes import Node, State
 
+from ..reporting.events import EventLog
+from ..reporting.status import ClusterStatus
 from ..sizing.plan import ClusterPlan, NodeShape
 from ..units import counted
-from .events import EventLog
-from .status import ClusterStatus
 
 _SECONDS_TO_COUNT_AS_STANDING = {
     "infeasible": 1.0,

@@ -12,9 +12,9 @@ from ray_on_spark_server.nodes import LISTED, WAITING, Cause, Ending, Node, Stat
 from ray_on_spark_server.registry import Registry
 
 from ..config import WorkerGroup
+from ..control.load import Load
 from ..errors import ConfigError, RayOnSparkError
 from ..sizing.plan import ClusterPlan, GroupPlan
-from .load import Load
 
 _SECONDS_WITHOUT_DEMAND = 3.0
 _SCALED_DOWN = "the cluster was scaled down"

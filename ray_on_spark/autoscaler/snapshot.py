@@ -8,11 +8,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from ray_on_spark_server.jobs import SparkLoad
 from ray_on_spark_server.nodes import Node, State
 
+from ..control.load import Load, RayNode, Requests
+from ..control.verdicts import DemandExplainer, Explanation
+from ..reporting.status import (
+    STORE,
+    Bundle,
+    Demand,
+    EndedNode,
+    GroupStatus,
+    NodeStatus,
+    Slots,
+    Usage,
+)
 from ..sizing.plan import GroupPlan
 from ..units import counted
-from .demand import DemandExplainer, Explanation
-from .load import Load, RayNode, Requests, is_synthetic
-from .status import STORE, Bundle, Demand, EndedNode, GroupStatus, NodeStatus, Slots, Usage
+from .request import is_synthetic
 
 
 def usage(nodes: Iterable[RayNode]) -> dict[str, Usage]:

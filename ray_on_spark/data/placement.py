@@ -7,7 +7,7 @@ an idle worker's slot can be lent to Spark.
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from ray_on_spark.autoscaler.status import ClusterStatus, NodeStatus
+from ray_on_spark.reporting.status import ClusterStatus, NodeStatus
 
 # How long to wait for a worker to fall idle before saying that Spark cannot get a slot.
 PATIENCE_SECONDS = 10

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import ray
 
-from ray_on_spark.autoscaler.status import ClusterStatus
 from ray_on_spark.cluster import RayCluster
 from ray_on_spark.data import placement
 from ray_on_spark.errors import TransferError
 from ray_on_spark.launch import active_cluster
 from ray_on_spark.progress import Progress
+from ray_on_spark.reporting.status import ClusterStatus
 
 POLL_SECONDS = 0.2
 _LOSSES = (

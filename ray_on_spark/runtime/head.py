@@ -11,8 +11,8 @@ from typing import Any
 
 from ray_on_spark_server.nodes import Node, State
 
-from ..autoscaler.load import Load
 from ..autoscaler.scaler import HeadUnavailable
+from ..control.load import Load
 from ..errors import ConfigError, StartupError
 from ..node import host, logs
 from ..node.environment import python_path

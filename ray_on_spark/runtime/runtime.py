@@ -26,18 +26,18 @@ from ray_on_spark_server.wakeup import wake_task
 
 from ..autoscaler import ray_config
 from ..autoscaler.controller import Controller
-from ..autoscaler.events import Event, EventLog, append
 from ..autoscaler.lending import Lender
-from ..autoscaler.load import Load
 from ..autoscaler.narrator import Narrator
 from ..autoscaler.scaler import HeadUnavailable, Scaler
-from ..autoscaler.status import ClusterStatus
 from ..config import ClusterConfig
+from ..control.load import Load
 from ..errors import ClusterClosedError, ConfigError
 from ..node.ray_internals import forget_autoscaler_version
 from ..node.spec import join_address
 from ..platforms import detect_platform
 from ..records import Record
+from ..reporting.events import Event, EventLog, append
+from ..reporting.status import ClusterStatus
 from ..sizing.plan import ClusterPlan, GroupPlan
 from . import auth, host_process, ray_connection
 from .application import Application

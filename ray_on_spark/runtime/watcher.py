@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 
 from ..autoscaler.controller import Controller
-from ..autoscaler.events import EventLog
 from ..autoscaler.scaler import HeadUnavailable
 from ..platforms.base import Platform
+from ..reporting.events import EventLog
 from .failures import hopeless_launches
 from .head import Head
 

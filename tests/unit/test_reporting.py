@@ -11,12 +11,13 @@ from pydantic import TypeAdapter
 from ray_on_spark import ClusterStatus, ConfigError
 from ray_on_spark.autoscaler import ray_config
 from ray_on_spark.autoscaler.controller import Controller
-from ray_on_spark.autoscaler.events import EventLog
-from ray_on_spark.autoscaler.load import Load, RayNode, Request
+from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.autoscaler.scaler import HeadUnavailable, Scaler
-from ray_on_spark.autoscaler.status import DEMAND_LIMIT
+from ray_on_spark.control.load import Load, RayNode
 from ray_on_spark.node.folder import NodeFolder
 from ray_on_spark.records import find_records
+from ray_on_spark.reporting.events import EventLog
+from ray_on_spark.reporting.status import DEMAND_LIMIT
 from ray_on_spark_server.chart import step_line
 from ray_on_spark_server.jobs import SparkLoad
 from ray_on_spark_server.nodes import Cause, Ending, GroupLimits, Node

@@ -9,8 +9,9 @@ from typing import Literal
 
 from ray_on_spark_server.nodes import LISTED, Node, State
 
+from ..autoscaler.request import Request, is_synthetic
 from ..sizing.plan import GroupPlan
-from .load import Load, Request, Requests, is_synthetic
+from .load import Load, Requests
 
 Verdict = Literal["infeasible", "at maximum", "scaling", "met"]
 

@@ -6,10 +6,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from ..autoscaler.request import format_amount
+from ..control.verdicts import Verdict
 from ..terminal import one_line, printable
 from ..units import format_size
-from .demand import Verdict
-from .load import format_amount
 
 DEMAND_LIMIT = 100  # entries in each list of demand; the rest are counted in `demand_omitted`
 _ROWS_IN_TEXT = 20

@@ -1,0 +1,1 @@
+"""The loop that steers a cluster: observe, decide, act, report."""
