@@ -7,7 +7,6 @@ import os
 import socket
 import sys
 import time
-import uuid
 from typing import Any
 
 from . import checkin, host, logs, processes
@@ -19,10 +18,10 @@ _RETRY_SECONDS = 1.0
 _SECONDS_BETWEEN_LOOKS = 5.0
 
 
-def run(fields: dict[str, Any], task_facts: dict[str, list[str]]) -> str:
+def run(fields: dict[str, Any], task_facts: dict[str, Any]) -> str:
     """Returns a problem that the job server could not be told. Raising would make Spark retry."""
     spec = NodeSpec(**fields)
-    spec.attempt = uuid.uuid4().hex
+    spec.attempt = task_facts["id"]
     try:
         spec.ip = checkin.own_address(spec)
     except OSError as error:

@@ -11,7 +11,9 @@ from pyspark import SparkFiles
 
 from .jobs import Executor, Job, SparkLoad
 from .jvm import Jvm
+from .nodes import Cause, Ending
 from .profiles import profile_for
+from .spark_errors import read_spark_error
 
 _STAGE_NAME = "ray-on-spark"
 
@@ -72,6 +74,10 @@ class ClassicJobs:
                     )
         busy = not all(self._stage_is_ours.values())
         return SparkLoad(self._jvm.total_slots(), running, waiting, busy)
+
+    def task_failure(self, group_id: str, task_id: str) -> Ending | None:
+        error = self._jvm.task_error(group_id, int(task_id))
+        return None if error is None else read_spark_error(error, otherwise=Cause.TASK_KILLED)
 
     def release_unused_executors(self) -> None:
         least = self._context.getConf().get("spark.dynamicAllocation.minExecutors", "0")

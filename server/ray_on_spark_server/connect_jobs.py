@@ -61,6 +61,9 @@ class ConnectJobs:
     def load(self) -> None:
         return None
 
+    def task_failure(self, group_id: str, task_id: str) -> None:
+        return None
+
     def release_unused_executors(self) -> None:
         """Connect cannot."""
 

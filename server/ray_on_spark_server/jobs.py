@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-# What only PySpark can tell a task: "gpus", its GPU addresses, and "paths", of added modules.
-TaskFacts = dict[str, list[str]]
+from .nodes import Ending
+
+# What only PySpark can tell a task: its "id", its "gpus", and the "paths" of added modules.
+TaskFacts = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,12 @@ class Job:
 
             from pyspark import SparkFiles, TaskContext
 
-            gpus = TaskContext.get().resources().get("gpu")
+            context = TaskContext.get()
+            gpus = context.resources().get("gpu")
             root = SparkFiles.getRootDirectory()
             paths = [path for path in sys.path if path.startswith(root)]
-            return task({"gpus": list(gpus.addresses) if gpus else [], "paths": paths})
+            addresses = list(gpus.addresses) if gpus else []
+            return task({"id": str(context.taskAttemptId()), "gpus": addresses, "paths": paths})
 
         return call
 
@@ -81,6 +85,9 @@ class SparkJobs(Protocol):
     def load(self) -> SparkLoad | None:
         """None where Spark does not show it."""
 
+    def task_failure(self, group_id: str, task_id: str) -> Ending | None:
+        """How that task of that job ended, if it has failed and Spark shows it."""
+
     def release_unused_executors(self) -> None:
         """Under dynamic allocation, give up now the default executors that hold nothing."""
 
@@ -92,3 +99,7 @@ class SparkJobs(Protocol):
 
     def python_paths(self) -> list[str]:
         """Where this process finds the modules that were added to the application."""
+
+
+def is_connect(session: Any) -> bool:
+    return ".connect." in type(session).__module__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Collection
@@ -14,6 +15,11 @@ from pyspark.serializers import CPickleSerializer
 from .jobs import Executor
 
 _SECONDS_TO_STOP = 3.0
+_MOST_ATTEMPTS = 1000
+
+
+def java_class(context: Any, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), context._jvm)
 
 
 class Jvm:
@@ -45,6 +51,15 @@ class Jvm:
     def active_stage_ids(self) -> list[int]:
         # As text, because Py4J reads an array with one call per element.
         return list(json.loads(self._arrays.toString(self._tracker.getActiveStageIds())))
+
+    def task_error(self, group_id: str, task_id: int) -> str | None:
+        store = self._scala.statusStore()
+        for job_id in self._tracker.getJobIdsForGroup(group_id):
+            tasks = store.taskList(store.job(job_id).stageIds().head(), 0, _MOST_ATTEMPTS)
+            for task in (tasks.apply(index) for index in range(tasks.size())):
+                if task.taskId() == task_id and task.errorMessage().isDefined():
+                    return str(task.errorMessage().get())
+        return None
 
     def executors(self) -> list[Executor]:
         return [
