@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ray_on_spark_server.bounds import Bounds, GroupLimits
 from ray_on_spark_server.jobs import TaskShape
 
 from ..terminal import printable
@@ -83,3 +84,12 @@ class ClusterPlan:
             low, high = group.min_workers, group.max_workers
             lines.append(f"{name}: {low if low == high else f'{low} to {high}'} x ({group.shape})")
         return lines
+
+
+def first_bounds(plan: ClusterPlan) -> Bounds:
+    """From the start on, the registry holds the bounds in force."""
+    groups = {
+        name: GroupLimits(group.max_workers, group.min_workers, group.tasks)
+        for name, group in plan.groups.items()
+    }
+    return Bounds(groups, plan.max_workers)
