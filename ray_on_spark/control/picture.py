@@ -1,0 +1,144 @@
+"""Everything that the driver knows of a cluster at one moment. Times are monotonic."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from ray_on_spark_server.jobs import SparkLoad
+from ray_on_spark_server.nodes import Ending, Node, State
+from ray_on_spark_server.registry import Snapshot
+
+from ..sizing.plan import ClusterPlan, GroupPlan
+from .load import Load
+
+SECONDS_A_READING_HOLDS = 5.0
+
+_Value = TypeVar("_Value")
+# Ray's reason for a node's death, and its message.
+Death = tuple[str, str]
+# The least and the most workers, by group.
+GroupBounds = Mapping[str, tuple[int, int]]
+
+
+class Phase(IntEnum):
+    ASSEMBLING = auto()
+    AWAITING_WORKERS = auto()
+    RUNNING = auto()
+    CLOSING = auto()
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    autoscaler: str
+    plan: ClusterPlan
+    lend_to_spark: bool = True
+    reserve_for_spark: int = 0
+    idle_limit: float | None = None  # after which a cluster that no one uses closes
+
+
+@dataclass(frozen=True)
+class Reading(Generic[_Value]):
+    value: _Value | None  # the last that could be read
+    at: float  # when the call that brought it began
+    error: str = ""  # why the latest call brought none
+
+
+@dataclass(frozen=True)
+class RayView:
+    load: Reading[Load]
+    broken_parts: Mapping[str, str] = field(default_factory=dict)  # of the head
+    # By the id of each node that was asked about. None: Ray does not hold it dead.
+    deaths: Mapping[str, Death | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SparkView:
+    load: Reading[SparkLoad]
+    shows_load: bool = True  # Spark Connect does not
+    stopped: bool = False
+    died: bool = False
+    task_failures: Mapping[str, Ending] = field(default_factory=dict)  # by node id
+    seconds_since_user_activity: float | None = None
+
+
+@dataclass(frozen=True)
+class HeadView:
+    node: Node | None = None  # None until it is up
+    obituary: str = ""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What the loop carries from one pass to the next."""
+
+    published: GroupBounds  # what Ray's autoscaler was last told
+    watching_since: float  # no deadline counts the time before, when this process stood still
+    lending: bool = False
+    standing_since: Mapping[Hashable, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Picture:
+    now: float
+    phase: Phase
+    settings: Settings
+    registry: Snapshot
+    ray: RayView
+    spark: SparkView
+    head: HeadView
+    memory: Memory
+
+    @property
+    def ray_load(self) -> Load | None:
+        """None when it is unknown, which is not the same as idle."""
+        return self._if_recent(self.ray.load)
+
+    @property
+    def spark_load(self) -> SparkLoad | None:
+        return self._if_recent(self.spark.load)
+
+    @cached_property
+    def groups(self) -> dict[str, GroupPlan]:
+        """With the bounds now in force."""
+        limits = self.registry.bounds.groups
+        return {
+            name: dataclasses.replace(
+                group, min_workers=limits[name].min_nodes, max_workers=limits[name].max_nodes
+            )
+            for name, group in self.settings.plan.groups.items()
+        }
+
+    def nodes(self, *states: State, group: str | None = None) -> list[Node]:
+        """Live workers, oldest first."""
+        return [
+            node
+            for node in self.registry.nodes
+            if (not states or node.state in states) and (group is None or group == node.group)
+        ]
+
+    def slots_held(self) -> int:
+        """By the tasks of Ray's workers."""
+        groups = self.settings.plan.groups
+        return sum(
+            groups[node.group].slots // groups[node.group].tasks * len(node.attempts)
+            for node in self.registry.nodes
+        )
+
+    def seconds_since(self, moment: float) -> float:
+        return self.now - max(moment, self.memory.watching_since)
+
+    def is_standing(self, condition: Hashable) -> bool:
+        """Whether the pass before this one noted it with `Standing`."""
+        return condition in self.memory.standing_since
+
+    def seconds_standing(self, condition: Hashable) -> float:
+        return self.seconds_since(self.memory.standing_since.get(condition, self.now))
+
+    def _if_recent(self, reading: Reading[_Value]) -> _Value | None:
+        return reading.value if self.now - reading.at <= SECONDS_A_READING_HOLDS else None
