@@ -1,0 +1,125 @@
+"""How long a node may stay in each state. The driver holds these, since the far end may vanish."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ray_on_spark_server.nodes import JOINED, Cause, Ending, Node, State
+
+from ..actions import (
+    Abandon,
+    Action,
+    AskRayAboutDeath,
+    AskSparkAboutTask,
+    CancelJob,
+    Drain,
+    Standing,
+    Stop,
+)
+from ..picture import Picture
+from .causes import ending_from_death
+
+SECONDS_BESIDE_A_FREE_SLOT = 300.0
+# Silence counts from the second check-in that a node has missed.
+SECONDS_OF_SILENCE_STARTING = 60.0
+SECONDS_OF_SILENCE_JOINED = 300.0
+SECONDS_TO_BOOT = 330.0  # its supervisor gives up first, and can say more
+SECONDS_MISSING_FROM_RAY = 15.0
+SECONDS_TO_ANSWER_A_DRAIN = 10.0
+# A node with a task is first asked to leave, so that it cleans up before its slot is reused.
+SECONDS_TO_LEAVE = 10.0
+SECONDS_TO_END_A_JOB = 120.0
+
+
+def fail_tasks_that_never_come(picture: Picture) -> Iterator[Action]:
+    """A node may wait for its tasks for as long as Spark is full, but not beside free slots."""
+    spark = picture.spark_load
+    lacking = [it for it in picture.nodes(State.QUEUED, State.STARTING) if not it.may_boot]
+    if spark is None or spark.busy or not lacking:
+        return
+    free = spark.total_slots - picture.slots_held()
+    for node in lacking:
+        group = picture.settings.plan.groups[node.group]
+        if (missing := group.tasks - len(node.attempts)) <= 0:
+            continue  # it waits for its turn to boot
+        if group.task_shape or (free := free - missing * group.slots // group.tasks) < 0:
+            return  # it, and those behind it, may be waiting for an executor
+        condition = ("beside a free slot", node.node_id)
+        yield Standing(condition)
+        if picture.seconds_standing(condition) >= SECONDS_BESIDE_A_FREE_SLOT:
+            detail = (
+                f"Spark has had a free slot for {SECONDS_BESIDE_A_FREE_SLOT:g} s, but its task "
+                "never checked in."
+            )
+            yield Stop(node, Ending(Cause.CONTACT_LOST, detail))
+
+
+def fail_silent_nodes(picture: Picture) -> Iterator[Action]:
+    """When a whole executor goes, nothing is left to report it, and Spark only retries the task."""
+    for node in picture.nodes(State.STARTING, *JOINED):
+        assert node.heard_at is not None
+        silence = picture.seconds_since(node.heard_at)
+        overdue = silence - 2 * node.check_in_interval
+        if overdue <= 0:
+            continue
+        limit = SECONDS_OF_SILENCE_JOINED if node.ray_node_id else SECONDS_OF_SILENCE_STARTING
+        if failure := picture.spark.task_failures.get(node.node_id):
+            yield Stop(node, failure)
+        elif overdue >= limit and not _ray_has_it(picture, node):
+            detail = f"Its task has not checked in for {silence:.0f} s."
+            yield Stop(node, Ending(Cause.CONTACT_LOST, detail))
+        else:
+            yield AskSparkAboutTask(node)
+
+
+def fail_slow_boots(picture: Picture) -> Iterator[Action]:
+    for node in picture.nodes(State.STARTING):
+        began = node.boot_began_at
+        if began is not None and picture.seconds_since(began) >= SECONDS_TO_BOOT:
+            yield Stop(node, Ending(Cause.LAUNCH_FAILED, f"Not up after {SECONDS_TO_BOOT:g} s."))
+
+
+def fail_nodes_that_ray_lost(picture: Picture) -> Iterator[Action]:
+    """Ray's autoscaler is usually first, but it may be down, and it sees no draining node."""
+    if (load := picture.ray_load) is None:
+        return
+    for node in picture.nodes(*JOINED):
+        if node.ray_node_id in load.nodes:
+            continue
+        condition = ("missing from Ray", node.node_id)
+        yield Standing(condition)
+        if picture.seconds_standing(condition) < SECONDS_MISSING_FROM_RAY:
+            continue
+        if node.node_id in picture.ray.deaths:
+            known = ending_from_death(picture.ray.deaths[node.node_id])
+            yield Stop(node, known or Ending(Cause.CONTACT_LOST, "Ray no longer lists it."))
+        else:
+            yield AskRayAboutDeath(node)
+
+
+def repeat_drains(picture: Picture) -> Iterator[Action]:
+    """Until the raylet answers, or Ray finds it dead. Its work may then take any time."""
+    for node in picture.nodes(State.DRAINING):
+        if node.drain_request and not awaits_drain_answer(picture, node):
+            yield Drain(node, node.drain_request.cause, only_if_idle=False)
+
+
+def end_stopping_nodes(picture: Picture) -> Iterator[Action]:
+    for node in picture.nodes(State.STOPPING):
+        if node.unexplained:
+            continue
+        waited = picture.seconds_since(node.state_since)
+        if not node.job_cancelled:
+            if not node.attempts or waited >= SECONDS_TO_LEAVE:
+                yield CancelJob(node)
+        elif waited >= SECONDS_TO_END_A_JOB:
+            yield Abandon(node)
+
+
+def awaits_drain_answer(picture: Picture, node: Node) -> bool:
+    request = node.drain_request
+    return request is not None and picture.now - request.asked_at < SECONDS_TO_ANSWER_A_DRAIN
+
+
+def _ray_has_it(picture: Picture, node: Node) -> bool:
+    return picture.ray_load is not None and node.ray_node_id in picture.ray_load.nodes
