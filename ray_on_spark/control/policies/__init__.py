@@ -1,0 +1,37 @@
+"""The policies: pure functions from one picture to actions.
+
+None reads a clock, takes a lock or calls an engine. Each says what should happen given how things
+are, so one that is carried out late, twice or never is simply decided again.
+"""
+
+from __future__ import annotations
+
+from ..actions import Action
+from ..picture import Phase, Picture
+from . import admission, causes, closing, deadlines, idleness, lending, resizing
+
+# In the order in which they are carried out. A node that is stopped is not also submitted.
+WHILE_CLOSING = (causes.explain_removals, deadlines.end_stopping_nodes)
+WHILE_OPEN = (
+    resizing.publish_bounds,
+    resizing.apply_resizes,
+    deadlines.fail_silent_nodes,
+    deadlines.fail_slow_boots,
+    deadlines.fail_nodes_that_ray_lost,
+    deadlines.fail_tasks_that_never_come,
+    deadlines.repeat_drains,
+    idleness.cancel_unwanted_nodes,
+    idleness.remove_idle_nodes,
+    lending.lend_slots,
+    lending.warn_of_blocked_spark,
+    admission.submit_held_nodes,
+    admission.make_room_for_own_executors,
+    closing.close_if_it_cannot_go_on,
+    closing.close_if_unused,
+    *WHILE_CLOSING,
+)
+
+
+def decide(picture: Picture) -> list[Action]:
+    policies = WHILE_CLOSING if picture.phase is Phase.CLOSING else WHILE_OPEN
+    return [action for policy in policies for action in policy(picture)]
