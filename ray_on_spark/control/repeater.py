@@ -1,0 +1,80 @@
+"""Runs a function over and over in a thread: when it is woken, and at a steady pace anyway."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+# A look at a large cluster costs more, and the interpreter is the user's too.
+_SHARE_OF_A_CORE_AT_REST = 0.02
+_SHARE_OF_A_CORE_WHEN_WOKEN = 0.2
+_LONGEST_STRETCH = 3.0
+_SECONDS_TO_FINISH = 4.0
+
+_log = logging.getLogger("ray_on_spark")
+
+
+class Repeater:
+    """It can be woken before it runs, so the parts that wake it can be made before its work."""
+
+    def __init__(self, name: str, period: float) -> None:
+        self._name = name
+        self._period = period
+        self._woken = threading.Event()
+        self._stopped = False
+        self._progress = threading.Condition()
+        self._rounds_begun = self._rounds_done = 0
+
+    def wake(self) -> int:
+        """Returns the number of a round that begins after this call."""
+        next_round = self._rounds_begun + 1
+        self._woken.set()
+        return next_round
+
+    def wait_for(self, round_number: int, timeout: float) -> None:
+        with self._progress:
+            self._progress.wait_for(
+                lambda: self._stopped or self._rounds_done >= round_number, timeout
+            )
+
+    @contextlib.contextmanager
+    def running(self, work: Callable[[], None]) -> Iterator[None]:
+        thread = threading.Thread(
+            target=self._run, args=(work,), name=f"ray-on-spark {self._name}", daemon=True
+        )
+        thread.start()
+        try:
+            yield
+        finally:
+            with self._progress:
+                self._stopped = True
+                self._progress.notify_all()
+            self._woken.set()
+            thread.join(_SECONDS_TO_FINISH)
+
+    def _run(self, work: Callable[[], None]) -> None:
+        last_error = ""
+        while True:
+            self._woken.clear()
+            if self._stopped:
+                return
+            self._rounds_begun += 1
+            before = time.thread_time()
+            try:
+                work()
+            except Exception as error:
+                if repr(error) != last_error:
+                    _log.exception("The cluster's %s failed; trying again", self._name)
+                last_error = repr(error)
+            cost = time.thread_time() - before
+            with self._progress:
+                self._rounds_done = self._rounds_begun
+                self._progress.notify_all()
+            rest = min(max(self._period, cost / _SHARE_OF_A_CORE_AT_REST), _LONGEST_STRETCH)
+            done_at = time.monotonic()
+            if self._woken.wait(rest) and not self._stopped:
+                pause = min(cost / _SHARE_OF_A_CORE_WHEN_WOKEN, self._period)
+                time.sleep(max(0.0, done_at + pause - time.monotonic()))
