@@ -1,0 +1,128 @@
+"""One pass of the loop. It waits for neither engine, so no deadline depends on one."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ray_on_spark_server.nodes import Cause, Ending, Node
+from ray_on_spark_server.registry import Registry
+
+from . import actions
+from .actions import Action
+from .observer import Observer
+from .picture import GroupBounds, Phase, Picture
+from .policies import decide
+from .policies.causes import SCALED_DOWN
+from .ray_reader import RayReader
+from .spark_reader import SparkReader
+
+# A longer gap between two passes means that this process stood still, and heard no one.
+_SECONDS_THAT_MEAN_A_FREEZE = 10.0
+
+_log = logging.getLogger("ray_on_spark")
+
+
+class Jobs(Protocol):
+    """Neither call waits."""
+
+    def submit(self, node: Node) -> None: ...
+
+    def cancel(self, node: Node) -> None: ...
+
+
+@dataclass
+class Loop:
+    observer: Observer
+    registry: Registry
+    ray: RayReader
+    spark: SparkReader
+    jobs: Jobs
+    publish: Callable[[GroupBounds], None]
+    tell: Callable[[str, str], None]  # an event's kind and message
+    report: Callable[[Picture], None]
+    close_cluster: Callable[[str, bool], None]  # why, and whether it failed; must not wait
+    wake: Callable[[], object]
+    _last_pass: float = field(default=float("inf"), init=False)
+    _cannot_publish: bool = field(default=False, init=False)
+
+    def step(self) -> None:
+        picture = self._observe()
+        decided = decide(picture)
+        since = picture.memory.standing_since
+        standing = (it.condition for it in decided if isinstance(it, actions.Standing))
+        self._remember(standing_since={it: since.get(it, picture.now) for it in standing})
+        for action in decided:
+            self._act(action)
+        self.report(picture)
+
+    def _observe(self) -> Picture:
+        picture = self.observer.picture()
+        if picture.now - self._last_pass > _SECONDS_THAT_MEAN_A_FREEZE:
+            self._remember(watching_since=picture.now)
+            picture = self.observer.picture()
+        self._last_pass = picture.now
+        return picture
+
+    def _act(self, action: Action) -> None:
+        registry = self.registry
+        match action:
+            case actions.Standing():
+                pass
+            case actions.Hold(node, why):
+                registry.hold(node.node_id, why)
+            case actions.Submit(node):
+                if queued := registry.queue(node.node_id):
+                    self.jobs.submit(queued)
+            case actions.Drain(node, cause, only_if_idle):
+                if registry.drain(node.node_id, cause, only_if_idle):
+                    self.ray.drain(node, only_if_idle, cause.value if only_if_idle else SCALED_DOWN)
+            case actions.Stop(node, ending):
+                registry.stop(node.node_id, ending)
+            case actions.Explain(node, ending):
+                registry.explain(node.node_id, ending)
+            case actions.CancelJob(node):
+                registry.note_job_cancelled(node.node_id)
+                self.jobs.cancel(node)
+            case actions.Abandon(node):
+                _log.warning("Spark has not ended the job group %s.", node.spark_job_group_id)
+                registry.job_ended(node.node_id, Ending(Cause.CANCELLED))
+            case actions.ResizesApplied(count):
+                registry.resizes_applied(count)
+            case actions.Publish(bounds):
+                self._publish(bounds)
+            case actions.SetLending(lending):
+                self._remember(lending=lending)
+                self.wake()
+            case actions.ReleaseUnusedExecutors():
+                self.spark.release_unused_executors()
+            case actions.ReadRayNow():
+                self.ray.hurry()
+            case actions.AskRayAboutDeath(node):
+                self.ray.ask_about_death(node)
+            case actions.AskSparkAboutTask(node):
+                self.spark.ask_about_task(node)
+            case actions.AskAboutUserActivity():
+                self.spark.ask_about_user_activity()
+            case actions.Tell(kind, message):
+                self.tell(kind, message)
+            case actions.CloseCluster(why, failed):
+                self.observer.reach(Phase.CLOSING)
+                self.close_cluster(why, failed)
+
+    def _publish(self, bounds: GroupBounds) -> None:
+        try:
+            self.publish(bounds)
+        except OSError as error:  # the next pass tries again
+            if not self._cannot_publish:
+                self.tell("degraded", f"Ray's autoscaler cannot be given its bounds: {error}.")
+            self._cannot_publish = True
+        else:
+            self._cannot_publish = False
+            self._remember(published=bounds)
+
+    def _remember(self, **changes: Any) -> None:
+        self.observer.memory = dataclasses.replace(self.observer.memory, **changes)
