@@ -1,0 +1,156 @@
+"""Starts a cluster's parts, each on the clean-up stack. They go in the opposite order."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ray_on_spark_server.app import create_app
+from ray_on_spark_server.launcher import Launcher
+from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.serving import BackgroundServer
+from ray_on_spark_server.wakeup import wake_task
+
+from ..autoscaler import ray_config
+from ..control.loop import Loop
+from ..control.observer import Observer
+from ..control.picture import GroupBounds, Phase, Picture
+from ..control.ray_reader import RayReader
+from ..control.repeater import Repeater
+from ..control.spark_reader import SparkReader
+from ..node.spec import join_address
+from ..reporting.events import EventLog
+from ..reporting.node_events import NodeEvents
+from ..reporting.reporter import Reporter
+from ..sizing.plan import first_bounds
+from .blueprint import Blueprint
+from .head import Head, started_head
+from .lifetime import Lifetime
+from .operations import Operations, Threads
+from .remote_control import RemoteControl
+from .specs import Specs
+
+_USUAL_METRICS_PORTS = (44217, 44227)  # of Ray's autoscaler and dashboard
+_SECONDS_BETWEEN_READINGS = 1.0
+# Each reading of Ray wakes the loop, so this counts only when the head is slow.
+_SECONDS_BETWEEN_PASSES = 1.25
+
+
+@dataclass(frozen=True)
+class Parts:
+    operations: Operations
+    reporter: Reporter
+    job_server_url: str
+    status_page_link: str
+    chores: list[Callable[[], None]]  # done after each pass of the loop
+
+
+def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
+    """Returns with the head booting, and the minimum workers on their way."""
+    settings, jobs, enter = blueprint.settings, blueprint.application.jobs, lifetime.enter
+    threads = Threads(
+        Repeater("loop", _SECONDS_BETWEEN_PASSES),
+        Repeater("reader of Ray", _SECONDS_BETWEEN_READINGS),
+        Repeater("reader of Spark", _SECONDS_BETWEEN_READINGS),
+    )
+    wake, clock = threads.loop.wake, time.monotonic
+    # A reader that waits for a frozen head is set free by the head's end.
+    readers = enter(contextlib.ExitStack())
+    variables = functools.partial(_head_variables, blueprint)
+    head = enter(
+        started_head(specs.head(settings.autoscaler), jobs.python_paths(), variables, wake)
+    )
+
+    events = _event_log(blueprint, head)
+    node_events = NodeEvents(events, settings.plan)
+    reporter = Reporter(events, node_events)
+    lifetime.on_close(lambda: _tell_closing(settings.name, lifetime, events, node_events))
+    registry = Registry(
+        blueprint.cluster_id,
+        first_bounds(settings.plan),
+        wake_task=wake_task,
+        wake_loop=wake,
+        on_change=node_events.note,
+    )
+    ray = RayReader(head, registry, events.record, threads.ray_reader.wake, wake, clock)
+    spark = SparkReader(jobs, blueprint.platform.seconds_since_user_activity, wake, clock)
+    observer = Observer(settings, registry, head, ray, spark, clock)
+    link, reword = _dashboard_link(blueprint, head), blueprint.mode.reword
+    operations = Operations(lifetime, registry, observer, threads, head, events, reword, link)
+
+    page_key = secrets.token_urlsafe(16)
+    app = create_app(registry, RemoteControl(operations, reporter), specs.secret, page_key)
+    server = enter(contextlib.closing(BackgroundServer(app, blueprint.application.bind_host)))
+    url = f"http://{join_address(blueprint.application.head_host, server.port)}"
+    head.folder.write(head.folder.secret, specs.secret)
+    job_for = functools.partial(specs.worker_job, server.port, head.spec.gcs_port)
+    launcher = enter(contextlib.closing(Launcher(registry, jobs, job_for)))
+
+    # Before the autoscaler has its config, so that it adopts them and adds none.
+    for name, group in settings.plan.groups.items():
+        if group.min_workers:
+            registry.create(name, group.min_workers, f"minimum of {name}")
+
+    chores = [head.folder.rewrite_missing]
+
+    def report(picture: Picture) -> None:
+        reporter.report(picture)
+        for chore in chores:
+            chore()
+
+    publish = functools.partial(_publish, blueprint, head, url)
+    close = lifetime.close_in_background
+    loop = Loop(
+        observer, registry, ray, spark, launcher, publish, events.record, report, close, wake
+    )
+    readers.enter_context(threads.spark_reader.running(spark.poll))
+    readers.enter_context(threads.ray_reader.running(ray.poll))
+    enter(threads.loop.running(loop.step))
+    lifetime.on_close(launcher.stop_workers)
+    lifetime.on_close(lambda: observer.reach(Phase.CLOSING))
+    page = blueprint.platform.link_to(server.port) or f"{url}/"
+    return Parts(operations, reporter, url, f"{page}?key={page_key}", chores)
+
+
+def _head_variables(blueprint: Blueprint, reserve: Callable[[], int]) -> dict[str, str]:
+    is_global = blueprint.mode.is_global
+    autoscaler, dashboard = _USUAL_METRICS_PORTS if is_global else (reserve(), reserve())
+    variables = ray_config.autoscaler_environment(blueprint.settings.autoscaler, autoscaler)
+    variables["DASHBOARD_METRIC_PORT"] = os.environ.get("DASHBOARD_METRIC_PORT") or str(dashboard)
+    return variables
+
+
+def _event_log(blueprint: Blueprint, head: Head) -> EventLog:
+    users_log = Path(path) if (path := blueprint.config.event_log) else None
+    return EventLog(blueprint.settings.name, [head.folder.events], users_log, blueprint.mode.reword)
+
+
+def _dashboard_link(blueprint: Blueprint, head: Head) -> str | None:
+    if not (host := head.spec.dashboard_host):
+        return None
+    port = head.spec.ports["dashboard_port"]
+    shown = blueprint.application.head_host if host in ("0.0.0.0", "::") else host
+    return blueprint.platform.link_to(port) or f"http://{join_address(shown, port)}"
+
+
+def _publish(blueprint: Blueprint, head: Head, job_server_url: str, bounds: GroupBounds) -> None:
+    settings, folder = blueprint.settings, head.folder
+    provider = {"job_server_url": job_server_url, "secret_file": str(folder.secret)}
+    speed = blueprint.config.upscaling_speed
+    config = ray_config.autoscaler_config(
+        settings.name, settings.plan, bounds, settings.autoscaler, speed, provider
+    )
+    folder.write(folder.autoscaler_config, json.dumps(config))
+
+
+def _tell_closing(name: str, lifetime: Lifetime, events: EventLog, node_events: NodeEvents) -> None:
+    node_events.tell_changes()
+    kind = "cluster_failed" if lifetime.failed else "closed"
+    events.record(kind, f"Ray cluster {name} has ended. {lifetime.why_closed}")

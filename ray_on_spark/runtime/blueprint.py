@@ -1,0 +1,71 @@
+"""All that is settled about a cluster before any of it starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..autoscaler.ray_config import choose_autoscaler
+from ..config import ClusterConfig
+from ..control.picture import Settings
+from ..platforms import detect_platform
+from ..platforms.base import Platform
+from ..progress import Progress
+from ..sizing.plan import ClusterPlan
+from .application import Application
+from .log_paths import check_log_paths
+
+_log = logging.getLogger("ray_on_spark")
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How the drop-in functions differ from `start_cluster`."""
+
+    is_global: bool = False
+    vet: Callable[[ClusterPlan], None] = lambda plan: None
+    settle_for_fewer: bool = False
+    reword: Callable[[str], str] = str
+
+
+@dataclass(frozen=True, repr=False)
+class Blueprint:
+    cluster_id: str
+    config: ClusterConfig
+    mode: Mode
+    application: Application
+    platform: Platform
+    settings: Settings
+
+
+def plan_only(session: Any, config: ClusterConfig) -> ClusterPlan:
+    with Progress(config.progress) as progress:
+        return Application(session, config).plan(is_global=False, say=progress.update)
+
+
+def draw_up(session: Any, config: ClusterConfig, mode: Mode, progress: Progress) -> Blueprint:
+    """What is quick to check comes before the plan, which runs a Spark task."""
+    application = Application(session, config)
+    platform = detect_platform(application.session, mode.is_global)
+    autoscaler = choose_autoscaler(config.autoscaler, application.ray_release)
+    idle_limit = platform.idle_limit()
+    check_log_paths(config)
+    plan = application.plan(mode.is_global, progress.update)
+    mode.vet(plan)
+    plan = dataclasses.replace(plan, warnings=tuple(map(mode.reword, plan.warnings)))
+    for warning in plan.warnings:
+        _log.warning("%s", warning)
+    cluster_id = secrets.token_hex(4)
+    settings = Settings(
+        name=config.name or f"ray-{cluster_id}",
+        autoscaler=autoscaler,
+        plan=plan,
+        lend_to_spark=config.lend_to_spark,
+        reserve_for_spark=config.reserve_for_spark,
+        idle_limit=idle_limit,
+    )
+    return Blueprint(cluster_id, config, mode, application, platform, settings)

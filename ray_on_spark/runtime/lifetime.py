@@ -1,0 +1,73 @@
+"""A cluster's one clean-up stack, for a failed start and a close alike, and why it ended."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..errors import ClusterClosedError
+
+DID_NOT_START = "It did not start."
+ASKED_FOR = "It was closed."
+
+_Part = TypeVar("_Part")
+
+
+class Lifetime:
+    def __init__(self, name: str) -> None:
+        self.why_closed: str | None = None
+        self.failed = False
+        self.closed = threading.Event()
+        self._name = name
+        self._cleanup = contextlib.ExitStack()
+        self._until_acknowledged = contextlib.ExitStack()
+        self._closing = threading.RLock()
+        self._pid = os.getpid()
+        atexit.register(self.close)
+        self._cleanup.callback(atexit.unregister, self.close)
+
+    def enter(self, part: contextlib.AbstractContextManager[_Part]) -> _Part:
+        return self._cleanup.enter_context(part)
+
+    def on_close(self, action: Callable[[], object]) -> None:
+        """It runs before anything goes that came earlier."""
+        self._cleanup.callback(action)
+
+    def on_acknowledged(self, action: Callable[[], object]) -> None:
+        """It runs when the owner calls `close`, which may be long after the cluster has gone."""
+        self._until_acknowledged.callback(action)
+
+    def close(self, why: str = ASKED_FOR, failed: bool = False) -> None:
+        if os.getpid() != self._pid:
+            return  # a forked child has a copy of this object, but does not own the cluster
+        with self._closing:
+            if self.why_closed is None:
+                self.why_closed, self.failed = why, failed
+            try:
+                self._cleanup.close()
+            finally:
+                if why == ASKED_FOR:
+                    self._until_acknowledged.close()
+                self.closed.set()
+
+    def close_in_background(self, why: str, failed: bool = False) -> None:
+        """For the cluster's own threads, which closing waits for."""
+        threading.Thread(
+            target=self.close, args=(why, failed), name="ray-on-spark closer", daemon=True
+        ).start()
+
+    def turn_out_failed(self, why: str) -> None:
+        """Of a cluster that is closing for another reason."""
+        if not self.failed:
+            self.why_closed, self.failed = why, True
+
+    def require_open(self) -> None:
+        if self.why_closed is not None:
+            raise self.closed_error()
+
+    def closed_error(self) -> ClusterClosedError:
+        return ClusterClosedError(f"Ray cluster {self._name} is not running. {self.why_closed}")
