@@ -18,7 +18,9 @@ import requests
 
 from ray_on_spark import start_cluster
 from ray_on_spark_server.client import JobServerClient
-from ray_on_spark_server.nodes import Cause, Ending, State
+from ray_on_spark_server.nodes import Cause, State
+from ray_on_spark_server.wire import ReportExit
+from tests.support.clusters import job_server_client
 from tests.support.job_server import SECRET, job_server
 from tests.support.leaks import active_job_groups
 from tests.support.sparks import spark_session
@@ -41,7 +43,7 @@ def queued() -> None:
         start_cluster(spark, max_workers=1, dashboard=False, progress=False) as cluster,
     ):
         context, jvm = spark.sparkContext, spark.sparkContext._jvm
-        client = JobServerClient(cluster.job_server_url, cluster._runtime.secret)
+        client = job_server_client(cluster)
 
         def jobs() -> int:
             return len(context._jsc.sc().statusTracker().getActiveJobIds())
@@ -125,7 +127,7 @@ def check_ins() -> None:
     """Simulated nodes, over real HTTP from another process."""
     spawn, this = multiprocessing.get_context("spawn"), psutil.Process()
     with job_server(NODES) as server:
-        server.launcher.create("worker", NODES, "all")
+        server.registry.create("worker", NODES, "all")
         wait_until(lambda: not server.registry.nodes(State.HELD), "their jobs")
         results = spawn.Queue()
         spawn.Process(target=simulate_nodes, args=(server.url, results)).start()
@@ -138,8 +140,10 @@ def check_ins() -> None:
             f"p99 {statistics.quantiles(latencies, n=100, method='inclusive')[-1]:.0f} ms"
         )
         for node in server.registry.nodes():
-            server.registry.job_ended(node.node_id, Ending(Cause.CLOSED))
-            server.registry.note_cleared(node.node_id)
+            server.registry.report_exit(
+                ReportExit(node_id=node.node_id, attempt="a", cause=Cause.CLOSED)
+            )
+            server.spark.cancel(node.spark_job_group_id)
 
 
 def churn() -> None:

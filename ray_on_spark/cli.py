@@ -82,16 +82,17 @@ def run(config: str | None, master: str | None, script: str, args: tuple[str, ..
 @click.option("--name", help="A name to find it by.")
 def up(config: str | None, master: str | None, name: str | None) -> None:
     """Start a cluster, and keep it until Ctrl-C or `down`."""
+    from .config_sources import load_config
+    from .launch import launch
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        _spark(master, config, name=name) as spark,
-        ray_on_spark.start_cluster(spark, config=config, name=name) as cluster,
-        contextlib.suppress(KeyboardInterrupt),
-    ):
-        click.echo(f"Connect with: ray.init({cluster.address!r})")
-        click.echo(f"Status page:  {cluster.status_page_link}")
-        click.echo(f"Stop it with: Ctrl-C, or ray-on-spark down {cluster.name}")
-        cluster._runtime.closed.wait()
+    with _spark(master, config, name=name) as spark:
+        runtime, cluster = launch(spark, load_config({"name": name}, config))
+        with cluster, contextlib.suppress(KeyboardInterrupt):
+            click.echo(f"Connect with: ray.init({cluster.address!r})")
+            click.echo(f"Status page:  {cluster.status_page_link}")
+            click.echo(f"Stop it with: Ctrl-C, or ray-on-spark down {cluster.name}")
+            runtime.lifetime.closed.wait()
     if failure := cluster.status().failure:
         raise ClusterClosedError(failure)
 

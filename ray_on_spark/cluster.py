@@ -6,11 +6,9 @@ import logging
 
 from .config import check_wait
 from .errors import StartupError
-from .node.spec import join_address
 from .reporting.events import Event
 from .reporting.status import ClusterStatus
-from .runtime import startup
-from .runtime.runtime import Runtime
+from .runtime import Runtime
 from .sizing.plan import ClusterPlan
 
 _log = logging.getLogger("ray_on_spark")
@@ -29,39 +27,38 @@ class RayCluster:
     @property
     def address(self) -> str:
         """For `ray.init(address=...)`. In this process a bare `ray.init()` does the same."""
-        return self._runtime.head.address
+        return self._runtime.addresses.gcs
 
     @property
     def client_address(self) -> str:
         """The `ray://` address. Just after the start, this waits for the client server."""
         if error := self._runtime.wait_for_services().get("client server"):
             raise StartupError(f"Ray's client server did not start: {error}")
-        return self._client_address()
+        return self._runtime.addresses.client
 
     @property
     def dashboard_link(self) -> str | None:
         """None without a dashboard. Just after the start, this waits for it."""
-        if self._runtime.dashboard_link is None or self.is_shutdown:
+        if self._runtime.addresses.dashboard is None or self.is_shutdown:
             return None
         if error := self._runtime.wait_for_services().get("dashboard"):
             _log.warning("Ray's dashboard did not start: %s", error)
             return None
-        return self._runtime.dashboard_link
+        return self._runtime.addresses.dashboard
 
     @property
     def status_page_link(self) -> str:
         """Whoever has this link can read the cluster's status, and change nothing."""
-        return self._runtime.status_page_link
+        return self._runtime.addresses.status_page
 
     @property
     def job_server_url(self) -> str:
-        return self._runtime.job_server_url
+        return self._runtime.addresses.job_server
 
     @property
     def autoscaler_metrics_url(self) -> str:
         """Where Ray's autoscaler serves its Prometheus metrics."""
-        runtime = self._runtime
-        return f"http://{join_address(runtime.application.head_host, runtime.metrics_port)}/metrics"
+        return self._runtime.addresses.autoscaler_metrics
 
     @property
     def plan(self) -> ClusterPlan:
@@ -69,7 +66,7 @@ class RayCluster:
 
     @property
     def is_shutdown(self) -> bool:
-        return self._runtime.why_closed is not None
+        return self._runtime.lifetime.why_closed is not None
 
     def scale(self, n: int, *, group: str | None = None, force: bool = False) -> None:
         """Keep exactly `n` workers in a group. Returns at once; see `wait_for_workers`.
@@ -94,7 +91,7 @@ class RayCluster:
     ) -> None:
         """Block until at least that many workers are running, or raise `WorkerTimeoutError`."""
         seconds = check_wait(timeout, group, self.plan.groups)
-        startup.wait_for_workers(self._runtime, n_workers, seconds, group)
+        self._runtime.wait_for_workers(n_workers, seconds, group)
 
     def status(self) -> ClusterStatus:
         """Usage, demand, nodes and Spark's slots. It also works after the cluster has ended."""
@@ -102,7 +99,7 @@ class RayCluster:
 
     def events(self) -> list[Event]:
         """The last 10,000 events, oldest first."""
-        return self._runtime.all_events()
+        return self._runtime.events()
 
     def get_logs(self) -> dict[str, str]:
         """The ends of the logs of the head's parts, of each worker, and of each failed worker."""
@@ -110,7 +107,7 @@ class RayCluster:
 
     def close(self) -> None:
         """Stop everything, and return when nothing is left. Safe to repeat."""
-        self._runtime.close()
+        self._runtime.lifetime.close()
 
     shutdown = close
 
@@ -122,8 +119,9 @@ class RayCluster:
 
     def __repr__(self) -> str:
         if self.is_shutdown:
-            return f"<RayCluster {self.name}: {'failed' if self._runtime.failed else 'closed'}>"
-        running = sum(node.state == "running" for node in self._runtime.registry.nodes())
+            how = "failed" if self._runtime.lifetime.failed else "closed"
+            return f"<RayCluster {self.name}: {how}>"
+        running = self._runtime.running_workers()
         return f"<RayCluster {self.name} at {self.address}, workers: {running}>"
 
     def _repr_html_(self) -> str:
@@ -135,6 +133,3 @@ class RayCluster:
             return card(status._title(), sections)
         links = {"Ray dashboard": status.dashboard_link, "Status page": self.status_page_link}
         return card(status._title(), {"Address": [self.address], **sections}, links)
-
-    def _client_address(self) -> str:
-        return f"ray://{self.address.rpartition(':')[0]}:{self._runtime.head.client_port}"

@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from .cluster import RayCluster
 from .config import SMALLEST_OBJECT_STORE, ClusterConfig, refuse_unknown
 from .config_sources import load_config
 from .dropin_words import ARGUMENTS, argument_for, reword
 from .errors import ClusterClosedError, ConfigError, StartupError
 from .keep_alive import serve_after_the_script
-from .launch import close_last_cluster, launch
+from .launch import Launched, close_last_cluster, launch
+from .runtime import Mode, Runtime
 from .sizing.plan import ClusterPlan
 from .units import GIB, format_size
 
@@ -90,7 +90,7 @@ def setup_ray_cluster(
     """Start Ray in the active Spark session. Returns its address and its `ray://` address."""
     arguments = dict(locals())
     _apply_deprecated(arguments, arguments.pop("kwargs"))
-    return _addresses(_setup(arguments, is_global=False))
+    return _addresses(_setup(arguments, is_global=False).runtime)
 
 
 @_refusing_removed
@@ -119,12 +119,12 @@ def setup_global_ray_cluster(
     With `is_blocking`, runs until it is interrupted or shut down. Otherwise returns the addresses,
     and keeps the process alive until then.
     """
-    cluster = _setup(dict(locals()), is_global=True)
+    runtime, cluster = _setup(dict(locals()), is_global=True)
     if not is_blocking:
-        serve_after_the_script(cluster._runtime)
-        return _addresses(cluster)
+        serve_after_the_script(runtime)
+        return _addresses(runtime)
     with cluster:
-        cluster._runtime.closed.wait()
+        runtime.lifetime.closed.wait()
     if failure := cluster.status().failure:
         raise ClusterClosedError(failure)
     return None
@@ -135,12 +135,12 @@ def shutdown_ray_cluster() -> None:
     close_last_cluster()
 
 
-def _addresses(cluster: RayCluster) -> tuple[str, str]:
+def _addresses(runtime: Runtime) -> tuple[str, str]:
     # No wait for the client server: Ray's client retries for longer than that takes to start.
-    return cluster.address, cluster._client_address()
+    return runtime.addresses.gcs, runtime.addresses.client
 
 
-def _setup(arguments: dict[str, Any], is_global: bool) -> RayCluster:
+def _setup(arguments: dict[str, Any], is_global: bool) -> Launched:
     in_our_words = functools.partial(reword, is_global=is_global)
     with _reworded(in_our_words):
         settings = _settings(arguments)
@@ -151,15 +151,14 @@ def _setup(arguments: dict[str, Any], is_global: bool) -> RayCluster:
     if is_global:
         options = {"ray_client_server_port": _GLOBAL_CLIENT_PORT, **config.head_node_options}
         config = config.model_copy(update={"head_node_options": options})
+    mode = Mode(
+        is_global=is_global,
+        vet=_require_recommended_size if arguments["strict_mode"] else lambda plan: None,
+        settle_for_fewer=True,
+        reword=in_our_words,
+    )
     with _reworded(in_our_words):
-        return launch(
-            None,
-            config,
-            is_global=is_global,
-            vet=_require_recommended_size if arguments["strict_mode"] else lambda plan: None,
-            settle_for_fewer=True,
-            reword=in_our_words,
-        )
+        return launch(None, config, mode)
 
 
 def _settings(arguments: dict[str, Any]) -> dict[str, Any]:

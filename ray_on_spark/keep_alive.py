@@ -8,11 +8,12 @@ import sys
 import threading
 
 from .progress import Progress
-from .runtime.runtime import Runtime
+from .runtime import Runtime
 
 
 def serve_after_the_script(runtime: Runtime) -> None:
     """Python waits at its exit for a thread that is no daemon."""
+    lifetime = runtime.lifetime
     script, released = threading.main_thread(), threading.Event()
 
     def keep() -> None:
@@ -21,13 +22,13 @@ def serve_after_the_script(runtime: Runtime) -> None:
                 return
         if _ended_in_an_error() or released.is_set():
             return
-        if runtime.why_closed is None:
+        if lifetime.why_closed is None:
             Progress(runtime.config.progress).say(
                 f"Ray cluster {runtime.name} goes on serving. To end it, signal process "
                 f"{os.getpid()} or run: ray-on-spark down {runtime.name}"
             )
-        runtime.closed.wait()
-        if runtime.failed:
+        lifetime.closed.wait()
+        if lifetime.failed:
             atexit._run_exitfuncs()
             sys.stdout.flush()
             os._exit(1)  # the script's own exit code is settled already
@@ -40,7 +41,7 @@ def serve_after_the_script(runtime: Runtime) -> None:
     keeper = threading.Thread(target=keep, name="ray-on-spark keeper", daemon=False)
     keeper.start()
     # A failure that the script never noticed still decides its exit code.
-    runtime.on_close(lambda: runtime.on_acknowledged(release) if runtime.failed else release())
+    lifetime.on_close(lambda: lifetime.on_acknowledged(release) if lifetime.failed else release())
 
 
 def _ended_in_an_error() -> bool:

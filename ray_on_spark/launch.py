@@ -5,20 +5,23 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from .cluster import RayCluster
 from .config import ClusterConfig
 from .config_sources import load_config
 from .errors import StartupError
-from .progress import Progress
-from .runtime import ray_connection, startup
-from .runtime.application import Application
-from .runtime.runtime import DID_NOT_START, Runtime
+from .runtime import Mode, Runtime, plan_only, ray_connection, start
 from .sizing.plan import ClusterPlan
 
-_active: RayCluster | None = None
+
+class Launched(NamedTuple):
+    runtime: Runtime  # for this package
+    cluster: RayCluster  # for the user
+
+
+_last: Launched | None = None
 _starting = threading.RLock()
 
 
@@ -40,75 +43,64 @@ def start_cluster(
     """
     wanted = load_config(settings, config)
     with _starting:
-        running = active_cluster()
+        running = _running()
         if running and replace:
-            running.close()
+            running.cluster.close()
         elif running:
-            _require_same(running, spark, wanted)
-            return running
-        return launch(spark, wanted)
+            _require_same(running.runtime, spark, wanted)
+            return running.cluster
+        return launch(spark, wanted).cluster
 
 
 def plan_cluster(
     spark: Any = None, *, config: str | os.PathLike[str] | None = None, **settings: Any
 ) -> ClusterPlan:
     """What `start_cluster` would start with these arguments, and why. Runs one short Spark task."""
-    wanted = load_config(settings, config)
-    with Progress(wanted.progress) as progress:
-        return Application(spark, wanted).plan(is_global=False, say=progress.update)
+    return plan_only(spark, load_config(settings, config))
 
 
 def active_cluster() -> RayCluster | None:
     """The cluster that this process started, if it is still running."""
-    return None if _active is None or _active.is_shutdown else _active
+    return launched.cluster if (launched := _running()) else None
+
+
+def active_runtime() -> Runtime | None:
+    return launched.runtime if (launched := _running()) else None
 
 
 def close_last_cluster() -> None:
-    if _active:
-        _active.close()
+    if _last:
+        _last.cluster.close()
 
 
-def launch(
-    spark: Any,
-    config: ClusterConfig,
-    *,
-    is_global: bool = False,
-    vet: Callable[[ClusterPlan], None] = lambda plan: None,
-    settle_for_fewer: bool = False,
-    reword: Callable[[str], str] = str,
-) -> RayCluster:
-    global _active
+def launch(spark: Any, config: ClusterConfig, mode: Mode | None = None) -> Launched:
+    def activate(runtime: Runtime) -> RayCluster:
+        global _last
+        _last = Launched(runtime, RayCluster(runtime))
+        return _last.cluster
+
     with _starting:
         _make_way()
-        runtime = Runtime(spark, config, is_global, reword)
-        try:
-            startup.start(runtime, vet, settle_for_fewer)
-            _active = cluster = RayCluster(runtime)
-            runtime.platform.on_started(cluster)
-        except BaseException:
-            runtime.close(DID_NOT_START)
-            ray_connection.stop_refusing()  # this exception tells of it
-            raise
-        return cluster
+        return Launched(*start(spark, config, mode or Mode(), activate))
 
 
 @contextlib.contextmanager
 def set_aside() -> Iterator[None]:
     """Let another cluster be the active one, with the slots of this one, whose head stays."""
-    global _active
-    cluster = active_cluster()
-    if cluster is None:
+    global _last
+    if (launched := _running()) is None:
         yield
         return
+    runtime, cluster = launched
     groups, was_connected = cluster.status().groups, ray_connection.is_connected()
-    cluster._runtime.disconnect_ray()
+    runtime.disconnect_ray()
     for group in groups:
         cluster.scale(0, group=group.name, force=True)
-    _active = None
+    _last = None
     try:
         yield
     finally:
-        _active = cluster
+        _last = launched
         ray_connection.stop_refusing()
         for group in groups:
             cluster.adapt(minimum=group.min_workers, maximum=group.max_workers, group=group.name)
@@ -117,13 +109,17 @@ def set_aside() -> Iterator[None]:
 
             ray.init(cluster.address)
         least = sum(group.min_workers for group in groups)
-        cluster.wait_for_workers(least, cluster._runtime.config.startup_timeout)
+        cluster.wait_for_workers(least, runtime.config.startup_timeout)
 
 
-def _require_same(running: RayCluster, spark: Any, wanted: ClusterConfig) -> None:
-    runtime = running._runtime
-    changed = [name for name, value in wanted if value != getattr(runtime.config, name)]
-    if spark is not None and spark is not runtime.spark:
+def _running() -> Launched | None:
+    last = _last
+    return None if last is None or last.cluster.is_shutdown else last
+
+
+def _require_same(running: Runtime, spark: Any, wanted: ClusterConfig) -> None:
+    changed = [name for name, value in wanted if value != getattr(running.config, name)]
+    if spark is not None and spark is not running.spark:
         changed.append("spark")
     if changed:
         raise StartupError(

@@ -99,7 +99,7 @@ def _connected(config: pytest.Config, spark: Any, settings: dict[str, Any]) -> I
     from .config_sources import load_config
     from .embedded import NO_USAGE_REPORTS
     from .launch import launch
-    from .runtime.host_process import environment
+    from .runtime import environment
 
     file = settings.pop("config", None) or _option(config, "config")
     given = {"cpus": _option(config, "cpus"), **settings}
@@ -111,7 +111,7 @@ def _connected(config: pytest.Config, spark: Any, settings: dict[str, Any]) -> I
         defaults["max_workers"] = max(1, chosen.min_workers or 0)
     with (
         environment(NO_USAGE_REPORTS),
-        launch(spark, load_config(given, file, defaults)) as cluster,
+        launch(spark, load_config(given, file, defaults)).cluster as cluster,
     ):
         ray.init()
         yield cluster

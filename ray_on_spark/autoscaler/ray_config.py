@@ -9,7 +9,7 @@ from typing import Any
 from ..config import MAX_WORKERS
 from ..errors import ConfigError
 from ..node.spec import HEAD
-from ..sizing.plan import ClusterPlan, GroupPlan, NodeShape
+from ..sizing.plan import ClusterPlan, NodeShape
 
 # Before this release, autoscaler v2 cannot load an external provider.
 _FIRST_RAY_WITH_V2 = (2, 47)
@@ -55,18 +55,19 @@ def autoscaler_environment(version: str, metrics_port: int) -> dict[str, str]:
 def autoscaler_config(
     name: str,
     plan: ClusterPlan,
-    groups: Mapping[str, GroupPlan],
+    bounds: Mapping[str, tuple[int, int]],
     version: str,
     upscaling_speed: float | None,
     provider: Mapping[str, str],
 ) -> dict[str, Any]:
-    """`groups` has the bounds now in force, which `plan` has only as they were at the start."""
+    """`bounds` are those now in force, which `plan` has only as they were at the start."""
+    groups = plan.groups
     types = {HEAD: _node_type(plan.head, 0, 0)}
     for group_name, group in groups.items():
-        types[group_name] = _node_type(group.shape, group.min_workers, group.max_workers)
+        types[group_name] = _node_type(group.shape, *bounds[group_name])
         if version == "v2":
             types[group_name]["idle_timeout_s"] = group.idle_timeout
-    total = sum(group.max_workers for group in groups.values())
+    total = sum(maximum for _, maximum in bounds.values())
     return {
         "cluster_name": name,
         "provider": {

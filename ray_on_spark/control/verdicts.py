@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ray_on_spark_server.nodes import LISTED, Node, State
+from ray_on_spark_server.nodes import LISTED, State
 
 from ..autoscaler.request import Request, is_synthetic
-from ..sizing.plan import GroupPlan
 from .load import Load, Requests
+from .picture import Picture
 
 Verdict = Literal["infeasible", "at maximum", "scaling", "met"]
 
@@ -23,17 +22,12 @@ class Explanation:
 
 
 class DemandExplainer:
-    def __init__(
-        self,
-        load: Load,
-        groups: Mapping[str, GroupPlan],
-        cluster_maximum: int | None,
-        nodes: Sequence[Node],
-    ) -> None:
+    def __init__(self, picture: Picture, load: Load) -> None:
         self._load = load
-        self._groups = groups
-        self._nodes = [node for node in nodes if node.state in LISTED]
-        self._cluster_is_full = cluster_maximum is not None and len(self._nodes) >= cluster_maximum
+        self._groups = picture.groups
+        self._nodes = picture.nodes(*LISTED)
+        maximum = picture.registry.bounds.max_nodes
+        self._cluster_is_full = maximum is not None and len(self._nodes) >= maximum
 
     def pending(self, requests: Requests) -> Explanation:
         for request in requests:
@@ -69,6 +63,19 @@ class DemandExplainer:
 
     def _copies_on_live_nodes(self, request: Request) -> float:
         return sum(request.copies_on(it.total, it.labels) for it in self._load.nodes.values())
+
+
+def is_scaling(picture: Picture) -> bool:
+    """Whether any demand waits for something that is about to come."""
+    if (load := picture.ray_load) is None:
+        return False
+    explainer = DemandExplainer(picture, load)
+    explanations = [
+        *(explainer.pending({request: count}) for request, count in load.requests.items()),
+        *(explainer.pending(group.needs()) for group in load.placement_groups),
+        *(explainer.constraint(request, count) for request, count in load.constraints.items()),
+    ]
+    return any(it.verdict == "scaling" for it in explanations)
 
 
 def suggest_group(request: Request) -> str:

@@ -20,7 +20,7 @@ from ray_on_spark.data.remote_calls import on_node
 from ray_on_spark.data.schemas import arrow_schema
 from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer, begin, why_gone
 from ray_on_spark.data.typed_dataset import Lineage, adopt
-from ray_on_spark.runtime.application import is_connect
+from ray_on_spark_server.jobs import is_connect
 
 BLOCK_BYTES = 32 << 20
 _START_ATTEMPTS = 3

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ray_on_spark.cluster import RayCluster
 from ray_on_spark.data.transfer_context import why_gone
-from ray_on_spark.runtime.application import is_connect
+from ray_on_spark.runtime import Runtime
+from ray_on_spark_server.jobs import is_connect
 from ray_on_spark_server.jvm import PlanWatch
 
 _CHECK_SECONDS = 1.0
@@ -28,7 +28,7 @@ _PROMPT_SWEEPS = 4
 
 @dataclass(eq=False)
 class _Lease:
-    cluster: RayCluster
+    cluster: Runtime
     servers: list[Any]
     anchor: Callable[[], object]  # a weak reference to what Python holds
     plan: PlanWatch | None
@@ -37,25 +37,25 @@ class _Lease:
 
 _lock = threading.Lock()
 _leases: list[_Lease] = []
-_with_notice: weakref.WeakSet[RayCluster] = weakref.WeakSet()
+_with_notice: weakref.WeakSet[Runtime] = weakref.WeakSet()
 _watching = False
 
 
-def notice_setting(cluster: RayCluster) -> str:
+def notice_setting(cluster: Runtime) -> str:
     """Spark hands its SQL settings to each task, which so learns why its blocks are gone."""
-    return f"spark.ray-on-spark.closed.{cluster._runtime.cluster_id}"
+    return f"spark.ray-on-spark.closed.{cluster.cluster_id}"
 
 
-def _leave_notice(cluster: RayCluster) -> None:
+def _leave_notice(cluster: Runtime) -> None:
     with _lock:
         is_needed = any(lease.cluster is cluster for lease in _leases)
     if is_needed:
         with contextlib.suppress(Exception):  # Spark may be what died
             why = why_gone(cluster, "This DataFrame from to_spark")
-            cluster._runtime.spark.conf.set(notice_setting(cluster), why)
+            cluster.spark.conf.set(notice_setting(cluster), why)
 
 
-def hold(cluster: RayCluster, servers: list[Any], frame: Any, source: Any, fetch: Any) -> None:
+def hold(cluster: Runtime, servers: list[Any], frame: Any, source: Any, fetch: Any) -> None:
     """`frame` was made from `source`, which is `mapInArrow(fetch)`."""
     global _watching
     if is_connect(frame.sparkSession):  # plans are Python objects there
@@ -65,7 +65,7 @@ def hold(cluster: RayCluster, servers: list[Any], frame: Any, source: Any, fetch
     with _lock:
         if cluster not in _with_notice:
             _with_notice.add(cluster)
-            cluster._runtime.on_close(lambda: _leave_notice(cluster))
+            cluster.lifetime.on_close(lambda: _leave_notice(cluster))
         _leases.append(lease)
         if not _watching:
             _watching = True
@@ -102,7 +102,7 @@ def _watch() -> None:
                 _watching = False
                 return
             current = list(_leases)
-        _end([lease for lease in current if lease.cluster._runtime.closed.is_set()])
+        _end([lease for lease in current if lease.cluster.lifetime.closed.is_set()])
         began = time.monotonic()
         dropped = [lease for lease in current if lease.servers and lease.anchor() is None]
         if any(lease.sweeps < _PROMPT_SWEEPS or began >= next_sweep for lease in dropped):

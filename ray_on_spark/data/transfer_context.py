@@ -1,19 +1,18 @@
 """What both directions need from the active cluster: a connection, a key, and bounded waits."""
 
 import contextlib
-import hmac
-import os
+import secrets
 import time
 from collections.abc import Iterator
 
 import ray
 
-from ray_on_spark.cluster import RayCluster
 from ray_on_spark.data import placement
 from ray_on_spark.errors import TransferError
-from ray_on_spark.launch import active_cluster
+from ray_on_spark.launch import active_runtime
 from ray_on_spark.progress import Progress
 from ray_on_spark.reporting.status import ClusterStatus
+from ray_on_spark.runtime import Runtime
 
 POLL_SECONDS = 0.2
 _LOSSES = (
@@ -30,12 +29,12 @@ _NEW_WORKER_SECONDS = 300
 
 
 class Transfer:
-    def __init__(self, name: str, cluster: RayCluster, progress: Progress) -> None:
+    def __init__(self, name: str, cluster: Runtime, progress: Progress) -> None:
         self.name = name
         self.cluster = cluster
-        self.spark = cluster._runtime.spark
+        self.spark = cluster.spark
         # Spark keeps task closures around, so they get a key that opens this transfer only.
-        self.key = hmac.digest(cluster._runtime.secret.encode(), os.urandom(16), "sha256")
+        self.key = secrets.token_bytes(32)
         self._progress = progress
         self._began = time.monotonic()
 
@@ -81,7 +80,7 @@ class Transfer:
         return str(ray.get(probe))
 
     def error(self, text: str) -> TransferError:
-        return TransferError(f"{self.name}: {self.cluster._runtime.reword(text)}")
+        return TransferError(f"{self.name}: {self.cluster.reword(text)}")
 
     def explain(self, error: Exception, ray_node_id: str | None = None) -> TransferError:
         """For an error of Ray's about a block, which was on that node if that is known."""
@@ -101,9 +100,9 @@ class Transfer:
         return self.error(f"Ray could not store or read a block: {error}")
 
 
-def why_gone(cluster: RayCluster, what: str) -> str | None:
+def why_gone(cluster: Runtime, what: str) -> str | None:
     """One line, once the cluster that held the data has closed."""
-    if (why := cluster._runtime.why_closed) is None:
+    if (why := cluster.lifetime.why_closed) is None:
         return None
     return (
         f"{what} lost its data when Ray cluster {cluster.name} closed. {why.splitlines()[0]} "
@@ -113,16 +112,16 @@ def why_gone(cluster: RayCluster, what: str) -> str | None:
 
 @contextlib.contextmanager
 def begin(name: str) -> Iterator[Transfer]:
-    cluster = active_cluster()
+    cluster = active_runtime()
     if cluster is None:
         raise TransferError(f"{name} needs a running cluster. Call start_cluster() first.")
     if not ray.is_initialized():
-        ray.init(address=cluster.address)
+        ray.init(address=cluster.addresses.gcs)
     ours = {node.ray_node_id for node in cluster.status().nodes}
     if ray.util.client.ray.is_connected() or not ours & {node["NodeID"] for node in ray.nodes()}:
         raise TransferError(
             f"{name}: Ray is connected to another cluster, or through Ray Client. "
-            f"Call ray.shutdown(), then ray.init({cluster.address!r})."
+            f"Call ray.shutdown(), then ray.init({cluster.addresses.gcs!r})."
         )
-    with Progress(cluster._runtime.config.progress) as progress:
+    with Progress(cluster.config.progress) as progress:
         yield Transfer(name, cluster, progress)

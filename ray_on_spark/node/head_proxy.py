@@ -24,6 +24,10 @@ from .spec import HEAD_ID_VARIABLE, NodeSpec
 _LONGEST_RESTART_DELAY = 30
 _CRASHES_TO_COUNT_AS_BROKEN = 3
 _SPARE_CORES = 0.8
+_WAITING_CALLS = 64
+
+# The driver's id of a node, Ray's, whether only if it is idle, and why.
+DrainCall = tuple[str, str, bool, str]
 
 
 class HeadProxy:
@@ -34,11 +38,13 @@ class HeadProxy:
         self._node = node
         self._folder = NodeFolder(spec.folder)
         self._gcs = ray_internals.Gcs(node.gcs_address)
-        self._listener = Listener(str(self._folder.proxy_socket), "AF_UNIX")
+        self._listener = Listener(str(self._folder.proxy_socket), "AF_UNIX", _WAITING_CALLS)
         self._folder.proxy_socket.chmod(0o600)  # before the folder can be opened to others
         self._services_due = float("inf")
         self._services: dict[str, str] | None = None
-        self._autoscaler_deaths: list[tuple[str, str]] = []
+        self._drains_under_way: set[DrainCall] = set()
+        self._drain_answers: list[tuple[str, bool, bool]] = []
+        self._autoscaler_deaths: list[tuple[str, str]] = []  # how it ended, and any error
         self._autoscaler_crashes = 0  # in a row, each soon after its start
         self._autoscaler_error = ""
 
@@ -52,30 +58,43 @@ class HeadProxy:
             connection = self._listener.accept()
             threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
 
-    def load(self) -> dict[str, Any]:
-        return self._gcs.load(self._spec.autoscaler)
-
-    def autoscaler_deaths(self) -> list[tuple[str, str]]:
-        """Those since the last call: how it ended, and its error if it had one."""
-        return [self._autoscaler_deaths.pop(0) for _ in range(len(self._autoscaler_deaths))]
-
-    def drain(self, ray_node_id: str, only_if_idle: bool, why: str) -> bool:
-        return self._gcs.drain(ray_node_id, only_if_idle, why)
-
-    def death(self, node_id: str) -> tuple[str, str] | None:
-        return self._gcs.deaths().get(node_id)
+    def look(self, drains: list[DrainCall], deaths_of: list[str]) -> dict[str, Any]:
+        """Waits for no raylet: what one says to a drain comes with a later look."""
+        news: dict[str, Any] = {"drain_answers": _emptied(self._drain_answers), "deaths": {}}
+        for drain in set(drains) - self._drains_under_way:
+            self._drains_under_way.add(drain)
+            threading.Thread(target=self._drain, args=(drain,), daemon=True).start()
+        try:
+            if deaths_of:
+                deaths = self._gcs.deaths()
+                news["deaths"] = {node_id: deaths.get(node_id) for node_id in deaths_of}
+            news |= {"load": self._gcs.load(self._spec.autoscaler), "error": ""}
+        except Exception as error:
+            news |= {"load": None, "error": f"{type(error).__name__}: {error}"}
+        deaths_of_autoscaler = _emptied(self._autoscaler_deaths)
+        return news | {"broken_parts": self._problems(), "autoscaler_deaths": deaths_of_autoscaler}
 
     def start_services(self, within: float) -> dict[str, str] | None:
         """None until the dashboard and client server are up; then the errors of any that failed."""
         self._services_due = min(self._services_due, time.monotonic() + within)
         return None if self._services is None else self._dead_services() | self._services
 
-    def problems(self) -> dict[str, str]:
+    def _problems(self) -> dict[str, str]:
         """By the name of each part that does not work."""
         found = self._dead_services() | (self._services or {})
         if self._autoscaler_crashes >= _CRASHES_TO_COUNT_AS_BROKEN:
             found["autoscaler"] = self._autoscaler_error
         return found
+
+    def _drain(self, drain: DrainCall) -> None:
+        node_id, ray_node_id, only_if_idle, why = drain
+        try:
+            accepted = self._gcs.drain(ray_node_id, only_if_idle, why)
+            self._drain_answers.append((node_id, only_if_idle, accepted))
+        except Exception:  # the driver asks again
+            traceback.print_exc()
+        finally:
+            self._drains_under_way.discard(drain)
 
     def _dead_services(self) -> dict[str, str]:
         return {
@@ -143,3 +162,8 @@ class HeadProxy:
             self._autoscaler_deaths.append((describe_exit(code), error))
             time.sleep(delay)
             delay = min(_LONGEST_RESTART_DELAY, 2 * delay + 1)
+
+
+def _emptied(items: list[Any]) -> list[Any]:
+    """Another thread may be adding to it."""
+    return [items.pop(0) for _ in range(len(items))]

@@ -26,9 +26,11 @@ class Platform:
         """How a browser reaches a port of the driver, if not directly. It ends in a slash."""
         return None
 
-    def on_dashboard(self, port: int) -> str | None:
-        """The dashboard's port is known. Returns its public link, if that is not the direct one."""
-        return None
+    def on_head(self, cluster_id: str, client_port: int, temp_dir: str) -> None:
+        """The head is up."""
+
+    def on_dashboard(self, port: int) -> None:
+        """The head is up, and will have a dashboard on this port."""
 
     def on_spark_job(self, job_group_id: str) -> None:
         """A worker's Spark job is about to be submitted."""

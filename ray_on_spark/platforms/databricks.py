@@ -18,6 +18,7 @@ logger = logging.getLogger("ray_on_spark")
 
 AUTOSHUTDOWN_MINUTES = "DATABRICKS_RAY_ON_SPARK_AUTOSHUTDOWN_MINUTES"
 LOCAL_DISK = Path("/local_disk0")
+_DRIVER_CLASS = "com.databricks.backend.daemon.driver.DriverLocal"
 
 _DEFAULT_AUTOSHUTDOWN_MINUTES = "30"
 _NODE_DEFAULTS = {
@@ -66,16 +67,15 @@ class Databricks(Platform):
             return _proxy_origin(self._conf("spark.databricks.workspaceUrl"), workspace_id) + path
         return None
 
-    def on_dashboard(self, port: int) -> str | None:
+    def on_dashboard(self, port: int) -> None:
         if (link := self.link_to(port)) is None:
-            return None
+            return
         path = urlsplit(link).path
         with self._optional(f"The notebook cannot show the Ray dashboard's link, {link}"):
             # The notebook resolves a bare path itself, also behind a private domain.
             _display_html(
                 f'<p><a href="{html.escape(path)}" target="_blank">Open the Ray dashboard</a></p>'
             )
-        return link
 
     def on_spark_job(self, job_group_id: str) -> None:
         with self._optional("Ray nodes are not registered as background Spark jobs"):
@@ -126,7 +126,9 @@ class Databricks(Platform):
     def _cluster_tag(self, name: str) -> str:
         if value := self._conf(f"spark.databricks.clusterUsageTags.{name}"):
             return value
-        driver = self.spark.sparkContext._jvm.com.databricks.backend.daemon.driver.DriverLocal
+        from ray_on_spark_server.jvm import java_class  # a Connect client may have no Py4J
+
+        driver = java_class(self.spark.sparkContext, _DRIVER_CLASS)
         return str(driver.commandContext().get().toStringMap().apply("tags").apply(name))
 
     def _conf(self, key: str) -> str | None:

@@ -17,6 +17,7 @@ class StartHook(Platform):
     def __init__(self, spark: Any, is_global: bool, class_path: str) -> None:
         super().__init__(spark, is_global)
         self._dashboard_port: int | None = None
+        self._of_the_head: dict[str, object] = {}
         try:
             hook_class = pkgutil.resolve_name(class_path)
         except (ImportError, AttributeError, ValueError) as error:
@@ -33,6 +34,13 @@ class StartHook(Platform):
     def node_environment(self) -> dict[str, str]:
         return dict(self._call("custom_environment_variables") or {})
 
+    def on_head(self, cluster_id: str, client_port: int, temp_dir: str) -> None:
+        self._of_the_head = {
+            "cluster_unique_id": cluster_id,
+            "ray_client_server_port": client_port,
+            "temp_dir": temp_dir,
+        }
+
     def on_dashboard(self, port: int) -> None:
         self._dashboard_port = port
 
@@ -46,9 +54,7 @@ class StartHook(Platform):
             min_worker_nodes=sum(group.min_workers for group in groups),
             max_worker_nodes=sum(group.max_workers for group in groups),
             ray_dashboard_port=self._dashboard_port,
-            ray_client_server_port=cluster._runtime.head.client_port,
-            cluster_unique_id=cluster._runtime.cluster_id,
-            temp_dir=str(cluster._runtime.head.folder.ray),
+            **self._of_the_head,
         )
         self._call("on_cluster_created", cluster)
         # Asking for the link waits until the dashboard is up.

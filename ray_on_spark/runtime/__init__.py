@@ -1,1 +1,11 @@
-"""The driver's side of a running cluster: assembles its parts, watches them, takes them down."""
+"""Builds a cluster's parts on one clean-up stack, and hands them over complete.
+
+The rest of the package uses only what is named here.
+"""
+
+from .blueprint import Mode, plan_only
+from .host_process import environment
+from .runtime import Runtime
+from .startup import start
+
+__all__ = ["Mode", "Runtime", "environment", "plan_only", "start"]

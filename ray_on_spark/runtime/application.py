@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from ray_on_spark_server.jobs import SparkJobs
+from ray_on_spark_server.jobs import SparkJobs, is_connect
 
 from ..config import ClusterConfig
 from ..errors import ConfigError
@@ -54,10 +54,6 @@ class Application:
         if bind_host in ("0.0.0.0", "::") and _is_local(head_host):
             bind_host = head_host
         return head_host, bind_host
-
-
-def is_connect(session: Any) -> bool:
-    return ".connect." in type(session).__module__
 
 
 def _active_session() -> Any:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import socket
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Client
 from typing import Any
 
 from ray_on_spark_server.nodes import Node, State
 
-from ..autoscaler.scaler import HeadUnavailable
-from ..control.load import Load
+from ..control.picture import HeadView
+from ..control.ray_reader import HeadUnavailable
 from ..errors import ConfigError, StartupError
 from ..node import host, logs
 from ..node.environment import python_path
-from ..node.owner import NodeProcess
+from ..node.head_proxy import DrainCall
+from ..node.owner import NodeProcess, readable
 from ..node.spec import HEAD, NodeSpec
 
 _CALL_SECONDS = 8.0
@@ -30,81 +34,108 @@ _LOGS = {
     "log monitor": ("log_monitor.err",),
 }
 
+_log = logging.getLogger("ray_on_spark")
+
+
+@contextlib.contextmanager
+def started_head(
+    spec: NodeSpec,
+    added_paths: list[str],
+    variables: Callable[[Callable[[], int]], dict[str, str]],
+    on_report: Callable[[], object],
+) -> Iterator[Head]:
+    """It is still booting. `variables` takes a function that reserves a port."""
+    with contextlib.ExitStack() as stack:
+        try:
+            process = NodeProcess(spec)
+            stack.callback(_close, process)
+            paths = python_path(added_paths, os.environ.get("PYTHONPATH", ""))
+            own = variables(process.ports.reserve)
+            process.start({**os.environ, **own, "PYTHONPATH": paths})
+        except OSError as error:
+            raise StartupError(host.folder_problem(error)) from None
+        head = Head(process, metrics_port=int(own["AUTOSCALER_METRIC_PORT"]))
+        heard, switch = (stack.enter_context(it) for it in socket.socketpair())
+        listener = threading.Thread(
+            target=head.listen, args=(heard, on_report), name="ray-on-spark head", daemon=True
+        )
+        listener.start()
+        stack.callback(listener.join)
+        stack.callback(switch.send, b"!")
+        yield head
+
+
+def _close(process: NodeProcess) -> None:
+    process.close()
+    if problem := (process.ended or {}).get("log_problem"):
+        _log.warning("The Ray head: %s", problem)
+
 
 class Head:
-    def __init__(self, spec: NodeSpec) -> None:
-        try:
-            self.process = NodeProcess(spec)
-        except OSError as error:
-            raise StartupError(host.folder_problem(error)) from None
-        self.spec = spec
-        self.folder = self.process.folder
-        self.broken_parts: dict[str, str] = {}
+    def __init__(self, process: NodeProcess, metrics_port: int) -> None:
+        self.spec = process.spec
+        self.folder = process.folder
+        self.metrics_port = metrics_port
+        self.client_port = process.spec.ports["ray_client_server_port"]
+        self._process = process
+        self._reported = threading.Condition()
+        self._host = socket.gethostname()
+        self._spilled: Mapping[str, Any] = {}
         self._created_at = self._heard_at = time.monotonic()
 
-    def start(self, added_paths: list[str], variables: Mapping[str, str]) -> None:
-        paths = python_path(added_paths, os.environ.get("PYTHONPATH", ""))
-        try:
-            self.process.start({**os.environ, **variables, "PYTHONPATH": paths})
-        except OSError as error:
-            raise StartupError(host.folder_problem(error)) from None
+    def listen(self, stop: socket.socket, on_report: Callable[[], object]) -> None:
+        """To its supervisor, until the head ends or `stop` is readable."""
+        while not self._process.ended and stop not in readable(None, self._process, stop):
+            self._read_reports()
+            on_report()
 
-    def wait_until_ready(self, deadline: float) -> None:
-        process = self.process
-        while not process.ready and not process.ended and time.monotonic() < deadline:
-            process.wait(deadline - time.monotonic())
+    def wait_until_ready(self, deadline: float) -> str:
+        """Returns its address."""
+        process = self._process
+        with self._reported:
+            self._reported.wait_for(
+                lambda: process.ready or process.ended, deadline - time.monotonic()
+            )
         if process.ended and process.ended["cause"] == "bad option":
             raise ConfigError(process.ended["detail"])
         if process.ended:
-            raise StartupError(f"The Ray head did not start. {self.failure()}")
+            raise StartupError(f"The Ray head did not start. {self._failure()}")
         if not process.ready:
             raise StartupError(
                 "The Ray head was not up in time. Raise startup_timeout.\n"
                 + logs.summary(self.folder, lines=8)
             )
+        return str(process.ready["address"])
 
-    def failure(self) -> str:
-        ended = self.process.ended or {}
-        return f"{ended.get('detail', '')}\n{ended.get('log_tail', '')}".strip()
-
-    def obituary(self) -> str:
-        return f"The Ray head died. {self.failure()}"
-
-    def cause_of_death(self) -> str:
-        """Of a head that may have just died: its report takes a moment to come."""
-        deadline = time.monotonic() + _SECONDS_FOR_A_REPORT
-        while not self.process.ended and time.monotonic() < deadline:
-            time.sleep(0.05)
-        ended = self.process.ended or {}
-        return f"The Ray head died. {ended['detail']}" if ended.get("cause") else ""
-
-    @property
-    def address(self) -> str:
-        assert self.process.ready
-        return str(self.process.ready["address"])
-
-    @property
-    def client_port(self) -> int:
-        return self.spec.ports["ray_client_server_port"]
-
-    def as_node(self) -> Node:
-        assert self.process.ready
-        return Node(
+    def view(self) -> HeadView:
+        obituary = f"The Ray head died. {self._failure()}" if self._process.ended else ""
+        if not (ready := self._process.ready):
+            return HeadView(None, obituary)
+        node = Node(
             node_id=HEAD,
             group=HEAD,
             spark_job_group_id="",
             created_at=self._created_at,
             state_since=self._created_at,
             state=State.RUNNING,
-            host=socket.gethostname(),
-            ray_node_id=self.process.ready["ray_node_id"],
+            host=self._host,
+            ray_node_id=ready["ray_node_id"],
             heard_at=self._heard_at,
-            **self.process.spilled(),
-            problems=(
-                *self.process.problems,
-                *(f"Its {part} does not work. {why}" for part, why in self.broken_parts.items()),
-            ),
+            problems=tuple(self._process.problems),
+            **self._spilled,
         )
+        return HeadView(node, obituary)
+
+    def obituary(self) -> str:
+        """Nothing while it lives, by all that its supervisor has said up to this instant."""
+        self._read_reports()
+        return self.view().obituary
+
+    def cause_of_death(self) -> str:
+        """Of a head that may have just died: its report takes a moment to come."""
+        with self._reported:
+            ended = self._reported.wait_for(lambda: self._process.ended, _SECONDS_FOR_A_REPORT)
+        return f"The Ray head died. {ended['detail']}" if ended and ended.get("cause") else ""
 
     def logs(self) -> dict[str, str]:
         tails = {
@@ -115,23 +146,21 @@ class Head:
         }
         return {HEAD: logs.summary(self.folder), **tails}
 
-    def load(self) -> Load:
-        return Load.read(self._call("load"))
-
-    def drain(self, ray_node_id: str, only_if_idle: bool, why: str) -> bool:
-        return bool(self._call("drain", ray_node_id, only_if_idle, why))
-
-    def death(self, node_id: str) -> tuple[str, str] | None:
-        return self._call("death", node_id)
-
-    def autoscaler_deaths(self) -> list[tuple[str, str]]:
-        return self._call("autoscaler_deaths")
-
-    def look_for_problems(self) -> None:
-        self.broken_parts = self._call("problems")
+    def look(self, drains: list[DrainCall], deaths_of: list[str]) -> Mapping[str, Any]:
+        self._spilled = self._process.spilled()
+        return self._call("look", drains, deaths_of)
 
     def start_services(self, within: float) -> dict[str, str] | None:
         return self._call("start_services", within)
+
+    def _failure(self) -> str:
+        ended = self._process.ended or {}
+        return f"{ended.get('detail', '')}\n{ended.get('log_tail', '')}".strip()
+
+    def _read_reports(self) -> None:
+        with self._reported:
+            self._process.wait(0)
+            self._reported.notify_all()
 
     def _call(self, method: str, *arguments: Any) -> Any:
         # The socket is owner-only, which is what makes pickles safe here.

@@ -9,10 +9,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ray_on_spark_server.jobs import is_connect
+
 from ..errors import ConfigError
 from ..node.ray_internals import current_cluster_file
 from ..node.stable_links import withdraw_address
-from .application import is_connect
 
 # The same file as ray.util.spark locks, so that the two launchers exclude each other.
 _GLOBAL_LOCK = "/tmp/ray_on_spark_global_cluster.lock"

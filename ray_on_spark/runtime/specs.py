@@ -6,74 +6,69 @@ import dataclasses
 import json
 import os
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 from ray_on_spark_server.jobs import Job
 from ray_on_spark_server.nodes import Node
 
-from ..config import ClusterConfig
 from ..node.packaging import portable
 from ..node.ray_internals import current_cluster_file
 from ..node.spec import HEAD, NodeSpec
-from ..platforms.base import Platform
-from ..sizing.plan import ClusterPlan, NodeShape
+from ..sizing.plan import NodeShape
 from ..units import counted
-from .application import Application
+from .blueprint import Blueprint
 
 
-@dataclass(repr=False)
 class Specs:
-    cluster_id: str
-    name: str
-    config: ClusterConfig
-    plan: ClusterPlan
-    application: Application
-    platform: Platform
-    ray_token: str | None
-    secret: str
-
-    def __post_init__(self) -> None:
-        self._env = self.platform.node_environment() | self.config.node_variables()
-        self._temp_root = self.config.temp_root or self.platform.temp_root()
-        rays_own = str(current_cluster_file().parent) if self.platform.is_global else None
-        self._stable_dir = self.config.stable_dir or rays_own
+    def __init__(self, blueprint: Blueprint, ray_token: str | None, secret: str) -> None:
+        self.secret = secret
+        self._cluster_id = blueprint.cluster_id
+        self._name = blueprint.settings.name
+        self._plan = blueprint.settings.plan
+        self._config = config = blueprint.config
+        self._application = blueprint.application
+        self._platform = platform = blueprint.platform
+        self._ray_token = ray_token
+        self._env = platform.node_environment() | config.node_variables()
+        self._temp_root = config.temp_root or platform.temp_root()
+        rays_own = str(current_cluster_file().parent) if platform.is_global else None
+        self._stable_dir = config.stable_dir or rays_own
 
     def head(self, autoscaler: str) -> NodeSpec:
-        config = self.config
-        public = self.platform.dashboard_needs_all_interfaces
+        config = self._config
+        public = self._platform.dashboard_needs_all_interfaces
         dashboard_host = config.dashboard_host or ("0.0.0.0" if public else "127.0.0.1")
         return self._spec(
             HEAD,
             HEAD,
-            self.plan.head,
+            self._plan.head,
             config.head_node_options,
-            ip=self.application.head_host,
+            ip=self._application.head_host,
             dashboard_host=dashboard_host if config.dashboard else None,
-            address_file=str(current_cluster_file()) if self.platform.is_global else None,
+            address_file=str(current_cluster_file()) if self._platform.is_global else None,
             autoscaler=autoscaler,
             worker_options=_plain(config.worker_node_options),
             # The autoscaler must import this package, however this process found it.
             launcher_path=[os.path.abspath(path) for path in sys.path],
         )
 
-    def worker_job(self, node: Node, server_port: int, gcs_port: int) -> Job:
-        group = self.plan.groups[node.group]
+    def worker_job(self, server_port: int, gcs_port: int, node: Node) -> Job:
+        group = self._plan.groups[node.group]
         spec = self._spec(
             node.node_id,
             node.group,
             group.shape,
-            self.config.worker_node_options,
+            self._config.worker_node_options,
             server_port=server_port,
             gcs_port=gcs_port,
             secret=self.secret,
-            kept_variables=self.application.executor_variables(),
+            kept_variables=self._application.executor_variables(),
         )
         size = counted(spec.cpus, "CPU") + (f", {counted(spec.gpus, 'GPU')}" if spec.gpus else "")
-        self.platform.on_spark_job(node.spark_job_group_id)
+        self._platform.on_spark_job(node.spark_job_group_id)
         return Job(
             node.spark_job_group_id,
-            f"Ray worker {node.node_id} ({size}) of cluster {self.name}. "
+            f"Ray worker {node.node_id} ({size}) of cluster {self._name}. "
             "This job runs for as long as the worker does.",
             portable("task", "run", dataclasses.asdict(spec)),
             group.tasks,
@@ -84,18 +79,18 @@ class Specs:
         self, node_id: str, group: str, shape: NodeShape, options: dict[str, Any], **rest: Any
     ) -> NodeSpec:
         return NodeSpec(
-            cluster_id=self.cluster_id,
+            cluster_id=self._cluster_id,
             node_id=node_id,
             group=group,
             **dataclasses.asdict(shape),
             options=_plain(options),
             env=self._env,
-            ray_token=self.ray_token,
+            ray_token=self._ray_token,
             temp_root=self._temp_root,
-            collect_log_to_path=self.config.collect_log_to_path,
+            collect_log_to_path=self._config.collect_log_to_path,
             stable_dir=self._stable_dir,
-            server_host=self.application.head_host,
-            ray_version=self.application.ray_version,
+            server_host=self._application.head_host,
+            ray_version=self._application.ray_version,
             **rest,
         )
 

@@ -1,128 +1,136 @@
-"""Starts a cluster and waits for its workers, showing progress."""
+"""A cluster's start, from its settings to its minimum workers. One that fails is rolled back."""
 
 from __future__ import annotations
 
-import dataclasses
-import logging
+import contextlib
+import secrets
 import time
-from collections import Counter
 from collections.abc import Callable
+from typing import Any, TypeVar
 
-from ray_on_spark_server.nodes import Cause, State
-
-from ..errors import ClusterClosedError, StartupError, WorkerTimeoutError
+from ..config import ClusterConfig
+from ..control.picture import Phase
+from ..node.ray_internals import forget_autoscaler_version
+from ..node.spec import join_address
 from ..progress import Progress
-from ..sizing.plan import ClusterPlan
+from ..records import Record
 from ..units import counted
-from .failures import describe_failure
-from .runtime import Runtime
+from . import auth, host_process, ray_connection
+from .assembly import Parts, assemble
+from .blueprint import Blueprint, Mode, draw_up
+from .driver_connection import DriverConnection
+from .lifetime import DID_NOT_START, Lifetime
+from .runtime import Addresses, Runtime
+from .specs import Specs
+from .waiting import Waiter
 
 # On a host with no core to spare, the dashboard and client server begin this long after the start.
 _SERVICES_WAIT_AT_MOST = 8.0
 
-_log = logging.getLogger("ray_on_spark")
+_Handle = TypeVar("_Handle")
 
 
-def start(runtime: Runtime, vet: Callable[[ClusterPlan], None], settle_for_fewer: bool) -> None:
-    """With `settle_for_fewer`, the timeout restarts at each new worker, one is enough, and there
-    is no wait for those that Spark has no room for.
-    """
-    began, timeout = time.monotonic(), runtime.config.startup_timeout
-    with Progress(runtime.config.progress) as progress:
-        plan = runtime.application.plan(runtime.is_global, progress.update)
-        vet(plan)
-        plan = dataclasses.replace(plan, warnings=tuple(map(runtime.reword, plan.warnings)))
-        for warning in plan.warnings:
-            _log.warning("%s", warning)
-        progress.update(f"Starting Ray cluster {runtime.name}")
-        runtime.start(plan, began + timeout)
-        wanted = sum(group.min_workers for group in plan.groups.values())
-        running, deadline = 0, began + timeout
-        while running < wanted:
-            before, running = running, _next_count(runtime, running, deadline)
-            progress.update(f"Starting Ray cluster {runtime.name}: {running} of {wanted} workers")
-            _raise_any_failure(runtime)
-            if settle_for_fewer and running > before:
-                deadline = time.monotonic() + timeout
-            is_full = settle_for_fewer and running and _spark_is_full(runtime)
-            if running < wanted and (is_full or time.monotonic() >= deadline):
-                waited = round(time.monotonic() - began) if is_full else timeout
-                problem = _shortfall(runtime, running, wanted, waited)
-                if not (settle_for_fewer and running):
-                    raise StartupError(
-                        f"{problem}\nLower the minimum, give Spark more executors, or raise "
-                        "startup_timeout."
-                    )
-                _log.warning("%s\nThe others join when Spark has room.", runtime.reword(problem))
-                break
-        runtime.head.start_services(within=_SERVICES_WAIT_AT_MOST)
-        runtime.watcher.started_up = True
-        if runtime.config.head_node_options.get("dashboard_port") and runtime.dashboard_link:
-            runtime.wait_for_services()  # who names the port will call it without asking us
-    dashboard = f" Dashboard: {runtime.dashboard_link}" if runtime.dashboard_link else ""
-    progress.say(
-        f"Ray cluster {runtime.name} is up with {counted(running, 'worker')} after "
-        f"{time.monotonic() - began:.1f} s.{dashboard}"
+def start(
+    session: Any, config: ClusterConfig, mode: Mode, handle_for: Callable[[Runtime], _Handle]
+) -> tuple[Runtime, _Handle]:
+    """`handle_for` makes what the platform and the user are given."""
+    began = time.monotonic()
+    with contextlib.ExitStack() as rollback:
+        with Progress(config.progress) as progress:
+            blueprint = draw_up(session, config, mode, progress)
+            name = blueprint.settings.name
+            progress.update(f"Starting Ray cluster {name}")
+            lifetime = Lifetime(name)
+            rollback.callback(ray_connection.stop_refusing)  # the exception tells of it
+            rollback.callback(lifetime.close, DID_NOT_START)
+            parts, address = _start_head(blueprint, lifetime, began + config.startup_timeout)
+            operations = parts.operations
+            waiter = Waiter(name, config, blueprint.settings.plan, operations)
+            runtime = _hand_over(blueprint, parts, address, waiter)
+            operations.observer.reach(Phase.AWAITING_WORKERS)
+            operations.threads.loop.wake()
+            running = waiter.wait_for_minimum(began, mode.settle_for_fewer, progress)
+            operations.head.start_services(within=_SERVICES_WAIT_AT_MOST)
+            operations.observer.reach(Phase.RUNNING)
+            link = runtime.addresses.dashboard
+            if config.head_node_options.get("dashboard_port") and link:
+                runtime.wait_for_services()  # who names the port will call it without asking us
+        progress.say(
+            f"Ray cluster {name} is up with {counted(running, 'worker')} after "
+            f"{time.monotonic() - began:.1f} s.{f' Dashboard: {link}' if link else ''}"
+        )
+        handle = handle_for(runtime)
+        blueprint.platform.on_started(handle)
+        rollback.pop_all()
+    return runtime, handle
+
+
+def _start_head(blueprint: Blueprint, lifetime: Lifetime, deadline: float) -> tuple[Parts, str]:
+    """Returns when it is up, and this process and its Spark tasks can find it."""
+    application = blueprint.application
+    if blueprint.mode.is_global:
+        lifetime.enter(host_process.global_lock())
+    token, token_variables = auth.ray_token(application.ray_release)
+    parts = assemble(blueprint, Specs(blueprint, token, secrets.token_urlsafe(32)), lifetime)
+    address = parts.operations.head.wait_until_ready(deadline)
+    parts.operations.threads.ray_reader.wake()
+    application.jobs.give_to_users_tasks(auth.for_spark_tasks(token, application.ray_release))
+    lifetime.on_close(lambda: application.jobs.give_to_users_tasks({}))
+    lifetime.enter(host_process.environment({**token_variables, "RAY_ADDRESS": address}))
+    forget_autoscaler_version()
+    lifetime.on_close(forget_autoscaler_version)
+    if blueprint.mode.is_global:
+        lifetime.enter(host_process.advertised(address))
+    return parts, address
+
+
+def _hand_over(blueprint: Blueprint, parts: Parts, address: str, waiter: Waiter) -> Runtime:
+    name, spark, platform = (
+        blueprint.settings.name,
+        blueprint.application.session,
+        blueprint.platform,
     )
-
-
-def wait_for_workers(
-    runtime: Runtime, wanted: int, timeout: float | None, group: str | None
-) -> None:
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    running = len(runtime.registry.nodes(State.RUNNING, group=group))
-    runtime.require_open()
-    if running >= wanted:
-        return
-    with Progress(runtime.config.progress) as progress:
-        while running < wanted:
-            if timeout is not None and time.monotonic() >= deadline:
-                raise WorkerTimeoutError(_shortfall(runtime, running, wanted, timeout))
-            progress.update(f"Ray cluster {runtime.name}: {running} of {wanted} workers")
-            running = _next_count(runtime, running, deadline, group)
-            runtime.require_open()
-    progress.say(f"Ray cluster {runtime.name} has {counted(running, 'worker')}.")
-
-
-def _next_count(runtime: Runtime, known: int, deadline: float, group: str | None = None) -> int:
-    """The number of running workers, as soon as it changes and within half a second anyway."""
-
-    def count() -> int:
-        return len(runtime.registry.nodes(State.RUNNING, group=group))
-
-    patience = max(0.0, min(0.5, deadline - time.monotonic()))
-    runtime.registry.wait_for(lambda: count() != known, patience)
-    return count()
-
-
-def _spark_is_full(runtime: Runtime) -> bool:
-    """Whether every worker is up that Spark's executors can hold."""
-    return not runtime.registry.nodes(State.STARTING) and all(
-        group.room is not None
-        and len(runtime.registry.nodes(State.RUNNING, group=name))
-        >= min(group.room, group.min_workers)
-        for name, group in runtime.plan.groups.items()
+    operations = parts.operations
+    lifetime, head = operations.lifetime, operations.head
+    lifetime.enter(
+        host_process.before_spark_stops(spark, lambda: lifetime.close("Spark has stopped."))
     )
-
-
-def _raise_any_failure(runtime: Runtime) -> None:
-    try:
-        runtime.require_open()
-    except ClusterClosedError as error:
-        raise StartupError(str(error)) from None
-    for node in runtime.registry.history():
-        if node.ending and node.ending.cause is Cause.LAUNCH_FAILED:
-            raise StartupError(describe_failure(node))
-
-
-def _shortfall(runtime: Runtime, running: int, wanted: int, timeout: float) -> str:
-    lines = [f"{running} of {wanted} Ray workers were running after {timeout:g} s."]
-    status = runtime.status()
-    others = Counter((it.state, it.reason) for it in status.nodes if it.state != "running")
-    lines += [f"{n} {state}{f': {why}' if why else ''}." for (state, why), n in others.items()]
-    if not others:
-        lines.append("No more are on their way: cluster.scale(n) asks for them.")
-    failures = [it for it in runtime.registry.history() if it.ending and it.ending.failed]
-    if failures:
-        lines.append(describe_failure(failures[-1]))
-    return "\n".join(lines)
+    connection = DriverConnection(name, address, operations)
+    lifetime.on_close(connection.leave)
+    lifetime.on_close(lambda: operations.observer.reach(Phase.CLOSING))
+    parts.chores.append(connection.adapt_ray)
+    platform.on_head(blueprint.cluster_id, head.client_port, str(head.folder.ray))
+    if operations.dashboard_link:
+        platform.on_dashboard(head.spec.ports["dashboard_port"])
+    metrics = join_address(blueprint.application.head_host, head.metrics_port)
+    addresses = Addresses(
+        gcs=address,
+        client=f"ray://{address.rpartition(':')[0]}:{head.client_port}",
+        job_server=parts.job_server_url,
+        status_page=parts.status_page_link,
+        autoscaler_metrics=f"http://{metrics}/metrics",
+        dashboard=operations.dashboard_link,
+    )
+    Record(
+        name=name,
+        cluster_id=blueprint.cluster_id,
+        address=address,
+        job_server_url=addresses.job_server,
+        dashboard_link=addresses.dashboard,
+        status_page_link=addresses.status_page,
+    ).write(head.folder)
+    lifetime.on_close(lambda: head.folder.erase(head.folder.record))
+    return Runtime(
+        name,
+        blueprint.cluster_id,
+        spark,
+        blueprint.config,
+        blueprint.settings.plan,
+        addresses,
+        lifetime,
+        blueprint.mode.reword,
+        operations,
+        parts.reporter,
+        waiter,
+        connection,
+    )

@@ -13,20 +13,19 @@ from pydantic_core import to_json
 from werkzeug.exceptions import HTTPException
 
 from . import page, wire
+from .bounds import Refused
 from .control import Control
-from .launcher import Launcher
 from .nodes import State
-from .registry import Refused
+from .registry import Registry
 
 _Call = TypeVar("_Call", bound=wire.Request)
 
 _log = logging.getLogger("ray_on_spark.server")
 
 
-def create_app(launcher: Launcher, control: Control, secret: str, page_key: str) -> Flask:
+def create_app(registry: Registry, control: Control, secret: str, page_key: str) -> Flask:
     """`page_key` opens the status page and nothing else."""
     app = Flask(__name__, static_folder=None)
-    registry = launcher.registry
     verbose = "RAY_ON_SPARK_JOB_SERVER_VERBOSE" in os.environ
 
     @app.before_request
@@ -60,13 +59,13 @@ def create_app(launcher: Launcher, control: Control, secret: str, page_key: str)
     @app.post("/create_node")
     def create_node() -> Response:
         call = _read(wire.CreateNode)
-        created = launcher.create(call.group, call.count, call.request_id)
+        created = registry.create(call.group, call.count, call.request_id)
         nodes = [wire.CreatedNode(node_id=name, spark_job_group_id=job) for name, job in created]
         return _reply(wire.CreatedNodes(nodes=nodes))
 
     @app.post("/terminate_node")
     def terminate_node() -> Response:
-        launcher.terminate(_read(wire.TerminateNode).node_id)
+        registry.remove(_read(wire.TerminateNode).node_id)
         return _reply(wire.Done())
 
     @app.post("/query_task_status")
@@ -87,7 +86,7 @@ def create_app(launcher: Launcher, control: Control, secret: str, page_key: str)
 
     @app.post("/report_exit")
     def report_exit() -> Response:
-        launcher.report_exit(_read(wire.ReportExit))
+        registry.report_exit(_read(wire.ReportExit))
         return _reply(wire.Done())
 
     @app.post("/<any(status, events, logs, close):question>")

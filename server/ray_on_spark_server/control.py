@@ -8,7 +8,10 @@ from .wire import Adapt
 
 
 class Control(Protocol):
-    """Answers are plain JSON values. A call that cannot be granted raises `Refused`."""
+    """Answers are plain JSON values. A call that cannot be granted raises `Refused`.
+
+    None waits on Ray or Spark, since the same threads serve the check-ins.
+    """
 
     def snapshot(self) -> dict[str, Any]:
         """For the page: `status`, `events`, `samples` and `dashboard_link`."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 
 class _Text(str, Enum):
@@ -32,6 +34,7 @@ TRANSITIONS: dict[State, set[State]] = {
 }
 
 WAITING = (State.HELD, State.QUEUED)
+JOINED = (State.RUNNING, State.DRAINING)
 # What Ray's autoscaler is shown and a group's maximum counts. A draining node is left out so
 # that a lower maximum cannot make Ray stop it by force.
 LISTED = (*WAITING, State.STARTING, State.RUNNING)
@@ -68,6 +71,8 @@ FAILURES = frozenset(
         Cause.TERMINATED,
     }
 )
+# What is assumed when Ray removes a node, since it does not tell its provider why.
+GUESSES = frozenset({Cause.GROUP_MAXIMUM, Cause.CLUSTER_MAXIMUM, Cause.NO_DEMAND, Cause.OUTDATED})
 
 
 @dataclass(frozen=True)
@@ -82,12 +87,19 @@ class Ending:
         return self.cause in FAILURES
 
 
+@dataclass(frozen=True)
+class DrainRequest:
+    cause: Cause
+    only_if_idle: bool
+    asked_at: float
+
+
 WakeupAddress = tuple[str, int]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Node:
-    """Times are monotonic. The registry hands out copies."""
+    """Times are monotonic."""
 
     node_id: str
     group: str
@@ -100,10 +112,15 @@ class Node:
     host_cores: int = 1
     ray_node_id: str | None = None
     heard_at: float | None = None
-    # Every Spark task that holds a slot for the node. Only the first runs it.
-    attempts: dict[str, WakeupAddress] = field(default_factory=dict)
-    may_boot: bool = False
+    check_in_interval: float = 0.0
+    # Every Spark task that holds a slot for the node, by Spark's id. Only the first runs it.
+    attempts: Mapping[str, WakeupAddress] = field(default_factory=dict)
+    boot_began_at: float | None = None
+    drain_request: DrainRequest | None = None  # one that its raylet has not answered
     ending: Ending | None = None
+    unexplained: bool = False  # Ray removed it, and has yet to be asked why
+    job_cancelled: bool = False
+    job_ended: bool = False
     cleared: bool = False  # its host has said that nothing of it is left
     problems: tuple[str, ...] = ()
     spilled_bytes: int = 0
@@ -115,9 +132,23 @@ class Node:
     def owner(self) -> str | None:
         return next(iter(self.attempts), None)
 
+    @property
+    def may_boot(self) -> bool:
+        return self.boot_began_at is not None
 
-@dataclass(frozen=True)
-class GroupLimits:
-    max_nodes: int
-    slots: int = 1  # Spark task slots that one node takes
-    tasks: int = 1  # Spark tasks that hold those slots
+    @property
+    def failed(self) -> bool:
+        return self.ending is not None and self.ending.failed
+
+    def describe_failure(self) -> str:
+        assert self.ending
+        where = f" on {self.host}" if self.host else ""
+        return (
+            f"Ray worker {self.node_id}{where} failed ({self.ending.cause}): {self.ending.detail}\n"
+            f"{self.ending.log_tail}"
+        ).strip()
+
+    def but(self, **changes: Any) -> Node:
+        twin = object.__new__(Node)  # several times faster than dataclasses.replace
+        twin.__dict__.update(self.__dict__, **changes)
+        return twin

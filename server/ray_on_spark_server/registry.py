@@ -1,17 +1,31 @@
-"""The one record of worker nodes. It decides; it starts no thread and calls neither engine."""
+"""The one record of worker nodes and their bounds. It starts no thread and calls neither engine."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
+import logging
 import threading
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from .backoff import Backoff
-from .nodes import LISTED, TRANSITIONS, Cause, Ending, GroupLimits, Node, State, WakeupAddress
-from .wire import CheckIn, Instruction
+from .bounds import Bounds, GroupLimits, Refused, Resize
+from .nodes import (
+    GUESSES,
+    JOINED,
+    LISTED,
+    TRANSITIONS,
+    Cause,
+    DrainRequest,
+    Ending,
+    Node,
+    State,
+    WakeupAddress,
+)
+from .wire import CheckIn, Instruction, ReportExit
 
 HISTORY_LIMIT = 200
 _REMEMBERED_REQUESTS = 1000
@@ -19,30 +33,40 @@ _REMEMBERED_REQUESTS = 1000
 # take its time: a wake-up brings orders, and it sees for itself when the head is gone.
 _PACE_UNTIL_UP = (2.0, 80)
 _PACE_WHEN_UP = (5.0, 30)
-_WITH_JOB = tuple(state for state in State if state not in (State.HELD, State.ENDED))
-# What is assumed when Ray removes a node for no known reason, as it does one that dies booting.
-_GUESSES = (Cause.NO_DEMAND, Cause.OUTDATED)
+
+_log = logging.getLogger("ray_on_spark.server")
 
 
-class Refused(Exception):
-    """A create call that cannot be granted. Nothing was created."""
+@dataclass(frozen=True)
+class Snapshot:
+    """The whole registry at one moment. Nodes and resizes are oldest first."""
+
+    nodes: tuple[Node, ...]
+    history: tuple[Node, ...]
+    bounds: Bounds
+    resizes: tuple[Resize, ...]
+    backoff_until: Mapping[str, float]
 
 
 class Registry:
+    """A call about a node that it no longer fits, because the node has moved on, does nothing."""
+
     def __init__(
         self,
         cluster_id: str,
-        groups: Mapping[str, GroupLimits],
+        bounds: Bounds,
         *,
-        wake_task: Callable[[WakeupAddress], None] = lambda wakeup: None,
+        wake_task: Callable[[WakeupAddress], None] = lambda address: None,
+        wake_loop: Callable[[], object] = lambda: None,
         on_change: Callable[[Node], None] = lambda node: None,
         clock: Callable[[], float] = time.monotonic,
         history_limit: int = HISTORY_LIMIT,
     ) -> None:
-        """`wake_task` and `on_change` are called under the lock, and must not block."""
+        """The callbacks are called under the lock, and must not block."""
         self._job_prefix = f"ray-on-spark-{cluster_id}-"
-        self._groups = dict(groups)
+        self._bounds = bounds
         self._wake_task = wake_task
+        self._wake_loop = wake_loop
         self._on_change = on_change
         self._clock = clock
         self._history_limit = history_limit
@@ -50,18 +74,31 @@ class Registry:
         self._live: dict[str, Node] = {}
         self._history: OrderedDict[str, Node] = OrderedDict()
         self._requests: OrderedDict[str, list[str]] = OrderedDict()
+        self._resizes: tuple[Resize, ...] = ()
         self._numbers = itertools.count(1)
-        self._backoff = {group: Backoff() for group in groups}
-        self._slot_limit: int | None = None
-        self._lending = False
+        self._backoff = {group: Backoff() for group in bounds.groups}
         self._closed = self._at_once = False
 
     # Reading
 
+    def snapshot(self) -> Snapshot:
+        with self._changed:
+            return Snapshot(
+                tuple(self._live.values()),
+                tuple(self._history.values()),
+                self._bounds,
+                self._resizes,
+                {group: backoff.until for group, backoff in self._backoff.items()},
+            )
+
     def nodes(self, *states: State, group: str | None = None) -> list[Node]:
         """Live nodes, oldest first."""
         with self._changed:
-            return [_copy(node) for node in self._select(*states, group=group)]
+            return [
+                node
+                for node in self._live.values()
+                if (not states or node.state in states) and group in (None, node.group)
+            ]
 
     def listing(self) -> list[dict[str, str | None]]:
         """Only text, which the garbage collector ignores: it would pause a large reply."""
@@ -84,8 +121,7 @@ class Registry:
 
     def find(self, node_id: str) -> Node | None:
         with self._changed:
-            node = self._live.get(node_id) or self._history.get(node_id)
-            return node and _copy(node)
+            return self._live.get(node_id) or self._history.get(node_id)
 
     def find_by_job_group(self, spark_job_group_id: str) -> Node | None:
         node = self.find(spark_job_group_id.removeprefix(self._job_prefix))
@@ -93,206 +129,277 @@ class Registry:
 
     def history(self) -> list[Node]:
         with self._changed:
-            return [_copy(node) for node in self._history.values()]
+            return list(self._history.values())
 
     def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
         with self._changed:
             return bool(self._changed.wait_for(condition, timeout))
 
-    # Limits
+    # Wishes, of the user and of Ray's autoscaler
 
-    def set_maximum(self, group: str, max_nodes: int) -> None:
+    def resize(
+        self, group: str | None, minimum: int | None, maximum: int | None, force: bool
+    ) -> tuple[str, GroupLimits]:
         with self._changed:
-            self._groups[group] = dataclasses.replace(self._groups[group], max_nodes=max_nodes)
-
-    def limit_slots(self, slot_limit: int | None) -> None:
-        with self._changed:
-            self._slot_limit = slot_limit
-
-    def set_lending(self, lending: bool) -> None:
-        with self._changed:
-            self._lending = lending
-
-    def refuse_new_nodes(self, at_once: bool) -> None:
-        """With `at_once`, nodes that stop from now on do not tell the head."""
-        with self._changed:
-            self._closed, self._at_once = True, at_once
-
-    # A node's life
+            group = self._bounds.name_of(group)
+            self._bounds = self._bounds.resized(group, minimum, maximum)
+            limits = self._bounds.groups[group]
+            self._resizes += (Resize(group, limits.max_nodes, force, self._clock()),)
+            self._wake_loop()
+            return group, limits
 
     def create(self, group: str, count: int, request_id: str) -> list[tuple[str, str]]:
         """All or nothing: Ray would wait ten minutes for the rest of a partial grant."""
         with self._changed:
             if request_id not in self._requests:
                 self._check_room(group, count)
-                self._requests[request_id] = [self._add(group) for _ in range(count)]
+                now = self._clock()
+                self._requests[request_id] = [self._add(group, now) for _ in range(count)]
                 if len(self._requests) > _REMEMBERED_REQUESTS:
                     self._requests.popitem(last=False)
+                self._wake_loop()
             return [(name, self._job_prefix + name) for name in self._requests[request_id]]
 
-    def release(self) -> list[Node]:
-        """Queue the held nodes that may go now. The caller submits their Spark jobs."""
+    def remove(self, node_id: str) -> None:
+        """Ray is done with the node. If it had a raylet, only Ray can say why.
+
+        The node is not told to stop until then: Ray would have our SIGTERM for the cause.
+        """
         with self._changed:
-            slots_taken = sum(self._groups[n.group].slots for n in self._select(*_WITH_JOB))
-            released = []
-            for node in self._select(State.HELD):
-                node.held_because = self._why_held(node, slots_taken)
-                if not node.held_because:
-                    slots_taken += self._groups[node.group].slots
-                    self._move(node, State.QUEUED)
-                    released.append(_copy(node))
-            return released
+            if (node := self._live.get(node_id)) and node.state is not State.STOPPING:
+                ending = node.ending or Ending(self._guess_why_removed(node))
+                self._begin_stopping(node.but(unexplained=node.may_boot), ending)
+
+    def stop_all(self, at_once: bool) -> None:
+        """And refuse new nodes. With `at_once`, those that stop do not tell the head."""
+        with self._changed:
+            self._closed, self._at_once = True, at_once
+            for node_id in list(self._live):
+                self.stop(node_id, Ending(Cause.CLOSED))
+
+    def ask_for_logs(self) -> None:
+        with self._changed:
+            for node in self.nodes(State.STARTING, *JOINED):
+                if node.may_boot and node.owner:
+                    self._update(node, wants_logs=True)
+                    self._wake_task(node.attempts[node.owner])
+
+    # Facts, from the tasks and the engines
 
     def check_in(self, call: CheckIn, address: str) -> Instruction:
         with self._changed:
             shortest, per_second = _PACE_WHEN_UP if call.ray_node_id else _PACE_UNTIL_UP
             interval = max(shortest, len(self._live) / per_second)
             node = self._live.get(call.node_id)
+            if node and node.unexplained:
+                return Instruction(action="wait", interval=interval)
             if node is None or node.state in (State.HELD, State.STOPPING):
                 return Instruction(action="stop", interval=interval, at_once=self._at_once)
-            node.attempts.setdefault(call.attempt, (address, call.wakeup_port))
-            if node.state is State.QUEUED:
-                node.host, node.host_cores = call.host, call.host_cores
-                self._move(node, State.STARTING)
-            if node.state is State.STARTING:
-                self._admit()
+            if call.attempt not in node.attempts:
+                attempts = {**node.attempts, call.attempt: (address, call.wakeup_port)}
+                node = self._update(node, attempts=attempts)
             # A retry or a speculative copy waits: by succeeding it would kill the original.
-            if call.attempt != node.owner:
-                return Instruction(action="wait", interval=interval)
-            self._note(node, call)
+            is_owner = call.attempt == node.owner
+            if is_owner:
+                self._note(node, call, interval)
+            if node.state not in JOINED:
+                self._admit()
+            node = self._live[call.node_id]
             return Instruction(
-                action="run" if node.may_boot else "wait",
+                action="run" if is_owner and node.may_boot else "wait",
                 interval=interval,
-                send_logs=node.wants_logs,
+                send_logs=is_owner and node.wants_logs,
             )
 
-    def drain(self, node_id: str, ending: Ending) -> None:
+    def report_exit(self, report: ReportExit) -> None:
+        """What a node says of its own failure overrules a guess, and what others could see."""
         with self._changed:
-            node = self._live.get(node_id)
-            if node and node.state is State.RUNNING:
-                node.ending = ending
-                self._move(node, State.DRAINING)
-
-    def stop(self, node_id: str, ending: Ending) -> None:
-        """The first cause stands, except that a failure overrules a drain, and what the node
-        itself says of a failure overrules what Ray could see of it.
-        """
-        with self._changed:
-            node = self._live.get(node_id)
-            if node is None:
+            node = self.find(report.node_id)
+            if node is None or node.owner != report.attempt:
                 return
-            if node.state is State.STOPPING:
-                if ending.failed and ending.log_tail:
-                    self._correct(node, ending)
-                return
-            if node.ending is None or ending.failed:
-                node.ending = ending
-            if ending.failed:
-                self._backoff[node.group].failed(self._clock(), node.created_at)
-            self._move(node, State.ENDED if node.state is State.HELD else State.STOPPING)
-            for wakeup in node.attempts.values():
-                self._wake_task(wakeup)
-            if node.may_boot:
-                self._admit()
+            if report.cleared:
+                node = self._update(node, cleared=True)
+                self._changed.notify_all()
+            if report.cause is None:
+                self.remove(node.node_id)
+            else:
+                ending = Ending(report.cause, report.detail, report.exit_code, report.log_tail)
+                if node.state is not State.STOPPING:
+                    self.stop(node.node_id, ending)
+                elif _is_open_to_correction(node, ending):
+                    self._settle(node, ending)
+        if report.log_problem:
+            _log.warning("Worker %s: %s", report.node_id, report.log_problem)
 
     def job_ended(self, node_id: str, ending: Ending) -> None:
         with self._changed:
             self.stop(node_id, ending)
             if node := self._live.get(node_id):
-                self._move(node, State.ENDED)
+                self._end_if_done(self._update(node, job_ended=True))
 
-    def note_cleared(self, node_id: str) -> None:
+    def drain_answered(self, node_id: str, only_if_idle: bool, accepted: bool) -> None:
         with self._changed:
-            if node := self._live.get(node_id) or self._history.get(node_id):
-                node.cleared = True
-                self._changed.notify_all()
+            node = self._live.get(node_id)
+            request = node and node.drain_request
+            if node and request and request.only_if_idle == only_if_idle:
+                if accepted and node.state is State.RUNNING:
+                    self._move(
+                        node, State.DRAINING, ending=Ending(request.cause), drain_request=None
+                    )
+                elif node.state in JOINED:
+                    self._update(node, drain_request=None)
 
-    def ask_for_logs(self) -> None:
+    # Decisions, of the loop
+
+    def resizes_applied(self, count: int) -> None:
         with self._changed:
-            for node in self._select(State.STARTING, State.RUNNING, State.DRAINING):
-                if node.may_boot and node.owner:
-                    node.wants_logs = True
-                    self._wake_task(node.attempts[node.owner])
+            self._resizes = self._resizes[count:]
+            self._wake_loop()
+            self._changed.notify_all()
+
+    def hold(self, node_id: str, why: str) -> None:
+        with self._changed:
+            if (node := self._live.get(node_id)) and node.state is State.HELD:
+                self._update(node, held_because=why)
+
+    def queue(self, node_id: str) -> Node | None:
+        """The node, if its Spark job is now to be submitted."""
+        with self._changed:
+            if (node := self._live.get(node_id)) and node.state is State.HELD:
+                return self._move(node, State.QUEUED, held_because="")
+            return None
+
+    def drain(self, node_id: str, cause: Cause, only_if_idle: bool) -> Node | None:
+        """The node, if its raylet is now to be asked. Only with `only_if_idle` may it refuse."""
+        with self._changed:
+            node = self._live.get(node_id)
+            if node is None or node.state not in ((State.RUNNING,) if only_if_idle else JOINED):
+                return None
+            request = DrainRequest(cause, only_if_idle, self._clock())
+            if only_if_idle or node.state is State.DRAINING:
+                return self._update(node, drain_request=request)
+            return self._move(node, State.DRAINING, ending=Ending(cause), drain_request=request)
+
+    def stop(self, node_id: str, ending: Ending) -> None:
+        """The first cause stands. That of a drain does not: Ray accepts one of a dead node too."""
+        with self._changed:
+            if (node := self._live.get(node_id)) and node.state is not State.STOPPING:
+                self._begin_stopping(node, ending)
+
+    def explain(self, node_id: str, ending: Ending) -> None:
+        with self._changed:
+            if (node := self._live.get(node_id)) and node.unexplained:
+                self._settle(node, ending)
+
+    def note_job_cancelled(self, node_id: str) -> None:
+        with self._changed:
+            if node := self._live.get(node_id):
+                self._update(node, job_cancelled=True)
 
     # Under the lock
 
-    def _select(self, *states: State, group: str | None = None) -> list[Node]:
-        return [
-            node
-            for node in self._live.values()
-            if (not states or node.state in states) and group in (None, node.group)
-        ]
-
     def _check_room(self, group: str, count: int) -> None:
+        groups = self._bounds.groups
         if self._closed:
             raise Refused("The cluster is closing.")
-        if group not in self._groups:
-            raise Refused(f"No worker group {group!r}. The groups: {', '.join(self._groups)}.")
-        listed, maximum = len(self._select(*LISTED, group=group)), self._groups[group].max_nodes
+        if group not in groups:
+            raise Refused(f"No worker group {group!r}. The groups: {', '.join(groups)}.")
+        listed, maximum = len(self.nodes(*LISTED, group=group)), groups[group].max_nodes
         if listed + count > maximum:
             raise Refused(
                 f"Group {group!r} has {listed} nodes; {count} more would pass its maximum of "
                 f"{maximum}."
             )
 
-    def _add(self, group: str) -> str:
-        node_id, now = f"{group}-{next(self._numbers)}", self._clock()
+    def _add(self, group: str, now: float) -> str:
+        node_id = f"{group}-{next(self._numbers)}"
         self._live[node_id] = Node(node_id, group, self._job_prefix + node_id, now, now)
         return node_id
 
-    def _why_held(self, node: Node, slots_taken: int) -> str:
-        if self._lending:
-            return "its slot is lent to Spark"
-        if self._clock() < self._backoff[node.group].until:
-            return "backing off after failures"
-        limit = self._slot_limit
-        if limit is not None and slots_taken + self._groups[node.group].slots > limit:
-            return f"Ray may take {limit} of Spark's slots and has {slots_taken}"
-        return ""
+    def _guess_why_removed(self, node: Node) -> Cause:
+        listed, bounds = self.nodes(*LISTED), self._bounds
+        if sum(it.group == node.group for it in listed) > bounds.groups[node.group].max_nodes:
+            return Cause.GROUP_MAXIMUM
+        if bounds.max_nodes is not None and len(listed) > bounds.max_nodes:
+            return Cause.CLUSTER_MAXIMUM
+        return Cause.OUTDATED if node.ray_node_id else Cause.NO_DEMAND
 
-    def _note(self, node: Node, call: CheckIn) -> None:
-        node.heard_at, node.problems = self._clock(), tuple(call.problems)
-        node.spilled_bytes, node.spill_folder = call.spilled_bytes, call.spill_folder
+    def _note(self, node: Node, call: CheckIn, interval: float) -> None:
+        node = self._update(
+            node,
+            heard_at=self._clock(),
+            check_in_interval=interval,
+            problems=tuple(call.problems),
+            spilled_bytes=call.spilled_bytes,
+            spill_folder=call.spill_folder,
+        )
         if call.log_tail is not None:
-            node.log_tail, node.wants_logs = call.log_tail, False
+            node = self._update(node, log_tail=call.log_tail, wants_logs=False)
             self._changed.notify_all()
-        if call.ray_node_id and node.may_boot and node.state is State.STARTING:
-            node.ray_node_id = call.ray_node_id
-            self._move(node, State.RUNNING)
-            self._admit()
-
-    def _correct(self, node: Node, own_account: Ending) -> None:
-        assert node.ending
-        if node.ending.cause in _GUESSES:
-            self._backoff[node.group].failed(self._clock(), node.created_at)
-            node.ending = own_account
-        elif node.ending.failed and not node.ending.log_tail:
-            node.ending = own_account
+        if node.state is State.QUEUED:
+            self._move(node, State.STARTING, host=call.host, host_cores=call.host_cores)
+        elif call.ray_node_id and node.may_boot and node.state is State.STARTING:
+            self._move(node, State.RUNNING, ray_node_id=call.ray_node_id)
 
     def _admit(self) -> None:
         """Bound the boots on each host by its cores: beyond that, they only time each other out."""
-        starting = self._select(State.STARTING)
+        starting = self.nodes(State.STARTING)
         booting = Counter(node.host for node in starting if node.may_boot)
         for node in starting:
-            has_its_slots = len(node.attempts) >= self._groups[node.group].tasks
+            has_its_slots = len(node.attempts) >= self._bounds.groups[node.group].tasks
             if not node.may_boot and has_its_slots and booting[node.host] <= node.host_cores:
-                node.may_boot = True
+                self._update(node, boot_began_at=self._clock())
                 booting[node.host] += 1
                 self._wake_task(next(iter(node.attempts.values())))
 
-    def _move(self, node: Node, state: State) -> None:
+    def _begin_stopping(self, node: Node, ending: Ending) -> None:
+        was_booting = node.state is State.STARTING and node.may_boot
+        self._count_failure(node, ending)
+        self._move(node, State.ENDED if node.state is State.HELD else State.STOPPING, ending=ending)
+        if not node.unexplained:
+            self._wake_tasks(node)
+        if was_booting:
+            self._admit()
+
+    def _settle(self, node: Node, ending: Ending) -> None:
+        self._count_failure(node, ending)
+        self._end_if_done(self._update(node, ending=ending, unexplained=False))
+        self._wake_tasks(node)
+
+    def _count_failure(self, node: Node, ending: Ending) -> None:
+        if ending.failed and not node.failed:
+            self._backoff[node.group].failed(self._clock(), node.created_at)
+
+    def _wake_tasks(self, node: Node) -> None:
+        for address in node.attempts.values():
+            self._wake_task(address)
+
+    def _end_if_done(self, node: Node) -> None:
+        if node.job_ended and not node.unexplained:
+            self._move(node, State.ENDED)
+
+    def _update(self, node: Node, **changes: Any) -> Node:
+        record = self._live if node.node_id in self._live else self._history
+        record[node.node_id] = node = node.but(**changes)
+        return node
+
+    def _move(self, node: Node, state: State, **changes: Any) -> Node:
         if state not in TRANSITIONS[node.state]:
             raise AssertionError(f"{node.node_id} cannot go from {node.state} to {state}")
-        node.state, node.state_since = state, self._clock()
+        node = self._update(node, state=state, state_since=self._clock(), **changes)
         if state is State.ENDED:
             self._history[node.node_id] = self._live.pop(node.node_id)
             if len(self._history) > self._history_limit:
                 self._history.popitem(last=False)
-        self._on_change(_copy(node))
+        self._on_change(node)
+        self._wake_loop()
         self._changed.notify_all()
+        return node
 
 
-def _copy(node: Node) -> Node:
-    twin = object.__new__(Node)  # several times faster than copy.copy, which large listings feel
-    twin.__dict__.update(node.__dict__, attempts=dict(node.attempts))
-    return twin
+def _is_open_to_correction(node: Node, own_account: Ending) -> bool:
+    assert node.ending
+    if node.job_cancelled and own_account.cause is Cause.TASK_KILLED:
+        return False  # by us
+    is_hearsay = node.ending.cause in GUESSES or (node.failed and not node.ending.log_tail)
+    return own_account.failed and (node.unexplained or is_hearsay)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ray_on_spark import ConfigError, attach
-from tests.support.clusters import small_cluster
+from tests.support.clusters import head_folder, small_cluster
 from tests.support.drivers import driver
 from tests.support.leaks import nothing_left, ray_processes
 from tests.support.sparks import spark_session
@@ -56,7 +56,7 @@ def test_two_clusters_start_at_once_and_each_goes_with_its_own_driver():
         with pytest.raises(ConfigError, match="Several clusters are running"):
             attach()
 
-        folder = Path(first.ask("str(cluster._runtime.head.folder.path)"))
+        folder = head_folder(attach(first.ask("cluster.name"))).path
         first.process.terminate()
         wait_until(lambda: not folder.exists(), "the first head to go", timeout=15)
         assert (second.ask("answer()"), second.ask("nodes()")) == (42, ["head", "worker-1"])

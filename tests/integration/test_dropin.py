@@ -169,11 +169,11 @@ def test_on_a_stand_in_databricks_ray_work_defers_the_auto_shutdown(
 
             work = gate.task()
             wait_for(cluster, gate.nodes, "the task to start")
-            controller, began = cluster._runtime.controller, time.monotonic()
-            wait_for(cluster, lambda: controller.last_ray_activity > began, "Ray to report it")
+            wait_for(cluster, lambda: cluster.status().resources["CPU"].used, "Ray to report it")
             runtime.idle_seconds = 3600
-            assert not cluster._runtime.closed.wait(5)
+            time.sleep(5)
+            assert not cluster.is_shutdown
             gate.open()
             ray.get(work)
-            assert cluster._runtime.closed.wait(60)
+            wait_until(lambda: cluster.is_shutdown, "the cluster to close")
         assert "Neither the notebook nor Ray was used" in caplog.text

@@ -14,9 +14,11 @@ import requests
 from ray.util.placement_group import placement_group, placement_group_table
 
 import ray_on_spark
-from ray_on_spark_server.client import JobServerClient
+from ray_on_spark.launch import active_runtime
 from tests.support.clusters import (
     events,
+    head_folder,
+    job_server_client,
     node_id_task,
     processes_of,
     raylet_of,
@@ -192,16 +194,16 @@ def test_no_secret_is_shown_or_logged_and_files_are_owner_only(spark, cluster, f
         *(str(it.info["cmdline"]) for it in psutil.process_iter(["cmdline"])),
         str(spark.sparkContext.getConf().getAll()),
         str(cluster.status().to_dict()),
-        repr([cluster, cluster.plan, cluster.events(), cluster._runtime.config]),
+        repr([cluster, cluster.plan, cluster.events(), active_runtime().config]),
     ]
     assert len(node_folders) == 3
     assert stat.S_IMODE((folder / "events.jsonl").stat().st_mode) == 0o600
-    for secret in (token, cluster._runtime.secret, CREDENTIAL):
+    for secret in (token, head_folder(cluster).secret.read_text(), CREDENTIAL):
         assert not [text[:200] for text in shown if secret in text]
 
 
 def test_every_route_makes_a_real_round_trip(spark, cluster):
-    client = JobServerClient(cluster.job_server_url, cluster._runtime.secret)
+    client = job_server_client(cluster)
     assert requests.post(f"{cluster.job_server_url}/query_nodes").status_code == 401
     old = client.query_nodes()[0]
     assert client.query_task_status(old.spark_job_group_id) == "running"

@@ -16,11 +16,12 @@ def spark():
 """
 SHARED_AND_FACTORY = """
 import ray
+from pyspark.sql import SparkSession
 
 def test_shared(ray_cluster):
     assert ray.cluster_resources()["CPU"] == 2  # the flag beats the ini
     assert ray.cluster_resources()["disk"] == 1  # from the file
-    assert ray_cluster._runtime.spark.sparkContext.appName == "the project's"
+    assert SparkSession.active().sparkContext.appName == "the project's"
 
 def test_other_shape(ray_cluster, ray_cluster_factory):
     own = ray_cluster_factory(cpus=1, resources={"tape": 1})

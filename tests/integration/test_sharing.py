@@ -8,7 +8,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ray_on_spark.autoscaler import lending
+from ray_on_spark.control.policies import lending
 from tests.support.clusters import (
     batch_sizes,
     ending_of,

@@ -12,6 +12,7 @@ from tests.support.clusters import (
     Gate,
     ending_of,
     events,
+    job_server_client,
     processes_of,
     raylet_of,
     settle,
@@ -162,15 +163,15 @@ def test_the_minimum_returns_after_all_jobs_are_cancelled(spark, cluster):
 
 
 def test_a_node_terminated_around_its_submission_leaves_no_ghost(spark, cluster, tmp_path):
-    (node,), launcher, gate = settle(cluster, 1), cluster._runtime.launcher, Gate(tmp_path)
+    (node,), client, gate = settle(cluster, 1), job_server_client(cluster), Gate(tmp_path)
     # Ray would take an idle worker for the spare one when it sees a node that it did not ask for.
     result = gate.task(max_retries=0)
     wait_for(cluster, lambda: workers(cluster)[0].idle_seconds == 0 and gate.nodes(), "work")
     cluster.adapt(maximum=2)
     for number, pause in enumerate((0, 0.001, 0.005, 0.02, 0.05, 0.2)):
-        ((node_id, _),) = launcher.create("worker", 1, f"short-lived {number}")
+        (created,) = client.create_node("worker", 1, f"short-lived {number}")
         time.sleep(pause)
-        launcher.terminate(node_id)
+        client.terminate_node(created.node_id)
     assert [it.node_id for it in settle(cluster, 1)] == [node.node_id], cluster.events()[-12:]
     gate.open()
     assert ray.get(result) == node.ray_node_id

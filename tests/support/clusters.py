@@ -2,12 +2,15 @@
 
 import contextlib
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
 import ray
 
 from ray_on_spark import start_cluster
+from ray_on_spark.records import find_records
+from ray_on_spark_server.client import JobServerClient
 from tests.support.leaks import nothing_left, ray_processes
 from tests.support.waiting import wait_until
 
@@ -62,8 +65,18 @@ def events(cluster, kind):
 
 
 def batch_sizes(cluster):
-    """How many nodes each create call asked for."""
-    return [len(node_ids) for node_ids in cluster._runtime.registry._requests.values()]
+    """How many of the live workers each create call made: those of one call have one age."""
+    return list(Counter(node.age_seconds for node in workers(cluster, None)).values())
+
+
+def head_folder(cluster):
+    (folder,) = [it for record, it in find_records() if record.address == cluster.address]
+    return folder
+
+
+def job_server_client(cluster, **options):
+    secret = head_folder(cluster).secret.read_text()
+    return JobServerClient(cluster.job_server_url, secret, **options)
 
 
 def processes_of(node_id, containing=""):

@@ -1,21 +1,31 @@
-"""The real job server over real HTTP, with a stand-in Spark whose jobs wait to be cancelled."""
+"""The real job server and loop over real HTTP, with stand-ins for Spark and the Ray head."""
 
 import contextlib
 import threading
+import time
 from collections import defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
+from ray_on_spark.control.loop import Loop
+from ray_on_spark.control.observer import Observer
+from ray_on_spark.control.picture import HeadView, Settings
+from ray_on_spark.control.ray_reader import RayReader
+from ray_on_spark.control.repeater import Repeater
+from ray_on_spark.control.spark_reader import SparkReader
+from ray_on_spark.sizing.plan import first_bounds
 from ray_on_spark_server.app import create_app
 from ray_on_spark_server.launcher import Launcher
-from ray_on_spark_server.nodes import Cause, Ending, GroupLimits
 from ray_on_spark_server.registry import Registry
 from ray_on_spark_server.serving import BackgroundServer
+from tests.support.plans import plan_for
 
 SECRET, PAGE_KEY = "the-secret", "the-page-key"
 
 
 class WaitingSpark:
+    """Its jobs wait to be cancelled."""
+
     def __init__(self):
         self._cancelled = defaultdict(threading.Event)
 
@@ -32,26 +42,39 @@ class WaitingSpark:
         return False
 
 
+def ignore(*_):
+    pass
+
+
 @contextlib.contextmanager
-def job_server(max_nodes=3):
-    registry = Registry("id", {"worker": GroupLimits(max_nodes)})
-    launcher = Launcher(
-        registry, WaitingSpark(), lambda node: node.spark_job_group_id, lambda _: Ending(Cause.IDLE)
+def job_server(max_nodes=3, spark=None):
+    """Neither engine is ever read, so the loop knows of no load and no demand."""
+    spark, clock, thread = spark or WaitingSpark(), time.monotonic, Repeater("loop", 1)
+    settings = Settings("name", "v2", plan_for(min_workers=0, max_workers=max_nodes))
+    registry = Registry("id", first_bounds(settings.plan), wake_loop=thread.wake)
+    head = SimpleNamespace(view=HeadView)
+    readers = (
+        RayReader(head, registry, ignore, ignore, ignore, clock),
+        SparkReader(spark, ignore, ignore, clock),
     )
+    observer = Observer(settings, registry, head, *readers, clock)
     control = mock.Mock(
         **{f"{it}.return_value": {} for it in ("status", "events", "logs", "close")}
     )
-    app = create_app(launcher, control, SECRET, PAGE_KEY)
-    with (
-        contextlib.closing(BackgroundServer(app, "127.0.0.1")) as server,
-        contextlib.closing(launcher),
-    ):
-        url = f"http://127.0.0.1:{server.port}"
+    app = create_app(registry, control, SECRET, PAGE_KEY)
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(contextlib.closing(BackgroundServer(app, "127.0.0.1")))
+        launcher = Launcher(registry, spark, lambda node: node.spark_job_group_id)
+        stack.callback(launcher.close)
+        loop = Loop(observer, registry, *readers, launcher, *[ignore] * 4, thread.wake)
+        stack.enter_context(thread.running(loop.step))
+        stack.callback(launcher.stop_workers)
         yield SimpleNamespace(
-            url=url,
+            url=f"http://127.0.0.1:{server.port}",
             port=server.port,
             app=app,
             registry=registry,
             launcher=launcher,
+            spark=spark,
             control=control,
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from ray_on_spark.runtime.application import is_connect
+from ray_on_spark_server.jobs import is_connect
 from tests.support.waiting import wait_until
 
 _RAY_COMMAND = re.compile(r"^ray::|/ray/(core|dashboard|autoscaler|_private)/|/ros-\w+/code")

@@ -35,6 +35,11 @@ def patch(stand_in):
         yield patcher
 
 
+def shown_link(platform):
+    platform.on_dashboard(8265)
+    return platform.link_to(8265)
+
+
 def warnings_in(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
 
@@ -57,7 +62,7 @@ def credentials_of(platform):
 )
 def test_dashboard_link_follows_the_cloud(stand_in, platform, caplog, workspace_url, origin):
     stand_in.conf["spark.databricks.workspaceUrl"] = workspace_url
-    assert platform.on_dashboard(8265) == origin + PATH
+    assert shown_link(platform) == origin + PATH
     (markup,) = stand_in.displayed
     assert f'href="{PATH}"' in markup
     assert warnings_in(caplog) == []
@@ -69,13 +74,13 @@ def test_the_proxy_can_reach_the_dashboard(platform):
 
 def test_hidden_settings_fall_back_on_the_command_context(stand_in, platform, caplog):
     stand_in.broken = {"conf"}
-    assert platform.on_dashboard(8265) == PATH
+    assert shown_link(platform) == PATH
     assert warnings_in(caplog) == []
 
 
 def test_no_link_without_the_cluster_ids(stand_in, platform, caplog):
     stand_in.broken = {"conf", "commandContext"}
-    assert platform.on_dashboard(8265) is None
+    assert shown_link(platform) is None
     assert stand_in.displayed == []
     (warning,) = warnings_in(caplog)
     assert "no Databricks link" in warning
@@ -83,7 +88,7 @@ def test_no_link_without_the_cluster_ids(stand_in, platform, caplog):
 
 def test_outside_a_notebook_the_warning_has_the_link(platform, patch, caplog):
     patch.setattr(sys.modules["IPython"], "get_ipython", lambda: None)
-    assert platform.on_dashboard(8265) == AWS_LINK
+    assert shown_link(platform) == AWS_LINK
     (warning,) = warnings_in(caplog)
     assert AWS_LINK in warning
 
@@ -188,7 +193,7 @@ def test_a_failing_call_costs_one_feature_and_one_warning(stand_in, platform, ca
         platform.on_spark_job(job_group)
         platform.seconds_since_user_activity()
     features = {
-        "link": platform.on_dashboard(8265),
+        "link": shown_link(platform),
         "displayed": len(stand_in.displayed),
         "registered": stand_in.background_job_groups,
         "idle": platform.seconds_since_user_activity(),
@@ -204,5 +209,5 @@ def test_a_runtime_without_its_private_module_still_starts(platform, patch, capl
     platform.on_spark_job("node-1")
     platform.on_started(cluster=None)
     assert platform.seconds_since_user_activity() is None
-    assert platform.on_dashboard(8265) == AWS_LINK
+    assert shown_link(platform) == AWS_LINK
     assert len(warnings_in(caplog)) == 2

@@ -30,8 +30,9 @@ def test_signatures_match_the_installed_rays(name):
 
 @pytest.fixture
 def config_as_address(monkeypatch):
-    def launch(spark, config, **_):
-        return SimpleNamespace(address=config, _client_address=str)
+    def launch(spark, config, mode):
+        addresses = SimpleNamespace(gcs=config, client=None)
+        return SimpleNamespace(runtime=SimpleNamespace(addresses=addresses))
 
     monkeypatch.setattr(dropin, "launch", launch)
 

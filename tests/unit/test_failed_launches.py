@@ -1,21 +1,25 @@
 """When workers that fail to launch end the cluster, and when they must not."""
 
-from ray_on_spark.runtime.failures import hopeless_launches
-from ray_on_spark_server.nodes import Cause, Ending, GroupLimits
+from ray_on_spark.control.policies.closing import close_if_it_cannot_go_on
+from ray_on_spark.sizing.plan import first_bounds
+from ray_on_spark_server.nodes import Cause, Ending
 from ray_on_spark_server.registry import Registry
 from ray_on_spark_server.wire import CheckIn
+from tests.support.pictures import picture_of
+from tests.support.plans import plan_for
 
 
 class Cluster:
     def __init__(self, *groups):
-        self.now, self.groups = 0.0, groups
-        limits = dict.fromkeys(groups, GroupLimits(9))
-        self.registry = Registry("id", limits, clock=lambda: self.now)
+        self.now = 0.0
+        group = {"cpus": 1, "min_workers": 0, "max_workers": 9}
+        self.plan = plan_for(groups=dict.fromkeys(groups, group))
+        self.registry = Registry("id", first_bounds(self.plan), clock=lambda: self.now)
 
     def start(self, group, ray_node_id=None):
         ((node_id, _),) = self.registry.create(group, 1, str(self.now))
         self.now += 60
-        self.registry.release()
+        self.registry.queue(node_id)
         place = {"attempt": "a", "host": "h", "host_cores": 2, "wakeup_port": 1}
         for known in (None, ray_node_id):
             self.registry.check_in(CheckIn(node_id=node_id, ray_node_id=known, **place), "")
@@ -28,7 +32,8 @@ class Cluster:
             self.registry.job_ended(node_id, ending)
 
     def verdict(self):
-        return hopeless_launches(self.registry, self.groups)
+        picture = picture_of(registry=self.registry.snapshot(), plan=self.plan)
+        return next((it.why for it in close_if_it_cannot_go_on(picture)), None)
 
 
 def test_three_failures_end_a_cluster_that_never_worked():

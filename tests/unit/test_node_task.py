@@ -5,26 +5,23 @@ from types import SimpleNamespace
 import pytest
 
 from ray_on_spark.node import checkin, task
-from ray_on_spark_server.launcher import Launcher
-from ray_on_spark_server.nodes import GroupLimits
-from ray_on_spark_server.registry import Registry
 from ray_on_spark_server.wire import CheckIn
+from tests.support.job_server import job_server
 from tests.support.waiting import wait_until
 
 
 def test_a_report_that_cannot_be_posted_comes_with_the_jobs_result(monkeypatch):
-    def run(node_id):
-        where = {"node_id": node_id, "attempt": "a"}
+    def run(_):
+        where = {"node_id": "worker-1", "attempt": "a"}
         registry.check_in(CheckIn(**where, host="h", host_cores=1, wakeup_port=9), "127.0.0.1")
         report = {"cause": "crashed", "detail": "Its raylet died.", "log_tail": "the log"}
         return checkin.report_exit(SimpleNamespace(**where), report)
 
     monkeypatch.setattr(checkin, "post", lambda *_, **__: None)  # a busy server
-    registry, spark = Registry("id", {"worker": GroupLimits(1)}), SimpleNamespace(run=run)
-    launcher = Launcher(registry, spark, lambda node: node.node_id, None)
-    launcher.create("worker", 1, "request")
-    (node,) = wait_until(registry.history, "the node to end")
-    launcher.close()
+    with job_server(spark=SimpleNamespace(run=run)) as server:
+        registry = server.registry
+        registry.create("worker", 1, "request")
+        (node,) = wait_until(registry.history, "the node to end")
     ending = node.ending
     assert (ending.cause, ending.detail, ending.log_tail) == (
         "crashed",

@@ -33,7 +33,7 @@ def test_a_node_that_ends_between_two_ticks_is_still_listed_once(tmp_path):
     with job_server() as server:
         provider = provider_of(server, tmp_path)
         provider.create_node({}, WORKER, 1)
-        server.launcher.terminate("worker-1")
+        server.registry.remove("worker-1")
         assert provider.non_terminated_nodes({}) == ["head", "worker-1"]
         assert provider.non_terminated_nodes({}) == ["head"]
 

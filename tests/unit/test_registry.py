@@ -1,17 +1,11 @@
-import contextlib
-from collections import Counter
+"""Single rules of the registry. The simulation puts it through whole histories."""
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from ray_on_spark_server.nodes import LISTED, Cause, Ending, GroupLimits, State
-from ray_on_spark_server.registry import Refused, Registry
-from ray_on_spark_server.wire import CheckIn
-
-LIMITS = {"narrow": GroupLimits(3), "wide": GroupLimits(2, slots=2, tasks=2)}
-ENDINGS = st.sampled_from([Ending(Cause.IDLE), Ending(Cause.CRASHED), Ending(Cause.LENT)])
+from ray_on_spark_server.bounds import Bounds, GroupLimits, Refused
+from ray_on_spark_server.nodes import Cause, Ending, State
+from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.wire import CheckIn, ReportExit
 
 
 class Clock:
@@ -19,6 +13,10 @@ class Clock:
 
     def __call__(self):
         return self.now
+
+
+def registry_of(max_nodes, cap=None, tasks=1, **options):
+    return Registry("id", Bounds({"worker": GroupLimits(max_nodes, tasks=tasks)}, cap), **options)
 
 
 def check_in(registry, node_id, attempt="first", host="host", ready=False):
@@ -33,76 +31,25 @@ def check_in(registry, node_id, attempt="first", host="host", ready=False):
     return registry.check_in(call, "127.0.0.1").action
 
 
+def report(registry, node_id, cause):
+    exit_report = ReportExit(node_id=node_id, attempt="first", cause=cause, log_tail="its log")
+    registry.report_exit(exit_report)
+
+
 def queue(registry, count=1):
     created = registry.create("worker", count, str(len(registry.nodes()) + len(registry.history())))
-    registry.release()
-    return [node_id for node_id, _ in created]
+    return [registry.queue(node_id).node_id for node_id, _ in created]
 
 
-class RegistryWithSpark(RuleBasedStateMachine):
-    """Spark is modelled as the set of jobs that were submitted and have not ended."""
-
-    def __init__(self):
-        super().__init__()
-        self.clock = Clock()
-        self.registry = Registry("id", LIMITS, clock=self.clock, history_limit=3)
-        self.known, self.jobs, self.submitted, self.runners = [], set(), Counter(), {}
-
-    def pick(self, number):
-        return self.known[-1 - number % len(self.known)]
-
-    @rule(group=st.sampled_from(list(LIMITS)), count=st.integers(1, 3), request=st.integers(0, 30))
-    def create(self, group, count, request):
-        with contextlib.suppress(Refused):
-            self.known += [
-                node_id for node_id, _ in self.registry.create(group, count, str(request))
-            ]
-
-    @rule(seconds=st.sampled_from([0, 100]), lending=st.sampled_from([False, False, True]))
-    def release(self, seconds, lending):
-        self.clock.now += seconds
-        self.registry.set_lending(lending)
-        released = [node.node_id for node in self.registry.release()]
-        self.jobs.update(released)
-        self.submitted.update(released)
-
-    @precondition(lambda self: self.known)
-    @rule(number=st.integers(0, 3), attempt=st.sampled_from("abc"), ready=st.booleans())
-    def task_checks_in(self, number, attempt, ready):
-        node_id = self.pick(number)
-        if check_in(self.registry, node_id, attempt, ready=ready) == "run":
-            assert node_id in self.jobs
-            assert self.runners.setdefault(node_id, attempt) == attempt, "a node started twice"
-
-    @precondition(lambda self: self.known)
-    @rule(number=st.integers(0, 5), ending=ENDINGS, how=st.sampled_from(["stop", "drain"]))
-    def remove(self, number, ending, how):
-        getattr(self.registry, how)(self.pick(number), ending)
-
-    @precondition(lambda self: self.jobs)
-    @rule(number=st.integers(0, 5), ending=ENDINGS)
-    def job_ends(self, number, ending):
-        node_id = sorted(self.jobs)[number % len(self.jobs)]
-        self.jobs.remove(node_id)
-        self.registry.job_ended(node_id, ending)
-
-    @invariant()
-    def no_group_exceeds_its_maximum(self):
-        for group, limits in LIMITS.items():
-            assert len(self.registry.nodes(*LISTED, group=group)) <= limits.max_nodes
-
-    @invariant()
-    def each_job_has_a_live_node_and_each_node_one_job(self):
-        assert self.jobs == {it.node_id for it in self.registry.nodes() if it.state != State.HELD}
-        assert max(self.submitted.values(), default=1) == 1
-
-
-TestRegistryWithSpark = RegistryWithSpark.TestCase
-TestRegistryWithSpark.settings = settings(max_examples=60, stateful_step_count=40)
+def running(registry):
+    (node_id,) = queue(registry)
+    check_in(registry, node_id)
+    check_in(registry, node_id, ready=True)
+    return node_id
 
 
 def test_history_evicts_the_oldest_and_keeps_the_newest():
-    registry = Registry("id", {"worker": GroupLimits(9)}, history_limit=2)
+    registry = registry_of(9, history_limit=2)
     for node_id in queue(registry, 3):
         check_in(registry, node_id, host="the same host")
         registry.job_ended(node_id, Ending(Cause.CRASHED))
@@ -110,7 +57,7 @@ def test_history_evicts_the_oldest_and_keeps_the_newest():
 
 
 def test_a_removal_on_purpose_is_no_failure_however_its_job_ends():
-    registry = Registry("id", {"worker": GroupLimits(1)})
+    registry = registry_of(1)
     (node_id,) = queue(registry)
     registry.stop(node_id, Ending(Cause.IDLE))
     registry.job_ended(node_id, Ending(Cause.TASK_KILLED))
@@ -129,17 +76,42 @@ def test_a_removal_on_purpose_is_no_failure_however_its_job_ends():
     ],
 )
 def test_a_nodes_own_report_of_its_failure_corrects_a_guess_but_no_order(first, stands):
-    registry = Registry("id", {"worker": GroupLimits(1)})
+    registry = registry_of(1)
     (node_id,) = queue(registry)
     check_in(registry, node_id)
     registry.stop(node_id, Ending(first))
-    registry.stop(node_id, Ending(Cause.LAUNCH_FAILED, log_tail="the agent's traceback"))
+    report(registry, node_id, Cause.LAUNCH_FAILED)
     registry.job_ended(node_id, Ending(Cause.TASK_KILLED))
     assert registry.find(node_id).ending.cause is stands
 
 
+def test_a_node_that_ray_removes_is_neither_stopped_nor_ended_until_it_is_explained():
+    registry = registry_of(2)
+    stays, leaves = running(registry), running(registry)
+    for node_id in (stays, leaves):
+        registry.remove(node_id)
+    registry.job_ended(leaves, Ending(Cause.LAUNCH_FAILED))
+    assert (check_in(registry, stays), registry.find(leaves).state) == ("wait", State.STOPPING)
+    for node_id in (stays, leaves):
+        registry.explain(node_id, Ending(Cause.IDLE))
+    assert check_in(registry, stays) == "stop"
+    assert [(it.node_id, it.ending.cause) for it in registry.history()] == [(leaves, Cause.IDLE)]
+
+
+@pytest.mark.parametrize(
+    ("maximum", "cap", "guess"),
+    [(2, None, "no longer needed"), (1, None, "group maximum"), (2, 1, "cluster maximum")],
+)
+def test_why_ray_removed_a_node_without_a_raylet_is_inferred_at_once(maximum, cap, guess):
+    registry = registry_of(2, cap)
+    registry.create("worker", 2, "request")
+    registry.resize("worker", None, maximum, force=False)
+    registry.remove("worker-2")
+    assert [it.ending.cause for it in registry.history()] == [guess]
+
+
 def test_boots_on_a_host_are_bounded_by_its_cores():
-    registry = Registry("id", {"worker": GroupLimits(9)})
+    registry = registry_of(9)
     *here, elsewhere = queue(registry, 5)
     assert [check_in(registry, node_id) for node_id in here] == ["run", "run", "run", "wait"]
     assert check_in(registry, elsewhere, host="other") == "run"
@@ -147,26 +119,39 @@ def test_boots_on_a_host_are_bounded_by_its_cores():
     assert check_in(registry, here[3]) == "run"
 
 
+def test_a_wide_node_boots_once_it_has_all_its_tasks_and_only_the_first_runs_it():
+    registry = registry_of(1, tasks=2)
+    (node_id,) = queue(registry)
+    assert [check_in(registry, node_id, it) for it in "abca"] == ["wait", "wait", "wait", "run"]
+
+
 @pytest.mark.parametrize("is_removed_first", [False, True])
 def test_launches_back_off_after_repeated_failures(is_removed_first):
     clock = Clock()
-    registry = Registry("id", {"worker": GroupLimits(1)}, clock=clock)
+    registry = registry_of(1, clock=clock)
     waits = []
     for _ in range(8):
-        (node_id,), began = queue(registry), clock.now
-        while registry.find(node_id).state is State.HELD:
-            clock.now += 1
-            registry.release()
-        waits.append(clock.now - began)
+        waits.append(max(0, registry.snapshot().backoff_until["worker"] - clock.now))
+        (node_id,) = queue(registry)
+        clock.now += waits[-1]
+        check_in(registry, node_id)
         if is_removed_first:  # by Ray, before the node's own report comes
-            registry.stop(node_id, Ending(Cause.NO_DEMAND))
-            registry.stop(node_id, Ending(Cause.LAUNCH_FAILED, log_tail="a traceback"))
+            registry.remove(node_id)
+        report(registry, node_id, Cause.LAUNCH_FAILED)
         registry.job_ended(node_id, Ending(Cause.LAUNCH_FAILED))
     assert waits == [0, 0, 2, 4, 8, 16, 32, 60]
 
 
 def test_a_create_above_the_maximum_creates_nothing():
-    registry = Registry("id", {"worker": GroupLimits(2)})
+    registry = registry_of(2)
     with pytest.raises(Refused, match="3 more would pass its maximum of 2"):
         registry.create("worker", 3, "request")
     assert registry.nodes() == []
+
+
+def test_a_resize_that_is_refused_changes_nothing():
+    registry = registry_of(2, cap=2)
+    before = registry.snapshot()
+    with pytest.raises(Refused, match="above the cluster's max_workers=2"):
+        registry.resize(None, 3, 3, force=False)
+    assert registry.snapshot() == before

@@ -3,26 +3,25 @@
 import json
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from pydantic import TypeAdapter
 
 from ray_on_spark import ClusterStatus, ConfigError
 from ray_on_spark.autoscaler import ray_config
-from ray_on_spark.autoscaler.controller import Controller
 from ray_on_spark.autoscaler.request import Request
-from ray_on_spark.autoscaler.scaler import HeadUnavailable, Scaler
 from ray_on_spark.control.load import Load, RayNode
 from ray_on_spark.node.folder import NodeFolder
 from ray_on_spark.records import find_records
 from ray_on_spark.reporting.events import EventLog
 from ray_on_spark.reporting.status import DEMAND_LIMIT
+from ray_on_spark.reporting.summary import status_of
+from ray_on_spark.sizing.plan import first_bounds
 from ray_on_spark_server.chart import step_line
-from ray_on_spark_server.jobs import SparkLoad
-from ray_on_spark_server.nodes import Cause, Ending, GroupLimits, Node
+from ray_on_spark_server.nodes import Cause, Ending
 from ray_on_spark_server.registry import Registry
 from tests.support.job_server import PAGE_KEY, SECRET, job_server
+from tests.support.pictures import PLAN, picture_of
 from tests.support.plans import plan_for
 
 MARKUP = "<script>alert(1)</script>"
@@ -34,15 +33,10 @@ RECORD_FORMAT_1 = (
 
 
 def status_with(load):
-    plan, registry = plan_for(), Registry("id", {"worker": GroupLimits(2)})
+    registry = Registry("id", first_bounds(PLAN))
     registry.create("worker", 2, "request")
     registry.stop("worker-1", Ending(Cause.CRASHED, MARKUP, -9, log_tail=MARKUP))
-    scaler, lender = (
-        Scaler(plan, registry, None, None),
-        SimpleNamespace(enabled=True, lending=False),
-    )
-    controller = Controller("name", "v2", None, plan, None, None, registry, scaler, lender, None)
-    return controller.status(None, SparkLoad(8, 0, 0, False), load)
+    return status_of(picture_of(registry=registry.snapshot(), load=load))
 
 
 def test_demand_is_clipped_at_the_limit_and_the_status_survives_json():
@@ -118,48 +112,6 @@ def test_a_record_of_format_1_opens_and_a_stale_one_is_removed():
     folder._lock.close()  # as when its owner dies
     assert "old" not in [it.name for it, _ in find_records()]
     assert not folder.path.exists()
-
-
-@pytest.mark.parametrize(
-    ("death", "maximum", "cause"),
-    [
-        (("AUTOSCALER_DRAIN_IDLE", ""), 2, "idle"),
-        (("UNEXPECTED_TERMINATION", "health check failed"), 2, "contact lost"),
-        (("EXPECTED_TERMINATION", "received SIGTERM"), 2, "terminated from outside"),
-        (("AUTOSCALER_DRAIN_PREEMPTED", "spot notice"), 2, "terminated from outside"),
-        (("AUTOSCALER_DRAIN_PREEMPTED", "the cluster was scaled down"), 2, "asked for"),
-        (None, 1, "group maximum"),
-        (None, 2, "outdated"),
-    ],
-)
-def test_why_ray_removed_a_node_is_read_or_inferred(death, maximum, cause):
-    registry = Registry("id", {"worker": GroupLimits(2)})
-    registry.create("worker", 2, "request")
-    gcs = SimpleNamespace(death=lambda _: death)
-    scaler = Scaler(plan_for(max_workers=maximum), registry, gcs, None)
-    assert scaler.explain(Node("worker-1", "worker", "", 0, 0, ray_node_id="id")).cause == cause
-
-
-def test_a_removal_that_the_head_cannot_be_asked_about_is_not_called_harmless():
-    def death(_):
-        raise HeadUnavailable("No answer.")
-
-    scaler = Scaler(
-        plan_for(max_workers=2),
-        Registry("id", {"worker": GroupLimits(2)}),
-        SimpleNamespace(death=death),
-        None,
-    )
-    ending = scaler.explain(Node("worker-1", "worker", "", 0, 0, ray_node_id="id"))
-    assert ending.cause == "contact lost" and "No answer." in ending.detail
-
-
-def test_a_removal_above_the_cap_on_all_groups_is_put_down_to_it():
-    registry = Registry("id", {"a": GroupLimits(2)})
-    registry.create("a", 2, "request")
-    plan = plan_for(max_workers=1, groups={"a": {"min_workers": 0, "max_workers": 2}})
-    ending = Scaler(plan, registry, None, None).explain(Node("a-1", "a", "", 0, 0))
-    assert ending.cause == "cluster maximum"
 
 
 def test_the_autoscaler_follows_the_argument_then_rays_switch_then_the_release(monkeypatch):

@@ -104,16 +104,16 @@ def test_the_verbose_variable_logs_each_request_without_its_key(monkeypatch, cap
 
 def test_closing_waits_for_the_remains_of_a_node_whose_job_was_cancelled():
     with job_server() as server, ThreadPoolExecutor() as pool:
-        ((node_id, job_group),) = server.launcher.create("worker", 1, "request")
+        ((node_id, job_group),) = server.registry.create("worker", 1, "request")
         task = {"node_id": node_id, "attempt": "a"}
         call = wire.CheckIn(**task, host="host", host_cores=1, wakeup_port=9)
         wait_until(lambda: server.registry.check_in(call, "127.0.0.1").action == "run", "its turn")
-        cancel = server.launcher._spark.cancel
+        cancel = server.spark.cancel
         wait_until(lambda: cancel(job_group) or server.registry.is_empty(), "the job to end")
 
-        closing = pool.submit(server.launcher.close)
+        closing = pool.submit(server.launcher.stop_workers)
         assert wait([closing], timeout=0.3).not_done
-        server.launcher.report_exit(wire.ReportExit(**task, cause=None))
+        server.registry.report_exit(wire.ReportExit(**task, cause=None))
         closing.result()
         assert server.registry.find(node_id).cleared
 

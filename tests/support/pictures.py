@@ -1,0 +1,67 @@
+"""Pictures made by hand, for the policies and the status."""
+
+from ray_on_spark.control.load import Load, RayNode
+from ray_on_spark.control.picture import (
+    HeadView,
+    Memory,
+    Phase,
+    Picture,
+    RayView,
+    Reading,
+    Settings,
+    SparkView,
+)
+from ray_on_spark.sizing.plan import first_bounds
+from ray_on_spark_server.jobs import SparkLoad
+from ray_on_spark_server.nodes import Node, State
+from ray_on_spark_server.registry import Snapshot
+from tests.support.plans import plan_for
+
+NOW = 1000.0
+PLAN = plan_for(min_workers=0, max_workers=2, cpus=1)
+QUIET_SPARK = SparkLoad(total_slots=8, running_tasks=0, waiting_tasks=0, busy=False)
+
+
+def worker(state, number=1, since=NOW, group="worker", **facts):
+    usual = {"heard_at": NOW, "check_in_interval": 2.0}
+    if state not in (State.HELD, State.QUEUED):
+        usual |= {"attempts": {"7": ("", 9)}, "boot_began_at": since}
+    if state in (State.RUNNING, State.DRAINING, State.STOPPING):
+        usual["ray_node_id"] = f"ray-{number}"
+    return Node(f"{group}-{number}", group, f"job-{number}", 0.0, since, state, **usual | facts)
+
+
+def load_of(*idle_seconds):
+    """Of the workers numbered from 1."""
+    return Load(
+        {
+            f"ray-{number}": RayNode({"CPU": 1}, {"CPU": 1 if idle else 0}, idle, {})
+            for number, idle in enumerate(idle_seconds, 1)
+        }
+    )
+
+
+def picture_of(
+    *nodes,
+    load=None,
+    ray=None,
+    spark=None,
+    registry=None,
+    plan=PLAN,
+    phase=Phase.RUNNING,
+    standing=None,
+    watching_since=0.0,
+    **settings,
+):
+    """Without `load` or `ray`, Ray's load has never been read."""
+    bounds = first_bounds(plan)
+    return Picture(
+        NOW,
+        phase,
+        Settings("name", "v2", plan, **settings),
+        registry or Snapshot(nodes, (), bounds, (), dict.fromkeys(plan.groups, 0.0)),
+        ray or RayView(Reading(load, NOW if load else 0.0)),
+        spark or SparkView(Reading(QUIET_SPARK, NOW)),
+        HeadView(),
+        Memory({}, watching_since, standing_since=standing or {}),
+    )
