@@ -1,0 +1,142 @@
+"""Single decisions, from pictures made by hand. The simulation runs them all together."""
+
+import dataclasses
+
+import pytest
+
+from ray_on_spark.control import actions
+from ray_on_spark.control.picture import Phase, RayView, Reading, SparkView
+from ray_on_spark.control.policies import decide
+from ray_on_spark.reporting.summary import status_of
+from ray_on_spark_server.bounds import Resize
+from ray_on_spark_server.nodes import Cause, Ending, State
+from tests.support.pictures import NOW, QUIET_SPARK, load_of, picture_of, worker
+
+REMOVED = {"unexplained": True, "ending": Ending(Cause.OUTDATED)}
+WAITING_SPARK = dataclasses.replace(QUIET_SPARK, waiting_tasks=1, busy=True)
+
+
+def decided(kind, picture):
+    return [it for it in decide(picture) if isinstance(it, kind)]
+
+
+def causes(picture):
+    return [it.ending.cause for it in decided(actions.Stop | actions.Explain, picture)]
+
+
+@pytest.mark.parametrize(
+    ("node", "standing", "limit", "cause"),
+    [
+        (lambda _: worker(State.HELD), ("surplus", "worker"), 3, "no longer needed"),
+        (lambda _: worker(State.QUEUED), ("beside a free slot", "worker-1"), 300, "contact lost"),
+        (lambda at: worker(State.STARTING, heard_at=at), None, 64, "contact lost"),
+        (lambda at: worker(State.STARTING, since=at), None, 330, "launch failed"),
+        (lambda at: worker(State.RUNNING, heard_at=at), None, 304, "contact lost"),
+        (lambda at: worker(State.DRAINING, heard_at=at), None, 304, "contact lost"),
+        (lambda _: worker(State.DRAINING), ("missing from Ray", "worker-1"), 15, "contact lost"),
+        (lambda at: worker(State.STOPPING, since=at, **REMOVED), None, 30, "contact lost"),
+    ],
+)
+def test_each_state_has_a_deadline_that_counts_no_freeze_of_the_driver(
+    node, standing, limit, cause
+):
+    def after(seconds, **facts):
+        load = Reading(load_of(), NOW) if standing else Reading(None, 0.0)
+        ray = RayView(load, deaths={"worker-1": None} if standing else {})
+        since = NOW - seconds
+        return causes(picture_of(node(since), ray=ray, standing={standing: since}, **facts))
+
+    assert (after(limit - 1), after(limit)) == ([], [cause])
+    assert after(limit, watching_since=NOW - 1) == []
+
+
+def test_a_job_is_cancelled_and_then_given_up_on():
+    def after(seconds, **facts):
+        node = worker(State.STOPPING, since=NOW - seconds, ending=Ending(Cause.IDLE), **facts)
+        return [type(it) for it in decided(actions.CancelJob | actions.Abandon, picture_of(node))]
+
+    assert (after(9), after(10), after(0, attempts={})) == ([], *[[actions.CancelJob]] * 2)
+    assert [after(it, job_cancelled=True) for it in (119, 120)] == [[], [actions.Abandon]]
+
+
+def test_a_silent_task_is_asked_about_and_sparks_word_ends_its_node():
+    node = worker(State.STARTING, heard_at=NOW - 5)
+    assert decided(actions.AskSparkAboutTask, picture_of(node))
+    failures = {node.node_id: Ending(Cause.EXECUTOR_LOST)}
+    spark = SparkView(Reading(QUIET_SPARK, NOW), task_failures=failures)
+    assert causes(picture_of(node, spark=spark)) == ["executor lost"]
+
+
+def test_a_worker_that_ray_still_has_outlasts_its_tasks_silence():
+    assert causes(picture_of(worker(State.RUNNING, heard_at=0.0), load=load_of(0))) == []
+
+
+def test_a_queued_node_has_no_deadline_while_spark_is_full():
+    full = SparkView(Reading(dataclasses.replace(QUIET_SPARK, total_slots=1), NOW))
+    nodes = worker(State.RUNNING), worker(State.QUEUED, 2)
+    standing = {("beside a free slot", "worker-2"): 0.0}
+    assert causes(picture_of(*nodes, spark=full, standing=standing)) == []
+
+
+@pytest.mark.parametrize(
+    ("death", "cause"),
+    [
+        (("AUTOSCALER_DRAIN_IDLE", ""), "idle"),
+        (("AUTOSCALER_DRAIN_IDLE", "lent to Spark"), "lent to Spark"),
+        (("UNEXPECTED_TERMINATION", "health check failed"), "contact lost"),
+        (("EXPECTED_TERMINATION", "received SIGTERM"), "terminated from outside"),
+        (("AUTOSCALER_DRAIN_PREEMPTED", "spot notice"), "terminated from outside"),
+        (("AUTOSCALER_DRAIN_PREEMPTED", "the cluster was scaled down"), "asked for"),
+        (None, "outdated"),
+    ],
+)
+def test_why_ray_removed_a_node_is_read_or_inferred(death, cause):
+    ray = RayView(Reading(load_of(), NOW), deaths={"worker-1": death})
+    assert causes(picture_of(worker(State.STOPPING, **REMOVED), ray=ray)) == [cause]
+
+
+def test_shrinking_chooses_by_a_load_that_is_newer_than_the_call():
+    def drained(read_at, asked_at):
+        nodes = worker(State.RUNNING), worker(State.RUNNING, 2)
+        picture = picture_of(*nodes, ray=RayView(Reading(load_of(0, 9), read_at)))
+        wish = dataclasses.replace(
+            picture.registry, resizes=(Resize("worker", 1, False, asked_at),)
+        )
+        picture = dataclasses.replace(picture, registry=wish)
+        return [it.node.node_id for it in decided(actions.Drain, picture)]
+
+    assert drained(read_at=NOW - 0.5, asked_at=NOW - 0.1) == []
+    assert drained(read_at=NOW, asked_at=NOW - 0.1) == ["worker-2"]
+    assert drained(read_at=NOW - 3, asked_at=NOW - 1) == ["worker-2"], "a slow head delays no more"
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_an_unknown_load_is_a_problem_and_not_idleness(is_known):
+    reading = Reading(load_of(9999), NOW) if is_known else Reading(load_of(9999), 0.0, "No GCS.")
+    picture = picture_of(
+        worker(State.RUNNING),
+        ray=RayView(reading),
+        spark=SparkView(Reading(WAITING_SPARK, NOW), seconds_since_user_activity=9999),
+        standing={"Ray is unused": 0.0, "Spark is waiting": 0.0},
+        idle_limit=60,
+    )
+    assert bool(decided(actions.CloseCluster, picture)) is is_known
+    assert bool(decided(actions.SetLending, picture)) is is_known
+    assert ["No GCS." in it for it in status_of(picture).problems] == [True] * (not is_known)
+
+
+def test_a_closing_cluster_submits_nothing_and_waits_for_no_explanation():
+    nodes = worker(State.HELD), worker(State.STOPPING, 2, **REMOVED)
+    picture = picture_of(*nodes, phase=Phase.CLOSING)
+    assert (decided(actions.Submit, picture), causes(picture)) == ([], ["cluster closed"])
+
+
+@pytest.mark.parametrize(("idle_seconds", "kinds"), [(0, ["spark_blocked"]), (9, ["lending"])])
+def test_spark_is_not_called_blocked_when_a_slot_can_be_lent(idle_seconds, kinds):
+    picture = picture_of(
+        worker(State.RUNNING),
+        load=load_of(idle_seconds),
+        spark=SparkView(Reading(WAITING_SPARK, NOW)),
+        standing={"Spark is blocked": 0.0, "Spark is waiting": 0.0},
+    )
+    assert [it.kind for it in decided(actions.Tell, picture)] == kinds
