@@ -1,0 +1,122 @@
+"""The loop goes on, and nobody waits for it, whatever stalls or vanishes."""
+
+import contextlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+from ray_on_spark.reporting import problems
+from ray_on_spark_server.classic_jobs import ClassicJobs
+from ray_on_spark_server.wire import Adapt
+from tests.support.clusters import (
+    ending_of,
+    events,
+    head_folder,
+    job_server_client,
+    node_id_task,
+    processes_of,
+    raylet_of,
+    settle,
+    small_cluster,
+    supervisor_of,
+    wait_for,
+    workers,
+)
+from tests.support.leaks import active_job_groups
+from tests.support.sparks import spark_session
+
+
+@pytest.fixture(scope="module")
+def spark():
+    with spark_session("local-cluster[1,2,1024]", executors=1) as session:
+        yield session
+
+
+@pytest.fixture(scope="module")
+def cluster(spark):
+    with small_cluster(spark, max_workers=1) as started:
+        yield started
+
+
+@contextlib.contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def rays_bounds(cluster):
+    config = json.loads(head_folder(cluster).autoscaler_config.read_text())
+    return [config["available_node_types"]["worker"][it] for it in ("min_workers", "max_workers")]
+
+
+def test_one_thread_reads_spark_however_many_ask_for_the_status(cluster, monkeypatch):
+    readers, load = set(), ClassicJobs.load
+
+    def noted(jobs):
+        readers.add(threading.current_thread().name)
+        return load(jobs)
+
+    monkeypatch.setattr(ClassicJobs, "load", noted)
+    client = job_server_client(cluster)
+    with ThreadPoolExecutor(8) as pool:
+        here = pool.map(lambda _: cluster.status().slots.total, range(32))
+        remote = pool.map(lambda _: client.ask("status")["slots"]["total"], range(32))
+        assert {*here, *remote} == {2}
+    assert readers == {"ray-on-spark reader of Spark"}
+
+
+def test_scaling_to_zero_is_applied_whole_though_a_raylet_is_suspended(cluster):
+    (node,) = settle(cluster, 1)
+    with suspended(raylet_of(node.node_id)):
+        cluster.scale(0)
+        status = cluster.status()
+        assert [(it.min_workers, it.max_workers, it.running) for it in status.groups] == [(0, 0, 0)]
+        assert ([it.state for it in workers(cluster, None)], status.problems) == (["draining"], [])
+        wait_for(cluster, lambda: rays_bounds(cluster) == [0, 0], "Ray's bounds to follow")
+    assert ending_of(cluster, node).cause == "asked for"
+
+
+def test_a_worker_whose_whole_executor_goes_while_it_starts_is_replaced(spark, cluster):
+    cluster.scale(0, force=True)
+    settle(cluster, 0)
+    cluster.scale(1)
+    (node,) = wait_for(cluster, lambda: workers(cluster, "starting"), "a worker to start")
+    wait_for(cluster, lambda: processes_of(node.node_id, "/code boot"), "its `ray start`")
+    executor = next(it for it in supervisor_of(node.node_id).parents() if it.name() == "java")
+    folder = supervisor_of(node.node_id).environ()["RAY_ON_SPARK_NODE_FOLDER"]
+    for act in (psutil.Process.suspend, psutil.Process.kill):  # so that none can tell of another
+        for process in [*executor.children(recursive=True), executor]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                act(process)
+    assert [it.node_id for it in workers(cluster, "starting")] == [node.node_id]
+
+    ending = ending_of(cluster, node)
+    assert (ending.cause, "ExecutorLostFailure" in ending.detail) == ("executor lost", True)
+    (successor,) = settle(cluster, 1)
+    assert ray.get(node_id_task().remote()) == successor.ray_node_id
+    assert active_job_groups(spark) == {successor.spark_job_group_id}
+    assert not Path(folder).exists()
+
+
+def test_the_routes_answer_and_the_user_is_warned_while_the_head_does_not(cluster, monkeypatch):
+    monkeypatch.setattr(problems, "SECONDS_UNREAD_BEFORE_WARNING", 6)
+    cluster.scale(1)
+    (node,), client = settle(cluster, 1), job_server_client(cluster, timeout=5)
+    (proxy,) = processes_of("head", "/code boot")
+    with suspended(proxy):  # a call to it now takes 8 s, and then fails
+        client.terminate_node(node.node_id)
+        client.adapt(Adapt(minimum=0, maximum=0))
+        assert client.ask("status")["groups"][0]["max_workers"] == 0
+        (warning,) = wait_for(cluster, lambda: events(cluster, "degraded"), "a warning")
+        assert cluster.status().problems and "Ray's load cannot be read" in warning.message
+        ending = ending_of(cluster, node)
+    assert (ending.cause, "unknown" in ending.detail) == ("contact lost", True)
+    wait_for(cluster, lambda: not cluster.status().problems, "the problem to pass")
