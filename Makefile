@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow unit lint bench soak
+.PHONY: demo test test-slow unit simulate lint bench soak
 
 demo: $(VENV)/.runtime
 	@$(BIN)/ray-on-spark demo
@@ -15,6 +15,9 @@ test-slow: $(VENV)/.dev
 
 unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit $(ARGS)
+
+simulate: $(VENV)/.dev
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,112 @@
+"""What happens to a cluster, from a seed, and how a history that fails is shrunk."""
+
+import dataclasses
+from dataclasses import dataclass
+from random import Random
+
+from tests.simulation.invariants import Violation
+from tests.simulation.world import NODE_FAULTS, OUTAGES, TRAPS, Setup, World
+
+STATES = ("queued", "starting", "running", "draining", "stopping")
+
+
+@dataclass(frozen=True)
+class Step:
+    after: float  # seconds since the step before
+    method: str  # of World
+    arguments: tuple
+
+    def __str__(self):
+        return f"after {self.after:g} s: {self.method}{self.arguments}".replace(",)", ")")
+
+
+@dataclass(frozen=True)
+class History:
+    seed: int  # also of the model's delays
+    setup: Setup
+    steps: tuple[Step, ...]
+
+    def __str__(self):
+        return "\n".join([f"  {self.setup}", *(f"  {step}" for step in self.steps)])
+
+
+def history_from(seed):
+    random = Random(seed)
+    groups = random.choice([("a",), ("a",), ("a", "b"), ("a", "wide")])
+    setup = Setup(
+        groups=groups,
+        minimum=random.randint(0, 2),
+        executors=1 if "wide" in groups else random.randint(1, 2),
+        slots_each=random.randint(2, 4),
+        autoscaler=random.choice(["v1", "v2"]),
+        reserve_for_spark=random.choice([0, 0, 0, 1]),
+        pace=random.choice([1, 3, 3]),
+    )
+    steps = [_step(random, groups) for _ in range(random.randint(3, 12))]
+    if random.random() < 0.5:  # chance alone would seldom drain a busy worker
+        steps.insert(0, Step(0, "set_work", ("a", 3)))
+        steps.insert(random.randint(1, len(steps)), Step(12, "resize", ("a", 0, 1, False)))
+    return History(seed, setup, (*steps, Step(10, "wait", ())))
+
+
+def _step(random, groups):
+    group, least = random.choice(groups), random.randint(0, 3)
+    choices = {
+        ("resize", group, least, random.randint(least, 3), random.random() < 0.25): 6,
+        ("set_work", group, random.randint(0, 4)): 4,
+        ("run_spark_job", random.randint(1, 6), random.choice([1, 5, 15])): 2,
+        ("strike", random.choice(list(NODE_FAULTS)), random.choice(STATES)): 8,
+        ("outage", random.choice(OUTAGES), random.choice([3, 9, 9, 20, 20, 40, 150])): 5,
+        ("set_trap", random.choice(TRAPS)): 0.2,
+    }
+    ((method, *arguments),) = random.choices(list(choices), list(choices.values()))
+    return Step(random.choice([0, 0, 0.02, 0.5, 2, 4, 8]), method, tuple(arguments))
+
+
+def play(history, seen):
+    """The rule that it broke, if any. `seen` counts what came about."""
+    try:
+        World(history.setup, Random(history.seed), seen).play(history.steps)
+    except Violation as violation:
+        return violation
+    except Exception as error:
+        return Violation(f"nothing raises {type(error).__name__}", error)
+    return None
+
+
+def shrunk(history, rule, seen):
+    """One that breaks the same rule, and from which no step can be taken away."""
+    place = 0
+    while place < len(history.steps):
+        for steps in _without(history.steps, place):
+            shorter = dataclasses.replace(history, steps=steps)
+            if (violation := play(shorter, seen)) and violation.rule == rule:
+                history, place = shorter, 0
+                break
+        else:
+            place += 1
+    return history
+
+
+def _without(steps, place):
+    before, gone, later = steps[:place], steps[place], steps[place + 1 :]
+    yield before + later
+    if later and gone.after:  # with the later ones still at their times
+        yield (
+            *before,
+            dataclasses.replace(later[0], after=gone.after + later[0].after),
+            *later[1:],
+        )
+
+
+def first_failure(seeds, seen):
+    """As text, with its seed and its shrunk history."""
+    for seed in seeds:
+        history = history_from(seed)
+        if violation := play(history, seen):
+            history = shrunk(history, violation.rule, seen.copy())
+            return (
+                f"Seed {seed} breaks a rule. {play(history, seen.copy())}\n{history}\n"
+                f"Repeat it with: make simulate ARGS='--first {seed} --count 1'"
+            )
+    return None

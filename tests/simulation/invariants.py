@@ -1,0 +1,197 @@
+"""What must hold. The limits are those of docs/how-it-works.md, not read from the policies."""
+
+from collections import Counter, defaultdict
+
+from ray_on_spark_server.nodes import JOINED, LISTED, WAITING, Cause, State
+from tests.simulation.network import LATEST
+
+_SECONDS_FOR_A_RESIZE = 5
+# A late check-in, a short freeze that the driver cannot tell from a slow pass, and a few passes.
+_SLACK = LATEST + 10 + 10
+_SILENCE_STARTING, _SILENCE_JOINED = 64, 310
+_BOOT, _MISSING_FROM_RAY, _STOPPING = 330, 15, 120
+
+
+class Violation(AssertionError):
+    def __init__(self, rule, detail):
+        super().__init__(f"{rule}: {detail}")
+        self.rule = rule
+
+
+class Invariants:
+    def __init__(self, world):
+        self.reader = None  # the engine whose reader is running
+        self.wished = {n: (it.min_workers, it.max_workers) for n, it in world.plan.groups.items()}
+        self._world = world
+        self._resized_at = 0.0
+        self._true_causes = defaultdict(set)
+        self._forced, self._unreported = set(), set()
+        self._submitted, self._booted, self._ended = set(), set(), set()
+        self._stopping_since = {}
+        self._violation = None
+
+    # What the model tells
+
+    def happened(self, node_id, *causes):
+        self._true_causes[node_id].update(causes)
+
+    def report_missed(self, node_id):
+        self._unreported.add(node_id)
+
+    def note_resize(self, group, least, most, force):
+        nodes = self._world.registry.nodes(group=group)
+        self.wished[group], self._resized_at = (least, most), self._world.timeline.now
+        if sum(it.state in LISTED for it in nodes) > most or force:
+            for node in nodes:
+                self.happened(node.node_id, Cause.ASKED_FOR)
+        if force:
+            self._forced.update(it.node_id for it in nodes)
+
+    def note_submission(self, node_id):
+        self._once(self._submitted, node_id, "a node has one Spark job")
+
+    def note_boot(self, node_id):
+        self._once(self._booted, node_id, "a node boots once")
+
+    def note_obeyed_stop(self, raylet):
+        node = self._world.registry.find(raylet.node_id)
+        is_excused = node.failed or node.node_id in self._forced or not node.ray_node_id
+        if raylet.is_busy and not is_excused and not self._world.is_closing:
+            self._fail("only force ends work", f"{node.node_id}: {node.ending.cause}")
+
+    def require_reader(self, engine):
+        if self.reader != engine:
+            self._fail("only its reader waits on an engine", f"{engine} was called from elsewhere")
+
+    def note_change(self, node):
+        if node.state is State.STOPPING or node.node_id not in self._stopping_since:
+            self._note_what_the_driver_may_conclude(node)
+        if node.state is State.ENDED:
+            self._once(self._ended, node.node_id, "a node ends once")
+            self._world.seen["ending", node.ending.cause.value] += 1
+            if node.ending.cause not in (true := self._true_causes_of(node)):
+                told = f"{node.ending.cause} ({node.ending.detail})"
+                self._fail(
+                    "a cause is true", f"{node.node_id}: {told}, not {sorted(map(str, true))}"
+                )
+
+    # After every step
+
+    def check(self):
+        if self._violation:  # kept for here, since the code under test may swallow an exception
+            raise self._violation
+        world = self._world
+        snapshot = world.registry.snapshot()
+        self._check_bounds(snapshot)
+        self._check_slots(snapshot)
+        if not world.frozen_driver.is_on:
+            for node in snapshot.nodes:
+                self._check_deadline(node)
+
+    def why_not_at_rest(self):
+        """Nothing, once a cluster without work has its minimum, or all that Spark has room for."""
+        world = self._world
+        nodes, groups = world.registry.nodes(), world.plan.groups
+        counts = Counter(node.group for node in nodes)
+        if any(counts[group] != least for group, (least, _) in self.wished.items()):
+            return f"it has {dict(counts)} for bounds of {self.wished}"
+        room = world.spark.free_slots() - world.settings.reserve_for_spark
+        for node in nodes:
+            raylet = world.ray.raylets.get(node.node_id)
+            works = node.state is State.RUNNING and raylet.is_alive and not raylet.death
+            if not works and not (node.state in WAITING and groups[node.group].slots > room):
+                return f"{node.node_id} is {node.state}"
+        return self.what_is_left(but={node.node_id for node in nodes})
+
+    def what_is_left(self, but=()):
+        world = self._world
+        raylets = {it.node_id for it in world.ray.raylets.values() if it.is_alive}
+        nodes = {it.node_id for it in world.registry.nodes()}
+        left = sorted((raylets | nodes | world.spark.jobs.keys()).difference(but))
+        return left and f"something is left of {left}"
+
+    def _check_bounds(self, snapshot):
+        world, rule = self._world, "no more workers than the maximum"
+        has_had_time = self._seconds_since(self._resized_at) > _SECONDS_FOR_A_RESIZE
+        for group, (least, most) in self.wished.items():
+            limits = snapshot.bounds.groups[group]
+            if (limits.min_nodes, limits.max_nodes) != (least, most):
+                raise Violation("a resize is applied whole", f"the registry has {limits}")
+            if world.is_closing or (snapshot.resizes and not has_had_time):
+                continue
+            if (n := sum(it.group == group and it.state in LISTED for it in snapshot.nodes)) > most:
+                raise Violation(rule, f"{group} has {n}, and may have {most}")
+            if has_had_time and world.ray.bounds[group] != (least, most):
+                raise Violation("a resize is applied whole", f"Ray has {world.ray.bounds}")
+
+    def _check_slots(self, snapshot):
+        spark = self._world.spark
+        with_job = {it.node_id for it in snapshot.nodes if it.state is not State.HELD}
+        # A Spark that stands still keeps a job that it has been told to cancel.
+        if ghosts := spark.jobs.keys() - with_job - spark.cancelling:
+            raise Violation("no slot without a node", f"the job of {sorted(ghosts)}")
+
+    def _check_deadline(self, node):
+        world, limits = self._world, []
+        if node.state is State.STOPPING:
+            limits.append((node.state_since, _STOPPING, "since it began to stop"))
+        elif node.state not in WAITING:
+            silence = _SILENCE_JOINED if node.state in JOINED else _SILENCE_STARTING
+            raylet = world.ray.raylets.get(node.node_id)
+            if not (node.state in JOINED and raylet.is_alive):
+                limits.append(
+                    (world.spark.tasks[node.owner].silent_since, silence, "without a task")
+                )
+            if node.state is State.STARTING:
+                limits.append((node.boot_began_at, _BOOT, "since it began to boot"))
+            elif raylet.death:
+                readable = max(world.ray.frozen_head.until, world.ray.unreadable_load.until)
+                limits.append((max(raylet.dead_since, readable), _MISSING_FROM_RAY, "without Ray"))
+        for since, limit, what in limits:
+            if since is not None and (seconds := self._seconds_since(since)) > limit + _SLACK:
+                detail = f"{node.node_id} is {node.state} after {seconds:.0f} s {what}"
+                raise Violation("no node outstays its deadline", detail)
+
+    def _seconds_since(self, moment):
+        return self._world.timeline.now - max(moment, self._world.frozen_driver.until)
+
+    def _note_what_the_driver_may_conclude(self, node):
+        if node.state not in (State.STOPPING, State.ENDED):
+            return
+        world, now = self._world, self._world.timeline.now
+        self._stopping_since[node.node_id] = now
+        if world.is_closing:
+            self.happened(node.node_id, Cause.CLOSED)
+        if not node.attempts:
+            self.happened(node.node_id, Cause.NO_DEMAND)
+            if self._seconds_since(world.spark.user_waited_at) < 30 + _SLACK:
+                self.happened(node.node_id, Cause.LENT)
+        task = world.spark.tasks.get(node.owner)
+        if task and now - task.delivered_at >= 60:
+            self.happened(node.node_id, Cause.CONTACT_LOST)
+        if node.may_boot and not node.ray_node_id and now - node.boot_began_at >= _BOOT:
+            self.happened(node.node_id, Cause.LAUNCH_FAILED)
+
+    def _true_causes_of(self, node):
+        true, detail = set(self._true_causes[node.node_id]), node.ending.detail
+        raylet = self._world.ray.raylets.get(node.node_id)
+        if node.node_id in self._unreported and raylet.death and raylet.death[1] in detail:
+            true.add(Cause.CONTACT_LOST)  # all that Ray could see of it
+        if node.node_id in self._unreported and raylet.death and "SIGTERM" in raylet.death[1]:
+            true.add(Cause.TERMINATED)
+        if (
+            "unknown" in detail
+            and self._world.ray.frozen_head.until > self._stopping_since[node.node_id]
+        ):
+            true.add(Cause.CONTACT_LOST)
+        if self._world.is_closing:
+            true.add(Cause.CLOSED)
+        return true
+
+    def _once(self, seen, node_id, rule):
+        if node_id in seen:
+            self._fail(rule, node_id)
+        seen.add(node_id)
+
+    def _fail(self, rule, detail):
+        self._violation = self._violation or Violation(rule, detail)

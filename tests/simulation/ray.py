@@ -1,0 +1,229 @@
+"""Ray: raylets, the GCS behind the head's proxy, and the autoscaler behind our provider."""
+
+import contextlib
+import itertools
+
+from ray_on_spark.control.picture import HeadView
+from ray_on_spark.control.ray_reader import HeadUnavailable
+from ray_on_spark_server.bounds import Refused
+from ray_on_spark_server.nodes import LISTED, Cause, Node
+from tests.simulation.timeline import Outage
+
+_HEAD = HeadView(Node("head", "head", "", 0, 0))
+_FAILED_HEALTH_CHECK = ("UNEXPECTED_TERMINATION", "health check failed")
+_SECONDS_TO_NOTICE_A_DEATH = 5
+_SECONDS_TO_NOTICE_SILENCE = 55
+
+
+class Raylet:
+    def __init__(self, world, task):
+        self.node_id = task.node_id
+        self.group = task.node_id.partition("-")[0]
+        self.ray_node_id = f"ray-{task.node_id}"
+        self.is_alive = True
+        self.has_joined = self.is_busy = False
+        self.idle_since = 0.0
+        self.drain = None
+        self.death = self.dead_since = None  # as the GCS has it
+        self.suspension = Outage(world.timeline)
+        self._world = world
+        self._task = task
+
+    def join(self):
+        if self.is_alive:
+            self.has_joined, self.idle_since = True, self._world.timeline.now
+            self._world.timeline.after(0.3, lambda: self.is_alive and self._task.raylet_is_up())
+
+    def crash(self):
+        if self.is_alive:
+            is_up = self._world.timeline.now - self.idle_since > 0.3 and self.has_joined
+            cause = Cause.CRASHED if is_up else Cause.LAUNCH_FAILED
+            self._world.invariants.happened(self.node_id, cause)
+            self.vanish()
+            self._task.raylet_exited(cause)
+
+    def vanish(self):
+        if self.is_alive:
+            self.is_alive = self.is_busy = False
+            self._tell_gcs(_FAILED_HEALTH_CHECK, _SECONDS_TO_NOTICE_A_DEATH)
+
+    def terminate(self):
+        if not self.suspension.is_on:
+            self._exit(("EXPECTED_TERMINATION", "received SIGTERM"))
+
+    def suspend(self, seconds):
+        def give_up_on_it():
+            if self.suspension.is_on and self.has_joined:
+                self._world.invariants.happened(self.node_id, Cause.CONTACT_LOST)
+                self._tell_gcs(_FAILED_HEALTH_CHECK, 0)
+
+        self.suspension.begin(seconds)
+        self._world.timeline.after(_SECONDS_TO_NOTICE_SILENCE, give_up_on_it)
+
+    def ask_to_drain(self, only_if_idle, why, answer):
+        def decide():
+            accepted = not (self.is_alive and only_if_idle and self.is_busy)
+            if accepted and self.is_alive and not self.drain:
+                reason = "IDLE" if only_if_idle else "PREEMPTED"
+                self.drain = (f"AUTOSCALER_DRAIN_{reason}", why)
+                self.leave_if_drained()
+            if accepted and only_if_idle and self.drain:  # two may ask at once
+                self._world.invariants.happened(self.node_id, Cause(why))
+            answer(accepted)
+
+        self._world.timeline.after(0.01, decide, self.suspension)
+
+    def leave_if_drained(self):
+        if self.drain and not self.is_busy:
+            self._exit(self.drain)
+
+    def _exit(self, death):
+        if self.is_alive:
+            self.is_alive = self.is_busy = False
+            self._tell_gcs(death, 0.01)
+            self._task.raylet_exited(None if self.has_joined else Cause.LAUNCH_FAILED)
+
+    def _tell_gcs(self, death, seconds):
+        def note():
+            if self.has_joined and not self.death:
+                self.death, self.dead_since = death, self._world.timeline.now
+
+        self._world.timeline.after(seconds, note, self._world.ray.frozen_head)
+
+
+class Ray:
+    def __init__(self, world):
+        self.frozen_head = Outage(world.timeline)
+        self.unreadable_load = Outage(world.timeline)
+        self.dead_autoscaler = Outage(world.timeline)
+        self.bounds = {}
+        self.work = dict.fromkeys(world.plan.groups, 0)  # tasks that run until told otherwise
+        self.raylets = {}
+        self._world = world
+        self._drain_answers = []
+        self._requests = itertools.count()
+        self._calls_under_way = set()
+
+    def boot(self, task):
+        world = self._world
+        world.invariants.note_boot(task.node_id)
+        self.raylets[task.node_id] = raylet = Raylet(world, task)
+        if world.take_trap("the next boot hangs"):
+            world.invariants.happened(task.node_id, Cause.LAUNCH_FAILED)
+        else:
+            world.timeline.after(world.random.uniform(1, 6), raylet.join, self.frozen_head)
+        return raylet
+
+    # As the driver sees it
+
+    def view(self):
+        return _HEAD
+
+    def publish(self, bounds):
+        self.bounds = bounds
+
+    def look(self, drains, deaths_of):
+        world = self._world
+        world.invariants.require_reader("Ray")
+        if self.frozen_head.is_on:
+            if world.random.random() < 0.5:  # the call waits in the socket, and is made later
+                world.timeline.after(0, lambda: self._start_drains(drains), self.frozen_head)
+            raise HeadUnavailable("No reply.")
+        news = {"drain_answers": self._drain_answers, "broken_parts": {}, "autoscaler_deaths": []}
+        self._drain_answers = []
+        self._start_drains(drains)
+        deaths = {it: (it in self.raylets and self.raylets[it].death) or None for it in deaths_of}
+        if self.unreadable_load.is_on:
+            return news | {"deaths": deaths, "load": None, "error": "No load."}
+        return news | {"deaths": deaths, "load": self._load(), "error": ""}
+
+    # What happens in it
+
+    def tick(self):
+        self._place_work()
+        if not self.dead_autoscaler.is_on and not self._world.frozen_driver.is_on:
+            listed = [it for it in self._world.registry.listing() if it["state"] in LISTED]
+            for group, (least, most) in self.bounds.items():
+                self._scale(
+                    group, [it["node_id"] for it in listed if it["group"] == group], least, most
+                )
+
+    def _members(self, group=None):
+        return [
+            it
+            for it in self.raylets.values()
+            if it.has_joined and not it.death and group in (None, it.group)
+        ]
+
+    def _pending(self, group):
+        return max(0, self.work[group] - sum(it.is_busy for it in self._members(group)))
+
+    def _place_work(self):
+        for group, wanted in self.work.items():
+            members = self._members(group)
+            missing = wanted - sum(it.is_busy for it in members)
+            for raylet in members:
+                if not missing or not raylet.is_alive or raylet.suspension.is_on:
+                    continue
+                if missing > 0 and not raylet.is_busy and not raylet.drain:
+                    raylet.is_busy, missing = True, missing - 1
+                elif missing < 0 and raylet.is_busy:
+                    raylet.is_busy, missing = False, missing + 1
+                    raylet.idle_since = self._world.timeline.now
+                    raylet.leave_if_drained()
+
+    def _idle_seconds(self, raylet):
+        return 0.0 if raylet.is_busy else self._world.timeline.now - raylet.idle_since
+
+    def _load(self):
+        def node(raylet):
+            total = {raylet.group: 1}
+            free = {} if raylet.is_busy else total
+            idle = self._idle_seconds(raylet)
+            return {"total": total, "available": free, "idle_seconds": idle, "labels": {}}
+
+        pending = ((group, self._pending(group)) for group, wanted in self.work.items() if wanted)
+        return {
+            "nodes": {it.ray_node_id: node(it) for it in self._members()},
+            "requests": [
+                {"resources": {it: 1}, "count": n, "labels": []} for it, n in pending if n
+            ],
+            "placement_groups": [],
+            "constraints": [],
+        }
+
+    def _start_drains(self, drains):
+        for node_id, _, only_if_idle, why in drains:
+
+            def answer(accepted, asked=(node_id, only_if_idle)):
+                self._drain_answers.append((*asked, accepted))
+
+            self.raylets[node_id].ask_to_drain(only_if_idle, why, answer)
+
+    def _scale(self, group, listed, least, most):
+        registry, raylets = self._world.registry, self.raylets
+        for node_id in listed[most:]:
+            self._world.invariants.happened(node_id, Cause.GROUP_MAXIMUM, Cause.NO_DEMAND)
+        for node_id in listed:
+            if node_id in listed[most:] or (node_id in raylets and raylets[node_id].death):
+                self._call(node_id, lambda it=node_id: registry.remove(it))
+        joined = [it for it in self._members(group) if it.node_id in listed and not it.drain]
+        coming = sum(it not in raylets or not raylets[it].has_joined for it in listed)
+        wanted = min(most, max(least, len(listed) + self._pending(group) - coming))
+        if (count := wanted - len(listed)) > 0:
+            request_id = str(next(self._requests))
+            self._call(group, lambda: registry.create(group, count, request_id))
+        timeout = self._world.rays_idle_timeout(group)
+        idle = [it for it in joined if self._idle_seconds(it) > timeout]
+        for raylet in idle[: max(0, len(joined) - least)]:
+            raylet.ask_to_drain(True, Cause.IDLE.value, lambda accepted: None)
+
+    def _call(self, subject, call):
+        def handle():
+            with contextlib.suppress(Refused):
+                call()
+            return True
+
+        if subject not in self._calls_under_way:
+            self._calls_under_way.add(subject)
+            self._world.network.request(handle, lambda _: self._calls_under_way.discard(subject))

@@ -1,0 +1,268 @@
+"""Plays one history: the driver's real parts among the model's, and then a calm and a close."""
+
+import functools
+from dataclasses import dataclass
+
+from ray_on_spark.control.loop import Loop
+from ray_on_spark.control.observer import Observer
+from ray_on_spark.control.picture import Phase, Settings
+from ray_on_spark.control.ray_reader import RayReader
+from ray_on_spark.control.spark_reader import SparkReader
+from ray_on_spark.sizing.plan import ClusterPlan, GroupPlan, NodeShape, first_bounds
+from ray_on_spark_server.nodes import Cause
+from ray_on_spark_server.registry import Registry
+from tests.simulation.invariants import Invariants, Violation
+from tests.simulation.network import LATEST, Network
+from tests.simulation.ray import Ray
+from tests.simulation.spark import Spark
+from tests.simulation.timeline import Outage, Timeline
+
+OUTAGES = ("network", "network", "head", "load", "autoscaler", "driver", "Spark")
+TRAPS = ("the next task hangs", "the next boot hangs")
+NODE_FAULTS = {
+    "machine lost": lambda spark, task: spark.lose_executor(task.executor, True, 1),
+    "machine cut off": lambda spark, task: spark.lose_executor(task.executor, True, 120),
+    "executor killed": lambda spark, task: spark.lose_executor(task.executor, False, 1),
+    "task killed": lambda spark, task: spark.kill_task(task),
+    "raylet killed": lambda _, task: task.raylet and task.raylet.crash(),
+    "raylet suspended": lambda _, task: task.raylet and task.raylet.suspend(70),
+    "raylet paused": lambda _, task: task.raylet and task.raylet.suspend(12),
+    "job cancelled": lambda spark, task: spark.cancel_job(task.node_id),
+}
+_IDLE_TIMEOUTS = {"a": 6, "b": 12, "wide": 12}
+_SECONDS_OF_A_FAILED_CALL = 8
+_SECONDS_TO_COME_TO_REST = 1500
+_SECONDS_TO_CLOSE = 30
+
+
+@dataclass(frozen=True)
+class Setup:
+    groups: tuple[str, ...]
+    minimum: int
+    executors: int
+    slots_each: int
+    autoscaler: str
+    reserve_for_spark: int
+    pace: float  # seconds between readings, which a large cluster stretches to three
+
+
+class Thread:
+    """A `Repeater` on the fake clock."""
+
+    def __init__(self, world, work, period, delay=lambda: 0):
+        self._world, self._work, self._period, self._delay = world, work, period, delay
+        self._round, self._is_woken = 0, False
+        self.wake()
+
+    def wake(self):
+        if not self._is_woken:
+            self._is_woken = True
+            self._run_after(self._world.random.uniform(0.001, 0.05))
+
+    def _run_after(self, seconds):
+        self._round += 1
+        run = functools.partial(self._run, self._round)
+        self._world.timeline.after(seconds, run, self._world.frozen_driver)
+
+    def _run(self, number, has_waited=False):
+        if number != self._round:
+            return
+        if not has_waited and (delay := self._delay()):
+            self._is_woken = True  # it is in a call, and hears nothing
+            run = functools.partial(self._run, number, has_waited=True)
+            self._world.timeline.after(delay, run, self._world.frozen_driver)
+            return
+        self._is_woken = False
+        self._work()
+        if not self._is_woken:
+            self._run_after(self._period)
+
+
+class World:
+    def __init__(self, setup, random, seen):
+        self.random, self.seen = random, seen
+        self.is_closing = False
+        self.plan = _plan(setup)
+        self.settings = Settings(
+            "name", setup.autoscaler, self.plan, reserve_for_spark=setup.reserve_for_spark
+        )
+        self.timeline = clock = Timeline()
+        self.frozen_driver = Outage(clock)
+        self.network = Network(clock, random, self.frozen_driver, seen)
+        self.invariants = Invariants(self)
+        self.spark, self.ray = Spark(self, setup.executors, setup.slots_each), Ray(self)
+        self._pace, self._strikes, self._traps = setup.pace, [], []
+
+        loop_thread = Thread(self, lambda: self.loop.step(), setup.pace + 0.25)
+        ray_thread = Thread(self, lambda: self._read("Ray", ray), setup.pace, self._wait_for_head)
+        Thread(self, lambda: self._read("Spark", spark), setup.pace, self._wait_for_spark)
+        wake = loop_thread.wake
+        self.registry = Registry(
+            "id",
+            first_bounds(self.plan),
+            wake_task=lambda it: self.network.datagram(self.spark.tasks[str(it[1])].wake),
+            wake_loop=wake,
+            on_change=self._on_change,
+            clock=clock,
+        )
+        ray = RayReader(self.ray, self.registry, self._tell, ray_thread.wake, wake, clock)
+        spark = SparkReader(self.spark, lambda: None, wake, clock)
+        self.observer = Observer(self.settings, self.registry, self.ray, ray, spark, clock)
+        self.observer.reach(Phase.RUNNING)
+        self.loop = Loop(
+            self.observer,
+            self.registry,
+            ray,
+            spark,
+            self.spark,
+            self.ray.publish,
+            self._tell,
+            lambda picture: None,
+            lambda why, failed: self._close(),
+            wake,
+        )
+        self._tick_ray()
+
+    def play(self, steps):
+        for step in steps:
+            self._run_for(step.after)
+            getattr(self, step.method)(*step.arguments)
+            self.invariants.check()
+        self._stop_the_faults()
+        if not self.is_closing:
+            self._run_until(
+                "it reaches its bounds", self._why_not_at_rest, _SECONDS_TO_COME_TO_REST
+            )
+        self._close()
+        self._run_until("close leaves nothing", self.invariants.what_is_left, _SECONDS_TO_CLOSE)
+
+    # The steps of a history
+
+    def wait(self):
+        """The faults stop after the last step."""
+
+    def resize(self, group, least, most, force):
+        def call():
+            if not self.is_closing:
+                self.invariants.note_resize(group, least, most, force)
+                self.registry.resize(group, least, most, force)
+
+        self.timeline.after(0, call, self.frozen_driver)
+
+    def set_work(self, group, tasks):
+        self.ray.work[group] = tasks
+
+    def run_spark_job(self, tasks, seconds):
+        self.spark.run_users_job(tasks, seconds)
+
+    def strike(self, fault, state):
+        """At the first node that is in that state, now or later."""
+        self._strikes.append((fault, state))
+        self._carry_out_strikes()
+
+    def outage(self, of, seconds):
+        self.seen["outage", of] += 1
+        self._outages()[of].begin(seconds)
+
+    def set_trap(self, trap):
+        self._traps.append(trap)
+
+    # For the model
+
+    def take_trap(self, trap):
+        if is_set := trap in self._traps:
+            self._traps.remove(trap)
+        return is_set
+
+    def rays_idle_timeout(self, group):
+        groups = self.plan.groups if self.settings.autoscaler == "v1" else [group]
+        return max(_IDLE_TIMEOUTS[it] for it in groups)
+
+    def _outages(self):
+        return {
+            "network": self.network.trouble,
+            "head": self.ray.frozen_head,
+            "load": self.ray.unreadable_load,
+            "autoscaler": self.ray.dead_autoscaler,
+            "driver": self.frozen_driver,
+            "Spark": self.spark.pause,
+        }
+
+    def _on_change(self, node):
+        self.invariants.note_change(node)
+        if self._strikes:
+            self.timeline.after(self.random.choice([0.001, 0.08, 0.5, 2]), self._carry_out_strikes)
+
+    def _carry_out_strikes(self):
+        for fault, state in list(self._strikes):
+            tasks = (
+                task
+                for task in self.spark.tasks.values()
+                if task in task.executor.tasks
+                and task.silent_since is None
+                and self.registry.find(task.node_id).state == state
+            )
+            if task := next(tasks, None):
+                self._strikes.remove((fault, state))
+                self.seen[fault, state] += 1
+                if fault == "job cancelled":
+                    self.invariants.happened(task.node_id, Cause.CANCELLED, Cause.TASK_KILLED)
+                NODE_FAULTS[fault](self.spark, task)
+
+    def _tick_ray(self):
+        self.ray.tick()
+        self.timeline.after(self._pace, self._tick_ray, self.ray.frozen_head)
+
+    def _read(self, engine, reader):
+        self.invariants.reader = engine
+        reader.poll()
+        self.invariants.reader = None
+
+    def _wait_for_head(self):
+        frozen = self.ray.frozen_head
+        return frozen.is_on and min(_SECONDS_OF_A_FAILED_CALL, frozen.until - self.timeline.now)
+
+    def _wait_for_spark(self):
+        return self.spark.pause.is_on and self.spark.pause.until - self.timeline.now
+
+    def _tell(self, kind, message):
+        self.seen["event", kind] += 1
+
+    def _stop_the_faults(self):
+        self._strikes.clear()
+        self._traps.clear()
+        calm = max(self.timeline.now, *(it.until for it in self._outages().values()))
+        if self.network.trouble.until:
+            calm = max(calm, self.network.trouble.until + LATEST)
+        self._run_for(calm - self.timeline.now)
+        self.ray.work = dict.fromkeys(self.ray.work, 0)
+        self.spark.cancel_users_jobs()
+
+    def _why_not_at_rest(self):
+        return not self.is_closing and self.invariants.why_not_at_rest()
+
+    def _close(self):
+        self.is_closing = True
+        self.observer.reach(Phase.CLOSING)
+        self.registry.stop_all(at_once=True)
+
+    def _run_for(self, seconds):
+        self.timeline.run(self.timeline.now + seconds, self.invariants.check)
+
+    def _run_until(self, rule, why_not, seconds):
+        deadline = self.timeline.now + seconds
+        while why := why_not():
+            if self.timeline.now > deadline:
+                raise Violation(rule, f"after {seconds} s of calm, {why}")
+            self._run_for(2)
+
+
+def _plan(setup):
+    def group(name):
+        tasks = 2 if name == "wide" else 1
+        shape = NodeShape(tasks, 0, 0, 0, {name: 1}, {})
+        least = setup.minimum if name == "a" else 0
+        return GroupPlan(shape, least, 3, _IDLE_TIMEOUTS[name], tasks, tasks, None)
+
+    groups = {name: group(name) for name in setup.groups}
+    return ClusterPlan(NodeShape(0, 0, 0, 0, {}, {}), groups, None, None, (), ())

@@ -1,0 +1,65 @@
+"""Hundreds of histories, and proof that they catch the faults that the loop is built against."""
+
+import itertools
+from collections import Counter
+
+import pytest
+
+from ray_on_spark.control import policies
+from ray_on_spark.control.policies import deadlines
+from ray_on_spark_server.nodes import Cause
+from ray_on_spark_server.registry import Registry
+from tests.simulation.histories import STATES, first_failure, history_from
+from tests.simulation.world import NODE_FAULTS, OUTAGES, World
+
+SEEDS = range(400)
+
+
+def test_no_history_breaks_a_rule_and_every_fault_meets_every_state():
+    seen = Counter()
+    failure = first_failure(SEEDS, seen)
+    assert failure is None, failure
+    endings = set(Cause) - {Cause.OUTDATED, Cause.CLUSTER_MAXIMUM, Cause.GROUP_MAXIMUM}
+    expected = [
+        *itertools.product(NODE_FAULTS, STATES),
+        *(("outage", it) for it in OUTAGES),
+        *(("request", it) for it in ("late", "twice", "never", "unanswered")),
+        *(("ending", it.value) for it in endings - {Cause.OUT_OF_MEMORY, Cause.TERMINATED}),
+    ]
+    assert [it for it in expected if not seen[it]] == []
+
+
+def no_deadline_for_a_silent_task(patch):
+    kept = [it for it in policies.WHILE_OPEN if it is not deadlines.fail_silent_nodes]
+    patch.setattr(policies, "WHILE_OPEN", kept)
+
+
+def scale_calls_ray_itself(patch):
+    resize = World.resize
+
+    def resize_and_drain(world, *arguments):
+        resize(world, *arguments)
+        world.loop.ray.poll()
+
+    patch.setattr(World, "resize", resize_and_drain)
+
+
+def a_drain_counts_only_once_the_raylet_answers(patch):
+    drain = Registry.drain
+    patch.setattr(Registry, "drain", lambda it, node_id, cause, _: drain(it, node_id, cause, True))
+
+
+@pytest.mark.parametrize(
+    ("put_back", "rule"),
+    [
+        (no_deadline_for_a_silent_task, "no node outstays its deadline"),
+        (scale_calls_ray_itself, "only its reader waits on an engine"),
+        (a_drain_counts_only_once_the_raylet_answers, "no more workers than the maximum"),
+    ],
+)
+def test_a_fault_that_is_put_back_is_caught_and_its_history_shrunk(monkeypatch, put_back, rule):
+    put_back(monkeypatch)
+    failure = first_failure(SEEDS, Counter())
+    assert failure.startswith("Seed ") and rule in failure, failure
+    whole = history_from(int(failure.split()[1]))
+    assert 1 <= failure.count("\n  after ") < len(whole.steps), failure
