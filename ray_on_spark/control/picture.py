@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from ray_on_spark_server.jobs import SparkLoad
 from ray_on_spark_server.nodes import Ending, Node, State
-from ray_on_spark_server.registry import Snapshot
+from ray_on_spark_server.snapshot import Snapshot
 
 from ..sizing.plan import ClusterPlan, GroupPlan
 from .load import Load

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
-import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 from .backoff import Backoff
 from .bounds import Bounds, GroupLimits, Refused, Resize
+from .node_table import NodeTable
 from .nodes import (
     GUESSES,
     JOINED,
     LISTED,
-    TRANSITIONS,
     Cause,
     DrainRequest,
     Ending,
@@ -25,6 +21,7 @@ from .nodes import (
     State,
     WakeupAddress,
 )
+from .snapshot import Snapshot
 from .wire import CheckIn, Instruction, ReportExit
 
 HISTORY_LIMIT = 200
@@ -37,18 +34,7 @@ _PACE_WHEN_UP = (5.0, 30)
 _log = logging.getLogger("ray_on_spark.server")
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """The whole registry at one moment. Nodes and resizes are oldest first."""
-
-    nodes: tuple[Node, ...]
-    history: tuple[Node, ...]
-    bounds: Bounds
-    resizes: tuple[Resize, ...]
-    backoff_until: Mapping[str, float]
-
-
-class Registry:
+class Registry(NodeTable):
     """A call about a node that it no longer fits, because the node has moved on, does nothing."""
 
     def __init__(
@@ -63,23 +49,13 @@ class Registry:
         history_limit: int = HISTORY_LIMIT,
     ) -> None:
         """The callbacks are called under the lock, and must not block."""
-        self._job_prefix = f"ray-on-spark-{cluster_id}-"
+        super().__init__(cluster_id, on_change, wake_loop, clock, history_limit)
         self._bounds = bounds
         self._wake_task = wake_task
-        self._wake_loop = wake_loop
-        self._on_change = on_change
-        self._clock = clock
-        self._history_limit = history_limit
-        self._changed = threading.Condition()
-        self._live: dict[str, Node] = {}
-        self._history: OrderedDict[str, Node] = OrderedDict()
         self._requests: OrderedDict[str, list[str]] = OrderedDict()
         self._resizes: tuple[Resize, ...] = ()
-        self._numbers = itertools.count(1)
         self._backoff = {group: Backoff() for group in bounds.groups}
         self._closed = self._at_once = False
-
-    # Reading
 
     def snapshot(self) -> Snapshot:
         with self._changed:
@@ -90,50 +66,6 @@ class Registry:
                 self._resizes,
                 {group: backoff.until for group, backoff in self._backoff.items()},
             )
-
-    def nodes(self, *states: State, group: str | None = None) -> list[Node]:
-        """Live nodes, oldest first."""
-        with self._changed:
-            return [
-                node
-                for node in self._live.values()
-                if (not states or node.state in states) and group in (None, node.group)
-            ]
-
-    def listing(self) -> list[dict[str, str | None]]:
-        """Only text, which the garbage collector ignores: it would pause a large reply."""
-        with self._changed:
-            return [
-                {
-                    "node_id": node.node_id,
-                    "spark_job_group_id": node.spark_job_group_id,
-                    "group": node.group,
-                    "state": node.state.value,
-                    "host": node.host,
-                    "ray_node_id": node.ray_node_id,
-                }
-                for node in self._live.values()
-            ]
-
-    def is_empty(self) -> bool:
-        with self._changed:
-            return not self._live
-
-    def find(self, node_id: str) -> Node | None:
-        with self._changed:
-            return self._live.get(node_id) or self._history.get(node_id)
-
-    def find_by_job_group(self, spark_job_group_id: str) -> Node | None:
-        node = self.find(spark_job_group_id.removeprefix(self._job_prefix))
-        return node if node and node.spark_job_group_id == spark_job_group_id else None
-
-    def history(self) -> list[Node]:
-        with self._changed:
-            return list(self._history.values())
-
-    def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
-        with self._changed:
-            return bool(self._changed.wait_for(condition, timeout))
 
     # Wishes, of the user and of Ray's autoscaler
 
@@ -311,11 +243,6 @@ class Registry:
                 f"{maximum}."
             )
 
-    def _add(self, group: str, now: float) -> str:
-        node_id = f"{group}-{next(self._numbers)}"
-        self._live[node_id] = Node(node_id, group, self._job_prefix + node_id, now, now)
-        return node_id
-
     def _guess_why_removed(self, node: Node) -> Cause:
         listed, bounds = self.nodes(*LISTED), self._bounds
         if sum(it.group == node.group for it in listed) > bounds.groups[node.group].max_nodes:
@@ -377,24 +304,6 @@ class Registry:
     def _end_if_done(self, node: Node) -> None:
         if node.job_ended and not node.unexplained:
             self._move(node, State.ENDED)
-
-    def _update(self, node: Node, **changes: Any) -> Node:
-        record = self._live if node.node_id in self._live else self._history
-        record[node.node_id] = node = node.but(**changes)
-        return node
-
-    def _move(self, node: Node, state: State, **changes: Any) -> Node:
-        if state not in TRANSITIONS[node.state]:
-            raise AssertionError(f"{node.node_id} cannot go from {node.state} to {state}")
-        node = self._update(node, state=state, state_since=self._clock(), **changes)
-        if state is State.ENDED:
-            self._history[node.node_id] = self._live.pop(node.node_id)
-            if len(self._history) > self._history_limit:
-                self._history.popitem(last=False)
-        self._on_change(node)
-        self._wake_loop()
-        self._changed.notify_all()
-        return node
 
 
 def _is_open_to_correction(node: Node, own_account: Ending) -> bool:

@@ -14,7 +14,7 @@ from ray_on_spark.control.picture import (
 from ray_on_spark.sizing.plan import first_bounds
 from ray_on_spark_server.jobs import SparkLoad
 from ray_on_spark_server.nodes import Node, State
-from ray_on_spark_server.registry import Snapshot
+from ray_on_spark_server.snapshot import Snapshot
 from tests.support.plans import plan_for
 
 NOW = 1000.0
