@@ -7,7 +7,7 @@ import time
 
 from .embedded import NO_USAGE_REPORTS, embedded_spark
 from .launch import start_cluster
-from .runtime.host_process import environment
+from .runtime import environment
 from .units import counted
 
 _TASKS = 16

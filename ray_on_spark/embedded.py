@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .errors import StartupError
-from .runtime.host_process import environment
+from .runtime import environment
 
 NO_USAGE_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 
