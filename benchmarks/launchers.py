@@ -68,9 +68,10 @@ def fixed_size(contender: Any, count: int) -> Figures:
         yield f"The driver's Python, idle with {count} workers (% of a core)", idle_percent()
 
 
-def idle_percent() -> float:
+def idle_percent(settle: bool = True) -> float:
     ray.shutdown()
-    let_settle()
+    if settle:
+        let_settle()
     before = time.process_time()
     time.sleep(SECONDS_IDLE)
     return 100 * (time.process_time() - before) / SECONDS_IDLE
