@@ -12,7 +12,7 @@ from ray_on_spark_server.registry import Registry
 
 from ..config import WorkerGroup
 from ..control.observer import Observer
-from ..control.picture import SECONDS_A_READING_HOLDS, HeadView, RayView, Reading, SparkView
+from ..control.picture import HeadView, RayView, Reading, SparkView
 from ..control.repeater import Repeater
 from ..errors import ConfigError
 from ..reporting.events import EventLog
@@ -22,6 +22,7 @@ from .head import Head
 from .lifetime import Lifetime
 
 _SECONDS_FOR_LOGS = 5.0
+_SECONDS_FOR_READINGS = 5.0
 _SECONDS_FOR_A_PASS = 2.0
 
 
@@ -58,18 +59,17 @@ class Operations:
         )
 
     def catch_up(self) -> None:
-        """Waits for new readings, and for the loop to act on them. Not for a route's handler."""
+        """Waits for new readings, and for the loop to act on them. Not for a route's handler.
+
+        An engine whose last reading failed is not waited for.
+        """
         picture, threads = self.observer.picture(), self.threads
         readers = (
             (threads.ray_reader, picture.ray.load),
             (threads.spark_reader, picture.spark.load),
         )
-        rounds = [
-            (reader, reader.wake())
-            for reader, reading in readers
-            if not reading.error and picture.seconds_since(reading.at) < SECONDS_A_READING_HOLDS
-        ]  # an engine that is known to be in trouble is not waited for
-        deadline = time.monotonic() + SECONDS_A_READING_HOLDS
+        rounds = [(reader, reader.wake()) for reader, reading in readers if not reading.error]
+        deadline = time.monotonic() + _SECONDS_FOR_READINGS
         for reader, number in rounds:
             reader.wait_for(number, deadline - time.monotonic())
         threads.loop.wait_for(threads.loop.wake(), _SECONDS_FOR_A_PASS)

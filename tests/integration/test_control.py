@@ -1,6 +1,7 @@
 """The loop goes on, and nobody waits for it, whatever stalls or vanishes."""
 
 import contextlib
+import ctypes
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import psutil
 import pytest
 import ray
 
+from ray_on_spark.control import picture
 from ray_on_spark.reporting import problems
 from ray_on_spark_server.classic_jobs import ClassicJobs
 from ray_on_spark_server.wire import Adapt
@@ -71,6 +73,13 @@ def test_one_thread_reads_spark_however_many_ask_for_the_status(cluster, monkeyp
         remote = pool.map(lambda _: client.ask("status")["slots"]["total"], range(32))
         assert {*here, *remote} == {2}
     assert readers == {"ray-on-spark reader of Spark"}
+
+
+def test_the_status_is_whole_right_after_the_driver_stood_still(cluster, monkeypatch):
+    monkeypatch.setattr(picture, "SECONDS_A_READING_HOLDS", 2)
+    ctypes.PyDLL(None).sleep(3)  # holds the interpreter's lock, as a large pickle does
+    status = cluster.status()
+    assert (status.slots.total, status.resources["CPU"].total) == (2, 1)
 
 
 def test_scaling_to_zero_is_applied_whole_though_a_raylet_is_suspended(cluster):
