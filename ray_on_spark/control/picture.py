@@ -16,7 +16,7 @@ from ray_on_spark_server.snapshot import Snapshot
 from ..sizing.plan import ClusterPlan, GroupPlan
 from .load import Load
 
-SECONDS_A_READING_HOLDS = 5.0
+SECONDS_A_READING_HOLDS = 10.0
 
 _Value = TypeVar("_Value")
 # Ray's reason for a node's death, and its message.
@@ -45,8 +45,14 @@ class Settings:
 @dataclass(frozen=True)
 class Reading(Generic[_Value]):
     value: _Value | None  # the last that could be read
-    at: float  # when the call that brought it began
+    at: float  # when it arrived
     error: str = ""  # why the latest call brought none
+    took: float = 0.0
+
+    @property
+    def asked_at(self) -> float:
+        """It shows all that happened before this."""
+        return self.at - self.took
 
 
 @dataclass(frozen=True)

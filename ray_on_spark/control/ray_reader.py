@@ -85,8 +85,10 @@ class RayReader:
         for death, error in news["autoscaler_deaths"]:
             message = f"Ray's autoscaler {death} and is being restarted. {error}"
             self._tell("autoscaler_restarted", message.strip())
-        error = news["error"]
-        load = self._failed(error) if error else Reading(Load.read(news["load"]), began)
+        if news["error"]:
+            load = self._failed(news["error"])
+        else:
+            load = Reading(Load.read(news["load"]), now := self._clock(), took=now - began)
         self.view = RayView(load, news["broken_parts"], news["deaths"])
 
     def _failed(self, error: str) -> Reading[Load]:

@@ -56,10 +56,9 @@ class SparkReader:
             self._wake_loop()
 
     def _read(self) -> SparkView:
-        began = self._clock()
         if self._spark.is_stopped():
             died = not self._spark.was_stopped_by_user()
-            return SparkView(Reading(None, began), stopped=True, died=died)
+            return SparkView(Reading(None, self._clock()), stopped=True, died=died)
         load, away = self._spark.load(), None
         if self._wants_user_activity:
             self._wants_user_activity = False
@@ -69,7 +68,7 @@ class SparkReader:
             if load and not load.busy:
                 self._spark.release_unused_executors()
         return SparkView(
-            Reading(load, began),
+            Reading(load, self._clock()),
             shows_load=load is not None,
             task_failures=self._task_failures(),
             seconds_since_user_activity=away,

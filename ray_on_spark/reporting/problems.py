@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..control.picture import Picture, Reading
-
-SECONDS_UNREAD_BEFORE_WARNING = 10.0
+from ..control.picture import SECONDS_A_READING_HOLDS, Picture, Reading
 
 
 def problems_of_nodes(picture: Picture) -> list[str]:
@@ -28,5 +26,5 @@ def problems_of_readings(picture: Picture) -> dict[str, str]:
     return {
         engine: f"{engine}'s load cannot be read, so {losses[engine]}. {it.error or 'No answer.'}"
         for engine, it in readings.items()
-        if picture.seconds_since(it.at) >= SECONDS_UNREAD_BEFORE_WARNING
+        if picture.seconds_since(it.at) > SECONDS_A_READING_HOLDS
     }

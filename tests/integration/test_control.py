@@ -12,7 +12,6 @@ import pytest
 import ray
 
 from ray_on_spark.control import picture
-from ray_on_spark.reporting import problems
 from ray_on_spark_server.classic_jobs import ClassicJobs
 from ray_on_spark_server.wire import Adapt
 from tests.support.clusters import (
@@ -115,8 +114,7 @@ def test_a_worker_whose_whole_executor_goes_while_it_starts_is_replaced(spark, c
     assert not Path(folder).exists()
 
 
-def test_the_routes_answer_and_the_user_is_warned_while_the_head_does_not(cluster, monkeypatch):
-    monkeypatch.setattr(problems, "SECONDS_UNREAD_BEFORE_WARNING", 6)
+def test_the_routes_answer_and_the_user_is_warned_while_the_head_does_not(cluster):
     cluster.scale(1)
     (node,), client = settle(cluster, 1), job_server_client(cluster, timeout=5)
     (proxy,) = processes_of("head", "/code boot")

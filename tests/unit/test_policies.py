@@ -140,3 +140,8 @@ def test_spark_is_not_called_blocked_when_a_slot_can_be_lent(idle_seconds, kinds
         standing={"Spark is blocked": 0.0, "Spark is waiting": 0.0},
     )
     assert [it.kind for it in decided(actions.Tell, picture)] == kinds
+
+
+def test_a_slow_head_stays_known_from_one_reading_to_the_next():
+    slow = Reading(load_of(9999), at=NOW - 3 - 6, took=6)  # a rest of 3 s, and the next call's 6 s
+    assert picture_of(ray=RayView(slow)).ray_load is not None

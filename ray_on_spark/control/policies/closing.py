@@ -41,7 +41,7 @@ def close_if_unused(picture: Picture) -> Iterator[Action]:
     yield Standing(_UNUSED)
     if picture.phase is not Phase.ASSEMBLING and picture.seconds_standing(_UNUSED) > limit:
         away = picture.spark.seconds_since_user_activity
-        if away is not None and away > limit:
+        if away is not None and away > limit and not picture.ray.load.error:
             why = f"Neither the notebook nor Ray was used for {limit / 60:g} minutes."
             yield CloseCluster(why, failed=False)
         else:

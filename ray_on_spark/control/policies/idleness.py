@@ -25,8 +25,8 @@ def cancel_unwanted_nodes(picture: Picture) -> Iterator[Action]:
         waiting = [node for node in listed if node.state in WAITING]
         short_of_floor = max(0, _floor(group, load) - (len(listed) - len(waiting)))
         surplus = waiting[short_of_floor + load.most_nodes_for_demand(group.shape) :]
-        # The demand for a newer node is not in this reading.
-        if surplus := [node for node in surplus if node.created_at < picture.ray.load.at]:
+        read_at = picture.ray.load.asked_at  # the demand for a newer node is not in it
+        if surplus := [node for node in surplus if node.created_at < read_at]:
             yield Standing(("surplus", name))
             if picture.seconds_standing(("surplus", name)) >= SECONDS_WITHOUT_DEMAND:
                 yield from (Stop(node, Ending(Cause.NO_DEMAND)) for node in surplus)

@@ -58,7 +58,7 @@ def _needs_newer_load(picture: Picture) -> bool:
     if reading.error or picture.now - resizes[0].asked_at >= SECONDS_TO_SEE_WHO_IS_IDLE:
         return False
     return any(
-        reading.at < it.asked_at
+        reading.asked_at < it.asked_at
         and 0 < it.max_nodes < len(picture.nodes(State.RUNNING, group=it.group))
         for it in resizes
     )
