@@ -17,6 +17,7 @@ from ..units import counted
 from .operations import Operations
 
 _SECONDS_FOR_A_RESIZE = 5.0
+_SECONDS_FOR_DRAINS = 1.0
 
 _log = logging.getLogger("ray_on_spark")
 
@@ -57,10 +58,9 @@ class Waiter:
 
     def wait_for_workers(self, wanted: int, timeout: float | None, group: str | None) -> None:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        lifetime, registry = self.operations.lifetime, self.operations.registry
+        lifetime = self.operations.lifetime
         lifetime.require_open()
-        # Workers that an earlier `scale` takes away must not be counted.
-        registry.wait_for(lambda: not registry.snapshot().resizes, _SECONDS_FOR_A_RESIZE)
+        self._let_shrinking_take_hold()
         if (running := self._count(group)) >= wanted:
             return
         with Progress(self.config.progress) as progress:
@@ -71,6 +71,17 @@ class Waiter:
                 running = self._next_count(running, deadline, group)
                 lifetime.require_open()
         progress.say(f"Ray cluster {self.name} has {counted(running, 'worker')}.")
+
+    def _let_shrinking_take_hold(self) -> None:
+        """Workers that an earlier `scale` takes away must not be counted, nor get later work."""
+        registry = self.operations.registry
+        registry.wait_for(lambda: not registry.snapshot().resizes, _SECONDS_FOR_A_RESIZE)
+        deadline = time.monotonic() + _SECONDS_FOR_DRAINS
+        while any(it.drain_request for it in registry.nodes(State.DRAINING)):
+            if time.monotonic() > deadline:
+                return
+            self.operations.threads.ray_reader.wake()
+            time.sleep(0.02)
 
     def _count(self, group: str | None) -> int:
         return len(self.operations.registry.nodes(State.RUNNING, group=group))

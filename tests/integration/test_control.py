@@ -92,6 +92,22 @@ def test_scaling_to_zero_is_applied_whole_though_a_raylet_is_suspended(cluster):
     assert ending_of(cluster, node).cause == "asked for"
 
 
+def test_no_work_lands_on_a_leaving_worker_after_the_wait_for_workers(cluster):
+    @ray.remote(num_cpus=0.1)
+    class Stayer:
+        def where(self):
+            return ray.get_runtime_context().get_node_id()
+
+    cluster.scale(1)
+    (old,), first = settle(cluster, 1), Stayer.remote()
+    assert ray.get(first.where.remote()) == old.ray_node_id
+    cluster.scale(0)
+    cluster.adapt(maximum=1)
+    cluster.wait_for_workers(0)
+    second = Stayer.remote()
+    assert ray.get(second.where.remote()) != old.ray_node_id
+
+
 def test_a_worker_whose_whole_executor_goes_while_it_starts_is_replaced(spark, cluster):
     cluster.scale(0, force=True)
     settle(cluster, 0)
