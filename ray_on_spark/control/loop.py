@@ -36,6 +36,8 @@ class Jobs(Protocol):
 
 @dataclass
 class Loop:
+    """None of the functions that it is given may wait."""
+
     observer: Observer
     registry: Registry
     ray: RayReader
@@ -44,7 +46,7 @@ class Loop:
     publish: Callable[[GroupBounds], None]
     tell: Callable[[str, str], None]  # an event's kind and message
     report: Callable[[Picture], None]
-    close_cluster: Callable[[str, bool], None]  # why, and whether it failed; must not wait
+    close_cluster: Callable[[str, bool], None]  # why, and whether it failed
     wake: Callable[[], object]
     _last_pass: float = field(default=float("inf"), init=False)
     _cannot_publish: bool = field(default=False, init=False)

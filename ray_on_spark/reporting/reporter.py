@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 
 from ray_on_spark_server.nodes import State
@@ -14,25 +15,34 @@ from .node_events import NodeEvents
 from .status import DEMAND_LIMIT
 
 _SAMPLES = 1000
-# A little under the loop's pace at rest. Workers that join within it share one event.
-_SECONDS_BETWEEN_REPORTS = 0.9
 
 
 class Reporter:
+    """The loop only hands over, with `show` and `tell`: the user's log may be on a slow mount."""
+
     def __init__(self, events: EventLog, node_events: NodeEvents) -> None:
         # Time, running workers and pending requests, at each change.
         self.samples: deque[tuple[float, int, int]] = deque(maxlen=_SAMPLES)
         self._events = events
         self._node_events = node_events
         self._conditions = ConditionEvents(events)
-        self._reported_at = float("-inf")
+        self._picture: Picture | None = None
+        self._untold: deque[tuple[str, str]] = deque()
+        self._telling = threading.Lock()
 
-    def report(self, picture: Picture) -> None:
-        is_due = picture.now - self._reported_at >= _SECONDS_BETWEEN_REPORTS
-        if not is_due or picture.phase in (Phase.ASSEMBLING, Phase.CLOSING):
+    def show(self, picture: Picture) -> None:
+        self._picture = picture
+
+    def tell(self, kind: str, message: str) -> None:
+        """What goes wrong because the cluster is closing is no news."""
+        if not (self._picture and self._picture.phase is Phase.CLOSING):
+            self._untold.append((kind, message))
+
+    def report(self) -> None:
+        picture = self._picture
+        if picture is None or picture.phase in (Phase.ASSEMBLING, Phase.CLOSING):
             return
-        self._reported_at = picture.now
-        self._node_events.tell_changes()
+        self.flush()
         demand = [it for kind in pending_demand(picture) for it in kind[:DEMAND_LIMIT]]
         self._conditions.tell(picture, demand)
         pending = sum(it.count for it in demand if it.verdict != "met")
@@ -40,6 +50,12 @@ class Reporter:
         if not self.samples or self.samples[-1][1:] != sample:
             self.samples.append((picture.now, *sample))
 
-    def events(self) -> list[Event]:
+    def flush(self) -> None:
+        with self._telling:
+            while self._untold:
+                self._events.record(*self._untold.popleft())
         self._node_events.tell_changes()
+
+    def events(self) -> list[Event]:
+        self.flush()
         return self._events.all()

@@ -21,7 +21,7 @@ from ray_on_spark_server.wakeup import wake_task
 from ..autoscaler import ray_config
 from ..control.loop import Loop
 from ..control.observer import Observer
-from ..control.picture import GroupBounds, Phase, Picture
+from ..control.picture import GroupBounds, Phase
 from ..control.ray_reader import RayReader
 from ..control.repeater import Repeater
 from ..control.spark_reader import SparkReader
@@ -39,6 +39,7 @@ from .specs import Specs
 
 _USUAL_METRICS_PORTS = (44217, 44227)  # of Ray's autoscaler and dashboard
 _SECONDS_BETWEEN_READINGS = 1.0
+_SECONDS_BETWEEN_REPORTS = 1.0  # workers that join within it share one event
 # Each reading of Ray wakes the loop, so this counts only when the head is slow.
 _SECONDS_BETWEEN_PASSES = 1.25
 
@@ -49,7 +50,7 @@ class Parts:
     reporter: Reporter
     job_server_url: str
     status_page_link: str
-    chores: list[Callable[[], None]]  # done after each pass of the loop
+    chores: list[Callable[[], None]]  # done after each report
 
 
 def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
@@ -59,6 +60,7 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
         Repeater("loop", _SECONDS_BETWEEN_PASSES),
         Repeater("reader of Ray", _SECONDS_BETWEEN_READINGS),
         Repeater("reader of Spark", _SECONDS_BETWEEN_READINGS),
+        Repeater("reporter", _SECONDS_BETWEEN_REPORTS),
     )
     wake, clock = threads.loop.wake, time.monotonic
     # A reader that waits for a frozen head is set free by the head's end.
@@ -71,7 +73,7 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
     events = _event_log(blueprint, head)
     node_events = NodeEvents(events, settings.plan)
     reporter = Reporter(events, node_events)
-    lifetime.on_close(lambda: _tell_closing(settings.name, lifetime, events, node_events))
+    lifetime.on_close(lambda: _tell_closing(settings.name, lifetime, events, reporter))
     registry = Registry(
         blueprint.cluster_id,
         first_bounds(settings.plan),
@@ -79,7 +81,7 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
         wake_loop=wake,
         on_change=node_events.note,
     )
-    ray = RayReader(head, registry, events.record, threads.ray_reader.wake, wake, clock)
+    ray = RayReader(head, registry, reporter.tell, threads.ray_reader.wake, wake, clock)
     spark = SparkReader(jobs, blueprint.platform.seconds_since_user_activity, wake, clock)
     observer = Observer(settings, registry, head, ray, spark, clock)
     link, reword = _dashboard_link(blueprint, head), blueprint.mode.reword
@@ -100,18 +102,17 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
 
     chores = [head.folder.rewrite_missing]
 
-    def report(picture: Picture) -> None:
-        reporter.report(picture)
+    def report() -> None:
+        reporter.report()
         for chore in chores:
             chore()
 
     publish = functools.partial(_publish, blueprint, head, url)
-    close = lifetime.close_in_background
-    loop = Loop(
-        observer, registry, ray, spark, launcher, publish, events.record, report, close, wake
-    )
+    tell, close = reporter.tell, lifetime.close_in_background
+    loop = Loop(observer, registry, ray, spark, launcher, publish, tell, reporter.show, close, wake)
     readers.enter_context(threads.spark_reader.running(spark.poll))
     readers.enter_context(threads.ray_reader.running(ray.poll))
+    enter(threads.reporter.running(report))
     enter(threads.loop.running(loop.step))
     lifetime.on_close(launcher.stop_workers)
     lifetime.on_close(lambda: observer.reach(Phase.CLOSING))
@@ -150,7 +151,7 @@ def _publish(blueprint: Blueprint, head: Head, job_server_url: str, bounds: Grou
     folder.write(folder.autoscaler_config, json.dumps(config))
 
 
-def _tell_closing(name: str, lifetime: Lifetime, events: EventLog, node_events: NodeEvents) -> None:
-    node_events.tell_changes()
+def _tell_closing(name: str, lifetime: Lifetime, events: EventLog, reporter: Reporter) -> None:
+    reporter.flush()
     kind = "cluster_failed" if lifetime.failed else "closed"
     events.record(kind, f"Ray cluster {name} has ended. {lifetime.why_closed}")

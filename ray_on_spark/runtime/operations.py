@@ -31,6 +31,7 @@ class Threads:
     loop: Repeater
     ray_reader: Repeater
     spark_reader: Repeater
+    reporter: Repeater
 
 
 @dataclass(frozen=True)

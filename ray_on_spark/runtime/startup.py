@@ -49,6 +49,7 @@ def start(
             runtime = _hand_over(blueprint, parts, address, waiter)
             operations.observer.reach(Phase.AWAITING_WORKERS)
             operations.threads.loop.wake()
+            operations.threads.reporter.wake()
             running = waiter.wait_for_minimum(began, mode.settle_for_fewer, progress)
             operations.head.start_services(within=_SERVICES_WAIT_AT_MOST)
             operations.observer.reach(Phase.RUNNING)

@@ -11,9 +11,12 @@ from ray_on_spark import ClusterStatus, ConfigError
 from ray_on_spark.autoscaler import ray_config
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control.load import Load, RayNode
+from ray_on_spark.control.picture import Phase
 from ray_on_spark.node.folder import NodeFolder
 from ray_on_spark.records import find_records
 from ray_on_spark.reporting.events import EventLog
+from ray_on_spark.reporting.node_events import NodeEvents
+from ray_on_spark.reporting.reporter import Reporter
 from ray_on_spark.reporting.status import DEMAND_LIMIT
 from ray_on_spark.reporting.summary import status_of
 from ray_on_spark.sizing.plan import first_bounds
@@ -93,6 +96,16 @@ def test_events_go_to_memory_logging_and_a_json_lines_file(tmp_path, caplog):
         "details": {"node_id": "worker-1"},
     }
     assert [(it.levelname, it.message) for it in caplog.records] == [("WARNING", "two\nlines")]
+
+
+def test_the_loop_only_hands_events_over_and_has_none_while_closing():
+    log = EventLog("name", [])
+    reporter = Reporter(log, NodeEvents(log, PLAN))
+    for phase in (Phase.RUNNING, Phase.CLOSING):
+        reporter.show(picture_of(load=Load(), phase=phase))
+        reporter.tell("autoscaler_restarted", phase.name)
+    assert log.all() == []
+    assert [it.message for it in reporter.events()] == ["RUNNING"]
 
 
 def test_an_event_log_that_takes_no_more_is_one_warning(caplog):
