@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Listener
 from typing import Any
 
@@ -25,6 +26,7 @@ _LONGEST_RESTART_DELAY = 30
 _CRASHES_TO_COUNT_AS_BROKEN = 3
 _SPARE_CORES = 0.8
 _WAITING_CALLS = 64
+_DRAINS_AT_ONCE = 128  # a raylet that hangs holds one until Ray gives it up
 
 # The driver's id of a node, Ray's, whether only if it is idle, and why.
 DrainCall = tuple[str, str, bool, str]
@@ -42,6 +44,7 @@ class HeadProxy:
         self._folder.proxy_socket.chmod(0o600)  # before the folder can be opened to others
         self._services_due = float("inf")
         self._services: dict[str, str] | None = None
+        self._drainers = ThreadPoolExecutor(_DRAINS_AT_ONCE)
         self._drains_under_way: set[DrainCall] = set()
         self._drain_answers: list[tuple[str, bool, bool]] = []
         self._autoscaler_deaths: list[tuple[str, str]] = []  # how it ended, and any error
@@ -63,7 +66,7 @@ class HeadProxy:
         news: dict[str, Any] = {"drain_answers": _emptied(self._drain_answers), "deaths": {}}
         for drain in set(drains) - self._drains_under_way:
             self._drains_under_way.add(drain)
-            threading.Thread(target=self._drain, args=(drain,), daemon=True).start()
+            self._drainers.submit(self._drain, drain)
         try:
             if deaths_of:
                 deaths = self._gcs.deaths()
