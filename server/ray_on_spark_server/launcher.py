@@ -77,7 +77,9 @@ class Launcher:
             except queue.Empty:
                 pass
             else:
-                if order is None:
+                if order is None:  # jobs are left if Ctrl-C cut `stop_workers` short
+                    self._next_cancel = dict.fromkeys(self._job_threads, 0.0)
+                    self._cancel_jobs()
                     return
                 order()
             if self._orders.empty():

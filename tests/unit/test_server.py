@@ -118,6 +118,14 @@ def test_closing_waits_for_the_remains_of_a_node_whose_job_was_cancelled():
         assert server.registry.find(node_id).cleared
 
 
+def test_closing_the_launcher_cancels_the_jobs_that_are_left():
+    with job_server() as server:
+        server.registry.create("worker", 1, "request")
+        wait_until(lambda: server.spark._cancelled, "its job")
+        server.launcher.close()
+        wait_until(server.registry.is_empty, "the job to end", timeout=5)
+
+
 def test_a_check_in_may_give_its_port_by_the_released_name(server):
     body = {"node_id": "n", "attempt": "a", "host": "h", "host_cores": 1, "doorbell_port": 9}
     reply = requests.post(f"{server.url}/check_in", json=body, headers=AUTHORISED)
