@@ -43,6 +43,7 @@ class _Task:
     def __init__(self, spec: NodeSpec, wakeup: socket.socket) -> None:
         self._spec = spec
         self._wakeup = wakeup
+        self._was_ever_woken = False  # a firewall may drop the datagrams
 
     def wait_for_turn(self) -> bool:
         while (reply := self._check_in())["action"] == "wait":
@@ -64,22 +65,27 @@ class _Task:
     def _attend(self, node: NodeProcess) -> None:
         send_logs = False
         while not node.ended:
+            spilled = node.spilled()
             reply = self._check_in(
                 ray_node_id=node.ready and node.ready["ray_node_id"],
                 problems=node.problems,
-                **node.spilled(),
+                **spilled,
                 log_tail=logs.summary(node.folder) if send_logs else None,
             )
             if reply["action"] == "stop":
                 node.ask_to_stop(at_once=reply["at_once"])
                 return
             if not (send_logs := reply.get("send_logs", False)):
-                self._rest(node, reply["interval"])
+                self._rest(node, reply, spilled)
 
-    def _rest(self, node: NodeProcess, seconds: float) -> None:
+    def _rest(self, node: NodeProcess, reply: dict[str, Any], told: dict[str, Any]) -> None:
         """A large cluster's check-ins are too far apart to notice a dead driver by."""
-        while not node.wait(min(seconds, _SECONDS_BETWEEN_LOOKS), self._wakeup):
-            if (seconds := seconds - _SECONDS_BETWEEN_LOOKS) <= 0:
+        soonest = reply["interval"]
+        latest = max(soonest, reply.get("quiet_interval", 0) if self._was_ever_woken else 0)
+        rested = 0.0
+        while not node.wait(min(latest - rested, _SECONDS_BETWEEN_LOOKS), self._wakeup):
+            rested += _SECONDS_BETWEEN_LOOKS
+            if rested >= latest or (rested >= soonest and node.spilled() != told):
                 return
             if node.ready:
                 checkin.check_head(self._spec)
@@ -89,6 +95,7 @@ class _Task:
         with contextlib.suppress(BlockingIOError):
             for _ in range(100):
                 self._wakeup.recv(1)
+                self._was_ever_woken = True
         reply = checkin.post(
             self._spec,
             "check_in",

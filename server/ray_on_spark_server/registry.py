@@ -30,6 +30,8 @@ _REMEMBERED_REQUESTS = 1000
 # take its time: a wake-up brings orders, and it sees for itself when the head is gone.
 _PACE_UNTIL_UP = (2.0, 80)
 _PACE_WHEN_UP = (5.0, 30)
+# Without news it may wait longer, so that an idle driver stays idle: the longest, and the rate.
+_PACE_WHEN_QUIET = (30.0, 1.6)
 
 _log = logging.getLogger("ray_on_spark.server")
 
@@ -122,6 +124,8 @@ class Registry(NodeTable):
         with self._changed:
             shortest, per_second = _PACE_WHEN_UP if call.ray_node_id else _PACE_UNTIL_UP
             interval = max(shortest, len(self._live) / per_second)
+            longest, quiet_rate = _PACE_WHEN_QUIET
+            quiet = min(longest, len(self._live) / quiet_rate) if call.ray_node_id else 0.0
             node = self._live.get(call.node_id)
             if node and node.unexplained:
                 return Instruction(action="wait", interval=interval)
@@ -133,13 +137,14 @@ class Registry(NodeTable):
             # A retry or a speculative copy waits: by succeeding it would kill the original.
             is_owner = call.attempt == node.owner
             if is_owner:
-                self._note(node, call, interval)
+                self._note(node, call, max(interval, quiet))
             if node.state not in JOINED:
                 self._admit()
             node = self._live[call.node_id]
             return Instruction(
                 action="run" if is_owner and node.may_boot else "wait",
                 interval=interval,
+                quiet_interval=quiet,
                 send_logs=is_owner and node.wants_logs,
             )
 

@@ -96,6 +96,7 @@ class Listing(BaseModel):
 class Instruction(BaseModel):
     action: Literal["wait", "run", "stop"]
     interval: float  # seconds until the next check-in
+    quiet_interval: float = 0.0  # the same, for a task with no news that wake-ups reach
     send_logs: bool = False
     at_once: bool = False  # with "stop": the head is going too, so tell it nothing
 

@@ -36,6 +36,22 @@ def test_between_rare_check_ins_a_node_notices_that_the_head_is_gone(monkeypatch
     with socket.create_server(("127.0.0.1", 0)) as head:
         spec = SimpleNamespace(server_host="127.0.0.1", gcs_port=head.getsockname()[1])
         resting = task._Task(spec, wakeup=None)
-        resting._rest(quiet_node, 0.05)
+        resting._rest(quiet_node, {"interval": 0.05}, {})
     with pytest.raises(checkin.OwnerGone):
-        resting._rest(quiet_node, 0.05)
+        resting._rest(quiet_node, {"interval": 0.05}, {})
+
+
+@pytest.mark.parametrize(
+    ("was_woken", "spilled_now", "seconds"), [(True, 0, 20), (True, 1, 5), (False, 0, 5)]
+)
+def test_a_task_rests_longer_only_without_news_and_if_wakeups_reach_it(
+    was_woken, spilled_now, seconds
+):
+    waits = []
+    node = SimpleNamespace(
+        ready=None, wait=lambda it, _: waits.append(it), spilled=lambda: {"bytes": spilled_now}
+    )
+    resting = task._Task(None, wakeup=None)
+    resting._was_ever_woken = was_woken
+    resting._rest(node, {"interval": 5, "quiet_interval": 20}, {"bytes": 0})
+    assert sum(waits) == seconds
