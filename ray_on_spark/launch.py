@@ -12,7 +12,8 @@ from .cluster import RayCluster
 from .config import ClusterConfig
 from .config_sources import load_config
 from .errors import StartupError
-from .runtime import Mode, Runtime, plan_only, ray_connection, start
+from .node.ray_private import ray_connection
+from .runtime import Mode, Runtime, plan_only, start
 from .sizing.plan import ClusterPlan
 
 

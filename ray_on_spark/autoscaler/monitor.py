@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..node import ray_internals
+from ..node.ray_private.needed_autoscaler import run_autoscaler
 from .request import Request
 
 _CONFIG_OPTION = "--autoscaling-config="
@@ -26,4 +26,4 @@ def main() -> None:
         request = Request.read(plain)
         return any(request.copies_on(it["resources"], it["labels"]) for it in types)
 
-    ray_internals.run_autoscaler(command, fits_a_group)
+    run_autoscaler(command, fits_a_group)

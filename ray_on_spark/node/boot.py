@@ -11,11 +11,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from . import ray_internals
 from .command import as_arguments, start_options
 from .folder import NodeFolder
 from .head_proxy import HeadProxy
 from .ports import wait_for_listener
+from .ray_private.needed_gcs import Gcs
+from .ray_private.needed_start_command import StartCommand
 from .spec import NodeSpec
 
 
@@ -33,7 +34,7 @@ def main() -> None:
 
 
 def _boot(spec: NodeSpec) -> Callable[[], None]:
-    command = ray_internals.StartCommand()
+    command = StartCommand()
     arguments = _checked(command, start_options(spec), "head" if spec.is_head else "worker")
     if spec.is_head:
         _checked(command, spec.worker_options, "worker")
@@ -53,7 +54,7 @@ def _boot(spec: NodeSpec) -> Callable[[], None]:
     return node.become_log_monitor
 
 
-def _checked(command: ray_internals.StartCommand, options: dict[str, Any], kind: str) -> list[str]:
+def _checked(command: StartCommand, options: dict[str, Any], kind: str) -> list[str]:
     arguments = as_arguments(options, command.flags)
     problem = None
     for name in options.keys() - command.options:
@@ -69,7 +70,7 @@ def _checked(command: ray_internals.StartCommand, options: dict[str, Any], kind:
 def _wait_for_head(spec: NodeSpec) -> None:
     """Ray would wait too, but in sleeps of one and two seconds. The supervisor bounds this."""
     wait_for_listener(spec.server_host, spec.gcs_port, timeout=float("inf"))
-    gcs = ray_internals.Gcs(spec.gcs_address)
+    gcs = Gcs(spec.gcs_address)
     while not gcs.has_nodes():
         time.sleep(0.03)
 

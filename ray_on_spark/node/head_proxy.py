@@ -16,10 +16,13 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Listener
 from typing import Any
 
-from . import diagnosis, processes, ray_internals
+from . import diagnosis, processes
 from .environment import python_path
 from .folder import NodeFolder
 from .owner import describe_exit
+from .ray_private.needed_gcs import Gcs
+from .ray_private.needed_node import StartedNode
+from .ray_private.optional_silent_dashboard import silent_dashboard
 from .spec import HEAD_ID_VARIABLE, NodeSpec
 
 _LONGEST_RESTART_DELAY = 30
@@ -35,11 +38,11 @@ DrainCall = tuple[str, str, bool, str]
 class HeadProxy:
     """Its public methods, `serve` aside, are what the driver calls."""
 
-    def __init__(self, spec: NodeSpec, node: ray_internals.StartedNode) -> None:
+    def __init__(self, spec: NodeSpec, node: StartedNode) -> None:
         self._spec = spec
         self._node = node
         self._folder = NodeFolder(spec.folder)
-        self._gcs = ray_internals.Gcs(node.gcs_address)
+        self._gcs = Gcs(node.gcs_address)
         self._listener = Listener(str(self._folder.proxy_socket), "AF_UNIX", _WAITING_CALLS)
         self._folder.proxy_socket.chmod(0o600)  # before the folder can be opened to others
         self._services_due = float("inf")
@@ -129,7 +132,7 @@ class HeadProxy:
                 if name == "dashboard" and os.environ.get("RAY_USAGE_STATS_ENABLED") == "0":
                     if self._spec.dashboard_host is None:
                         continue  # its process would run only to report usage
-                    os.environ.update(ray_internals.silent_dashboard(self._folder.path))
+                    os.environ.update(silent_dashboard(self._folder.path))
                 start()
             except Exception as error:
                 traceback.print_exc()

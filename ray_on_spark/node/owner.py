@@ -128,10 +128,10 @@ class NodeProcess:
     def _write_code(self) -> None:
         package = self.folder.code / _PACKAGE
         self.folder.code.mkdir(mode=0o700)
-        package.mkdir()
         (self.folder.code / "__main__.py").write_text(_ENTRY, encoding="utf-8")
-        for name, text in sources().items():
-            (package / f"{name}.py").write_text(text, encoding="utf-8")
+        for file, text in sources().items():
+            (package / file).parent.mkdir(exist_ok=True)
+            (package / file).write_text(text, encoding="utf-8")
 
 
 def readable(timeout: float | None, *files: Any) -> list[Any]:

@@ -8,16 +8,18 @@ from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
+_FOLDERS_THAT_TRAVEL = ("", "ray_private/")  # without the folders in them
 # Set by the importer below on executors, where the package exists only in memory.
 _shipped: dict[str, str] | None = globals().get("__shipped_sources__")
 
 
 @functools.cache
 def sources() -> dict[str, str]:
-    """Module name to source text."""
+    """Each file's path in this package, to its text."""
     return _shipped or {
-        file.name.removesuffix(".py"): file.read_text(encoding="utf-8")
-        for file in resources.files(__package__).iterdir()
+        folder + file.name: file.read_text(encoding="utf-8")
+        for folder in _FOLDERS_THAT_TRAVEL
+        for file in resources.files(__package__).joinpath(folder).iterdir()
         if file.name.endswith(".py")
     }
 
@@ -38,16 +40,22 @@ def portable(module: str, function: str, *arguments: Any) -> Callable[[Any], str
         import importlib.util
         import sys
 
+        def file_of(name: str) -> str | None:
+            top, *inner = name.split(".")
+            files = ("/".join([*inner, "__init__.py"]), "/".join(inner) + ".py")
+            return next((it for it in files if top == package and it in texts), None)
+
         class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-                if name.partition(".")[0] == package:
-                    return importlib.util.spec_from_loader(name, self, is_package=name == package)
+                if file := file_of(name):
+                    is_package = file.endswith("__init__.py")
+                    return importlib.util.spec_from_loader(name, self, is_package=is_package)
                 return None
 
             def exec_module(self, loading: Any) -> None:
-                name = loading.__name__.partition(".")[2] or "__init__"
+                file = str(file_of(loading.__name__))
                 loading.__shipped_sources__ = texts
-                exec(compile(texts[name], f"<ray_on_spark.node.{name}>", "exec"), vars(loading))
+                exec(compile(texts[file], f"<ray_on_spark/node/{file}>", "exec"), vars(loading))
 
         if package not in sys.modules:
             sys.meta_path.append(Importer())

@@ -7,7 +7,7 @@ import threading
 
 from ray_on_spark_server.nodes import Node
 
-from . import ray_connection
+from ..node.ray_private import ray_connection
 from .lifetime import ASKED_FOR, DID_NOT_START
 from .operations import Operations
 

@@ -12,12 +12,12 @@ from filelock import FileLock, Timeout
 from ray_on_spark_server.jobs import is_connect
 
 from ..errors import ConfigError
-from ..node.ray_internals import current_cluster_file
+from ..node.ray_private.optional_address_file import current_cluster_file
+from ..node.ray_private.patching import replaced
 from ..node.stable_links import withdraw_address
 
 # The same file as ray.util.spark locks, so that the two launchers exclude each other.
 _GLOBAL_LOCK = "/tmp/ray_on_spark_global_cluster.lock"
-_MISSING = object()
 
 
 @contextlib.contextmanager
@@ -34,19 +34,6 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is _MISSING:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
 
 
 def before_spark_stops(

@@ -12,7 +12,7 @@ from ray_on_spark_server.jobs import Job
 from ray_on_spark_server.nodes import Node
 
 from ..node.packaging import portable
-from ..node.ray_internals import current_cluster_file
+from ..node.ray_private.optional_address_file import current_cluster_file
 from ..node.spec import HEAD, NodeSpec
 from ..sizing.plan import NodeShape
 from ..units import counted

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from ..config import ClusterConfig
 from ..control.picture import Phase
-from ..node.ray_internals import forget_autoscaler_version
+from ..node.ray_private import ray_connection
 from ..node.spec import join_address
 from ..progress import Progress
 from ..records import Record
 from ..units import counted
-from . import auth, host_process, ray_connection
+from . import auth, host_process
 from .assembly import Parts, assemble
 from .blueprint import Blueprint, Mode, draw_up
 from .driver_connection import DriverConnection
@@ -78,8 +78,8 @@ def _start_head(blueprint: Blueprint, lifetime: Lifetime, deadline: float) -> tu
     application.jobs.give_to_users_tasks(auth.for_spark_tasks(token, application.ray_release))
     lifetime.on_close(lambda: application.jobs.give_to_users_tasks({}))
     lifetime.enter(host_process.environment({**token_variables, "RAY_ADDRESS": address}))
-    forget_autoscaler_version()
-    lifetime.on_close(forget_autoscaler_version)
+    ray_connection.forget_autoscaler_version()
+    lifetime.on_close(ray_connection.forget_autoscaler_version)
     if blueprint.mode.is_global:
         lifetime.enter(host_process.advertised(address))
     return parts, address

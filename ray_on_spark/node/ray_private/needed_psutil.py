@@ -1,0 +1,22 @@
+"""Executors have only Ray, which keeps a copy of psutil for itself."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+from .installation import ray_folder
+
+
+@functools.cache
+def import_psutil() -> Any:
+    """The environment's own, or else the copy that Ray brings."""
+    bundled = f"{ray_folder()}/thirdparty_files"
+    sys.path.append(bundled)
+    try:
+        return importlib.import_module("psutil")
+    finally:
+        sys.path.remove(bundled)

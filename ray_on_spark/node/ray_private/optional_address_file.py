@@ -1,0 +1,13 @@
+"""The file through which Ray's drivers find a cluster on their host."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+
+def current_cluster_file() -> Path:
+    """Where a bare `ray.init()` in any process looks for a cluster's address."""
+    root = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR"))
+    return Path(root or "/tmp", "ray", "ray_current_cluster")

@@ -1,0 +1,28 @@
+"""This process's own connection to Ray, and how it is ended without ending the process.
+
+Left to itself, Ray answers a call that is under way at `ray.shutdown()` with `SystemExit(0)`, an
+exit or no answer at all, and the next call with a new local Ray.
+"""
+
+from .optional_autoscaler_version import forget_autoscaler_version
+from .optional_explanations import explain_node_death, explain_raylet_death, stop_explaining
+from .optional_hush import hushed
+from .optional_refusals import interrupt_calls, refuse_to_replace, stop_refusing
+from .optional_shutdown import disconnect, safe_shutdown
+from .optional_state import is_connected, is_driver_of, is_imported
+
+__all__ = [
+    "disconnect",
+    "explain_node_death",
+    "explain_raylet_death",
+    "forget_autoscaler_version",
+    "hushed",
+    "interrupt_calls",
+    "is_connected",
+    "is_driver_of",
+    "is_imported",
+    "refuse_to_replace",
+    "safe_shutdown",
+    "stop_explaining",
+    "stop_refusing",
+]

@@ -1,0 +1,11 @@
+"""Ray's memory, in this process, of which autoscaler its cluster has."""
+
+from __future__ import annotations
+
+import sys
+
+
+def forget_autoscaler_version() -> None:
+    """Ray keeps its first cluster's, and would send `request_resources` to the wrong one."""
+    if utils := sys.modules.get("ray.autoscaler.v2.utils"):
+        vars(utils)["cached_is_autoscaler_v2"] = None
