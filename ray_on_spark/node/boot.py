@@ -15,8 +15,11 @@ from .command import as_arguments, start_options
 from .folder import NodeFolder
 from .head_proxy import HeadProxy
 from .ports import wait_for_listener
+from .ray_private import catalog
+from .ray_private.kinds import UnsupportedRay, require, warning_about
 from .ray_private.needed_gcs import Gcs
 from .ray_private.needed_start_command import StartCommand
+from .service_variables import given_to_services
 from .spec import NodeSpec
 
 
@@ -25,6 +28,9 @@ def main() -> None:
     os.set_inheritable(int(sys.argv[2]), False)
     try:
         stay = _boot(spec)
+    except UnsupportedRay as error:
+        _report(cause="launch failed", error=str(error))
+        _exit(1)
     except Exception as error:
         traceback.print_exc()
         _report(error=f"{type(error).__name__}: {error}"[:2000])
@@ -35,19 +41,24 @@ def main() -> None:
 
 def _boot(spec: NodeSpec) -> Callable[[], None]:
     command = StartCommand()
-    arguments = _checked(command, start_options(spec), "head" if spec.is_head else "worker")
+    options, folder = start_options(spec), NodeFolder(spec.folder)
+    command.require_options(options.keys() - spec.options.keys())
+    arguments = _checked(command, options, "head" if spec.is_head else "worker")
     if spec.is_head:
+        require(catalog.needed(spec.autoscaler))
         _checked(command, spec.worker_options, "worker")
     else:
         _wait_for_head(spec)
-    node = command.run(arguments, str(NodeFolder(spec.folder).ray))
-    ready = {
+    with given_to_services(folder.path):
+        node = command.run(arguments, str(folder.ray), spec.is_head)
+    ready: dict[str, Any] = {
         "ray_node_id": node.ray_node_id,
         "address": node.gcs_address,
         "spill_folders": [os.path.realpath(it) for it in node.spill_folders],
     }
     if spec.is_head:
         proxy = HeadProxy(spec, node)
+        ready["warning"] = warning_about(catalog.extras(spec.autoscaler))
         _report(ready=ready, vital={**node.vital_pids, "proxy": os.getpid()})
         return proxy.serve
     _report(ready=ready, vital=node.vital_pids, is_log_monitor=node.needs_log_monitor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import selectors
 import subprocess
@@ -80,6 +81,8 @@ class NodeProcess:
         chunk = os.read(self.fileno(), 1 << 16)
         *lines, self._unread = (self._unread + chunk).split(b"\n")
         for report in map(json.loads, lines):
+            if warning := report.get("ready", {}).get("warning"):  # only a head has one
+                logging.getLogger("ray_on_spark").warning("%s", warning)
             self.ready = report.get("ready", self.ready)
             self.problems = report.get("problems", self.problems)
             self.ended = report.get("ended", self.ended)

@@ -12,6 +12,7 @@ from typing import Any
 from . import checkin, host, logs, processes
 from .environment import from_spark_task
 from .owner import NodeProcess, readable
+from .ray_private.kinds import UnsupportedRay
 from .spec import NodeSpec
 
 _RETRY_SECONDS = 1.0
@@ -60,6 +61,8 @@ class _Task:
                 self._attend(node)
         except OSError as error:
             return {"cause": "launch failed", "detail": host.folder_problem(error)}
+        except UnsupportedRay as error:
+            return {"cause": "launch failed", "detail": str(error)}
         return node.ended or {"cause": None}
 
     def _attend(self, node: NodeProcess) -> None:

@@ -8,25 +8,34 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .needed_gcs import plain_request
+from .installation import ray_folder
+from .interfaces import Wording
+from .optional_feasibility import report_only_the_infeasible
+
+_SCRIPTS = {"v1": "autoscaler/_private/monitor.py", "v2": "autoscaler/v2/monitor.py"}
+_OPTIONS = (
+    "--gcs-address",
+    "--autoscaling-config",
+    "--logs-dir",
+    "--monitor-ip",
+    "--logging-rotate-bytes",
+    "--logging-rotate-backup-count",
+)
+
+
+def interface_of(version: str) -> Wording:
+    return Wording(_SCRIPTS[version], tuple(f'"{it}"' for it in _OPTIONS))
+
+
+def autoscaler_script(version: str, node: Any, config: Path, logs: Path) -> list[str]:
+    values = node.gcs_address, config, logs, node.node_ip_address, node.max_bytes, node.backup_count
+    arguments = (f"{option}={value}" for option, value in zip(_OPTIONS, values, strict=True))
+    return [f"{ray_folder()}/{_SCRIPTS[version]}", *arguments]
 
 
 def run_autoscaler(script: list[str], can_run: Callable[[dict[str, Any]], bool]) -> None:
     """Under v2, a request that `can_run` some day is left out of the infeasible ones."""
-    if Path(script[0]).parent.name == "v2":
-        from ray.autoscaler.v2 import autoscaler
-
-        class Discerning(autoscaler.Autoscaler):
-            def update_autoscaling_state(self) -> Any:
-                if state := super().update_autoscaling_state():
-                    reported = state.infeasible_resource_requests
-                    kept = [it for it in reported if not can_run(plain_request(it, 1))]
-                    state.ClearField("infeasible_resource_requests")
-                    state.infeasible_resource_requests.extend(kept)
-                    # A restarted autoscaler counts from zero, and the GCS drops older versions.
-                    state.autoscaler_state_version = state.last_seen_cluster_resource_state_version
-                return state
-
-        vars(autoscaler)["Autoscaler"] = Discerning
+    if script[0].endswith(_SCRIPTS["v2"]):
+        report_only_the_infeasible(can_run)
     sys.argv = script
     runpy.run_path(script[0], run_name="__main__")

@@ -5,7 +5,44 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from .interfaces import Name
+from .kinds import require
+
 _RPC_SECONDS = 5
+_MESSAGES = "ray.core.generated.autoscaler_pb2"
+_STATE = f"{_MESSAGES}:GetClusterResourceStateReply.cluster_resource_state"
+_REQUEST = f"{_STATE}.pending_resource_requests"
+_GANG = f"{_STATE}.pending_gang_resource_requests"
+_INFO = "ray.core.generated.gcs_pb2:GcsNodeInfo"
+_NODE_FIELDS = ("node_id", "status", "total_resources", "available_resources", "idle_duration_ms")
+_INFO_FIELDS = ("instance_id", "state", "DEAD", "death_info.reason", "death_info.reason_message")
+_LABELS_SINCE = (2, 49)
+INTERFACES = (
+    Name("ray._raylet:GcsClient"),
+    Name(f"{_MESSAGES}:NodeStatus.DEAD"),
+    Name(f"{_MESSAGES}:DrainNodeReason.DRAIN_NODE_REASON_IDLE_TERMINATION"),
+    Name(f"{_MESSAGES}:DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION"),
+    *(Name(f"{_STATE}.node_states.{it}") for it in _NODE_FIELDS),
+    *(Name(f"{_INFO}.{it}") for it in _INFO_FIELDS),
+    Name(f"{_REQUEST}.count"),
+    Name(f"{_REQUEST}.request.resources_bundle"),
+    Name(f"{_GANG}.details"),
+    Name(f"{_GANG}.requests"),
+    Name(f"{_STATE}.cluster_resource_constraints"),
+    Name(f"{_STATE}.cluster_resource_constraints.resource_requests", since=_LABELS_SINCE),
+    Name(f"{_STATE}.node_states.labels", since=_LABELS_SINCE),
+    Name(f"{_GANG}.bundle_selectors.resource_requests", since=_LABELS_SINCE),
+    *(
+        Name(f"{_REQUEST}.request.label_selectors.label_constraints.{it}", since=_LABELS_SINCE)
+        for it in ("label_key", "label_values", "operator")
+    ),
+)
+_CALLS: dict[str, tuple[int | str, ...]] = {
+    "get_all_node_info": (0, "timeout"),
+    "get_cluster_resource_state": (0, "timeout_s"),
+    "internal_kv_get": (3,),
+    "drain_node": (4,),
+}
 
 
 class Gcs:
@@ -15,6 +52,11 @@ class Gcs:
 
         self._client = GcsClient(address=address)
         self._messages = autoscaler_pb2
+        # Only a connected client shows its methods.
+        require(
+            Name(f"ray._raylet:GcsClient.{method}", call, of=self._client)
+            for method, call in _CALLS.items()
+        )
 
     def has_nodes(self) -> bool:
         return bool(self._client.get_all_node_info(timeout=_RPC_SECONDS))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import sys
 from typing import Any
 
 from .installation import ray_folder
+from .kinds import UnsupportedRay
 
 
 @functools.cache
@@ -18,5 +18,9 @@ def import_psutil() -> Any:
     sys.path.append(bundled)
     try:
         return importlib.import_module("psutil")
+    except ModuleNotFoundError:
+        raise UnsupportedRay(
+            f"ray/thirdparty_files/psutil is missing, and {sys.executable} has no other psutil"
+        ) from None
     finally:
         sys.path.remove(bundled)

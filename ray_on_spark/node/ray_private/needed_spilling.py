@@ -6,7 +6,10 @@ import json
 import os
 from typing import Any
 
+from .installation import release
+
 _SETTING = "object_spilling_config"
+_OWN_FOLDERS_SINCE = (2, 55)
 
 
 def folders_in(config: dict[str, Any]) -> list[str]:
@@ -18,13 +21,26 @@ def folders_in(config: dict[str, Any]) -> list[str]:
     return [paths] if isinstance(paths, str) else list(paths)
 
 
-def withhold_default(config: dict[str, Any], session_folder: str) -> None:
+def with_own_spill_folder(base: Any) -> Any:
+    class Node(base):
+        def start_gcs_server(self) -> None:
+            _withhold_default(self._config, self.get_session_dir_path())
+            super().start_gcs_server()
+
+        def start_raylet(self, *args: Any, **kwargs: Any) -> None:
+            _use_own_folder(self._config, self.get_session_dir_path())
+            super().start_raylet(*args, **kwargs)
+
+    return Node if release() < _OWN_FOLDERS_SINCE else base
+
+
+def _withhold_default(config: dict[str, Any], session_folder: str) -> None:
     """Up to Ray 2.54, every raylet spills to the path that the GCS has, though it is the head's."""
     if folders_in(config) == [session_folder]:
         del config[_SETTING]
 
 
-def use_own_folder(config: dict[str, Any], session_folder: str) -> None:
+def _use_own_folder(config: dict[str, Any], session_folder: str) -> None:
     """A raylet reads from its environment what the GCS does not tell it."""
     if _SETTING not in config and config.get("automatic_object_spilling_enabled", True):
         own = json.dumps({"type": "filesystem", "params": {"directory_path": session_folder}})

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
+from typing import Any
 
-from .needed_node import StartedNode, quick_node_class
+from .interfaces import Name
+from .kinds import UnsupportedRay, require
+from .needed_node import NODE, StartedNode, recording_node_class
+from .needed_spilling import with_own_spill_folder
+from .optional_agent_port import with_agent_port
+from .optional_early_errors import keep_early_errors
+from .optional_gcs_wait import with_gcs_wait
+from .optional_late_services import with_late_client_server, with_late_dashboard
+from .optional_lean_import import preload_command_line
+from .optional_log_monitor import with_own_log_monitor
+from .patching import replaced
 
-# Other subcommands of `ray`. Its CLI does without them if they fail to import, and starts faster.
-_UNUSED_SUBCOMMANDS = (
-    "ray.util.state.state_cli",
-    "ray.dashboard.modules.job.cli",
-    "ray.serve.scripts",
-)
+COMMAND = Name("ray.scripts.scripts:start.make_context")
 
 
 class StartCommand:
     """`ray start`, run in this process."""
 
     def __init__(self) -> None:
-        sys.modules.update(dict.fromkeys(_UNUSED_SUBCOMMANDS))  # type: ignore[arg-type]
+        preload_command_line()
+        require([COMMAND, NODE])
         from ray.scripts.scripts import start
 
-        for name in _UNUSED_SUBCOMMANDS:
-            del sys.modules[name]
         self._command = start
         named = [
             (spelling.lstrip("-").replace("-", "_"), option)
@@ -42,11 +46,28 @@ class StartCommand:
             return error.format_message()
         return None
 
-    def run(self, arguments: list[str], temp_dir: str) -> StartedNode:
+    def require_options(self, names: set[str]) -> None:
+        if absent := sorted(it.replace("_", "-") for it in names - self.options):
+            raise UnsupportedRay(*(f"`ray start --{it}` is missing" for it in absent))
+
+    def run(self, arguments: list[str], temp_dir: str, is_head: bool) -> StartedNode:
         import ray._private.node
 
-        ray._private.node.Node = quick = quick_node_class(temp_dir)
+        made: list[Any] = []
+        node_class = with_own_spill_folder(recording_node_class(temp_dir, made))
+        for shortcut in (
+            with_gcs_wait,
+            with_agent_port,
+            with_late_client_server,
+            with_late_dashboard,
+        ):
+            node_class = shortcut(node_class)
+        node_class = with_own_log_monitor(node_class, is_head)
+        keep_early_errors()
         # JSON is the one form of --labels that every supported release reads.
         warnings.filterwarnings("ignore", "passing node labels", DeprecationWarning)
-        self._command.main(arguments, "ray start", standalone_mode=False)
-        return StartedNode(quick.instance)
+        with replaced(ray._private.node, "Node", node_class):
+            self._command.main(arguments, "ray start", standalone_mode=False)
+        if not made:
+            raise UnsupportedRay("`ray start` no longer makes a ray._private.node.Node")
+        return StartedNode(made[0], is_head)

@@ -6,8 +6,17 @@ import os
 import sys
 from pathlib import Path
 
+from .interfaces import Wording
+from .kinds import Extra
+
+_FILE = "ray_current_cluster"
+ADDRESS_FILE = Extra(
+    "a bare ray.init() in other processes, for a global cluster",
+    Wording("_[cp]*/utils.py", (f'"{_FILE}"',)),  # in _common or _private
+)
+
 
 def current_cluster_file() -> Path:
     """Where a bare `ray.init()` in any process looks for a cluster's address."""
     root = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR"))
-    return Path(root or "/tmp", "ray", "ray_current_cluster")
+    return Path(root or "/tmp", "ray", _FILE)

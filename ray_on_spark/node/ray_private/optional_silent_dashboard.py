@@ -6,6 +6,15 @@ import os
 import site
 from pathlib import Path
 
+from .interfaces import Wording
+from .kinds import Extra
+
+SILENT_DASHBOARD = Extra(
+    "a dashboard that contacts nothing while usage statistics are off",
+    Wording("dashboard/modules/usage_stats/usage_stats_head.py", ("~/ray_bootstrap_config.yaml",)),
+    Wording("_[cp]*/usage/usage_lib.py", ("RAY_USAGE_STATS_REPORT_URL",)),
+)
+
 
 def silent_dashboard(home: Path) -> dict[str, str]:
     """Variables for a dashboard that contacts nothing.
