@@ -33,6 +33,7 @@ class DriverConnection:
             if self._is_adapted or self._lifetime.why_closed or not ray_connection.is_imported():
                 return
             self._is_adapted = True
+            ray_connection.warn_of_losses()
             self._patches.enter_context(ray_connection.safe_shutdown())
             ray_connection.explain_raylet_death(self._address, self._head.cause_of_death)
             ray_connection.explain_node_death(self._failure_named_in)

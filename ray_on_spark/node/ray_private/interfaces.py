@@ -106,6 +106,9 @@ def faults(interfaces: Iterable[Interface]) -> list[str]:
 
 
 def _member(owner: Any, name: str) -> Any:
-    message = getattr(owner, "DESCRIPTOR", None) or getattr(owner, "message_type", None)
+    if inspect.isclass(owner):
+        message = getattr(owner, "DESCRIPTOR", None)
+    else:  # the class is asked, since some of Ray's objects raise at any unknown name
+        message = owner.message_type if hasattr(type(owner), "message_type") else None
     fields = getattr(message, "fields_by_name", {})
     return fields[name] if name in fields else getattr(owner, name, _ABSENT)

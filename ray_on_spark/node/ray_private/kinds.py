@@ -9,9 +9,6 @@ from ..host import ray_version
 from .installation import advice
 from .interfaces import Interface, faults
 
-# What our code meets when Ray's has changed in a way that no check foresaw.
-_SIGNS_OF_CHANGE = (AttributeError, ImportError, LookupError, TypeError, ValueError)
-
 
 class UnsupportedRay(Exception):
     def __init__(self, *found: str) -> None:
@@ -48,10 +45,10 @@ class Extra:
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """Leaves the block if Ray turns out to have changed."""
+        """Leaves the block if Ray has changed in a way that no check foresaw."""
         try:
             yield
-        except _SIGNS_OF_CHANGE as error:
+        except Exception as error:
             self.surprise = " ".join(f"{type(error).__name__}: {error}".split())
 
 

@@ -4,6 +4,7 @@ Left to itself, Ray answers a call that is under way at `ray.shutdown()` with `S
 exit or no answer at all, and the next call with a new local Ray.
 """
 
+from .losses import warn_of_losses
 from .optional_autoscaler_version import forget_autoscaler_version
 from .optional_explanations import explain_node_death, explain_raylet_death, stop_explaining
 from .optional_hush import hushed
@@ -25,4 +26,5 @@ __all__ = [
     "safe_shutdown",
     "stop_explaining",
     "stop_refusing",
+    "warn_of_losses",
 ]

@@ -4,6 +4,14 @@ from __future__ import annotations
 
 import sys
 
+from ..interfaces import Wording
+from ..kinds import Extra
+
+FRESH_AUTOSCALER_VERSION = Extra(
+    "request_resources after a change of autoscaler in this process",
+    Wording("autoscaler/v2/utils.py", ("cached_is_autoscaler_v2",)),
+)
+
 
 def forget_autoscaler_version() -> None:
     """Ray keeps its first cluster's, and would send `request_resources` to the wrong one."""

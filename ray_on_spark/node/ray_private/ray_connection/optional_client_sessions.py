@@ -4,7 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import socket
+import sys
 from typing import Any
+
+from ..interfaces import Attribute, Name, Wording
+from ..kinds import Extra
+
+CLIENT_SESSIONS = Extra(
+    "the end of this process's Ray Client sessions at a close",
+    Name("ray.util.client:_all_contexts"),
+    Name("ray.util.client:ray.set_context", call=(1,)),
+    Attribute("ray.util.client:_ClientContext", ("client_worker",)),
+    Wording("util/client/worker.py", ("self._conn_str",)),
+)
+
+
+def end_client_sessions(head_host: str, port: int) -> None:
+    with CLIENT_SESSIONS.attempt():
+        client = sys.modules["ray.util.client"]
+        for session in [it for it in client._all_contexts if _leads_to(it, head_host, port)]:
+            _end_client_session(client, session)
 
 
 def _leads_to(session: Any, head_host: str, port: int) -> bool:

@@ -6,15 +6,24 @@ import contextlib
 import sys
 from collections.abc import Callable
 
+from ..interfaces import Name
+from ..kinds import Extra
 from ..patching import replaced
 from .optional_state import is_connected, is_driver_of
 
+EXPLANATIONS = Extra(
+    "the cause in Ray's errors about dead nodes",
+    Name("ray.exceptions:LocalRayletDiedError"),
+    Name("ray.exceptions:NodeDiedError"),
+)
 _explanation = contextlib.ExitStack()
 
 
 def explain_raylet_death(address: str, cause: Callable[[], str]) -> None:
     """Ray fails waiting tasks the moment that the head's raylet goes, and says only that."""
     stop_explaining()
+    if not EXPLANATIONS.is_available():
+        return
     error = sys.modules["ray.exceptions"].LocalRayletDiedError
     say = error.__str__
 
@@ -27,6 +36,8 @@ def explain_raylet_death(address: str, cause: Callable[[], str]) -> None:
 
 def explain_node_death(cause: Callable[[str], str]) -> None:
     """Ray says only that a task's node is dead. `cause` takes that text, with the node's id."""
+    if not EXPLANATIONS.is_available():
+        return
     error = sys.modules["ray.exceptions"].NodeDiedError
     say = error.__str__
     explained = replaced(error, "__str__", lambda it: f"{say(it)}\n{cause(say(it))}".strip())

@@ -15,6 +15,8 @@ from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
+from ..interfaces import Name
+from ..kinds import Extra
 from ..patching import replaced
 
 _SECONDS_TO_LEAVE_RAY = 5.0
@@ -26,6 +28,30 @@ _CALLS = {
     ("remote_function.py", "_remote"): None,
     ("actor.py", "_remote"): None,
 }
+
+INTERRUPTION = Extra(
+    "ClusterClosedError for calls that are under way at a close",
+    Name("ray._private.auto_init_hook:auto_init_ray"),
+    Name("ray._raylet:raise_sys_exit_with_custom_error_message"),
+    Name("ray._raylet:sys"),
+    Name("ray._private.worker:global_worker.node"),
+    Name("ray._private.worker:global_worker.deserialize_objects"),
+    Name("ray._private.worker:global_worker.get_objects", parameters=("object_refs",)),
+    Name("ray._private.worker:global_worker.put_object"),
+    Name("ray._private.worker:wait", parameters=("ray_waitables",)),
+    Name("ray.remote_function:RemoteFunction._remote"),
+    Name("ray.actor:ActorClass._remote"),
+)
+NO_LOCAL_RAY = Extra(
+    "ClusterClosedError from ray.init() after a failure",
+    Name("ray._private.services:canonicalize_bootstrap_address", parameters=("addr",)),
+)
+QUICK_EXIT = Extra(
+    "a prompt exit on an uncaught exception after a failure",
+    Name("ray._private.worker:custom_excepthook"),
+    Name("ray._private.worker:normal_excepthook"),
+)
+
 Refusal = Callable[[], Exception]
 _refusals = contextlib.ExitStack()
 
@@ -35,6 +61,12 @@ def interrupt_calls(refusal: Refusal, in_every_thread: bool) -> None:
 
     Without `in_every_thread`, later calls of this thread and of new ones are left to Ray.
     """
+    if INTERRUPTION.is_available():
+        with INTERRUPTION.attempt():
+            _interrupt_calls(refusal, in_every_thread)
+
+
+def _interrupt_calls(refusal: Refusal, in_every_thread: bool) -> None:
     closer, raylet = threading.current_thread(), sys.modules["ray._raylet"]
     worker = sys.modules["ray._private.worker"].global_worker
     node, others = weakref.ref(worker.node), weakref.WeakSet(threading.enumerate())
@@ -72,19 +104,21 @@ def interrupt_calls(refusal: Refusal, in_every_thread: bool) -> None:
 
 def refuse_to_replace(address: str, refusal: Refusal) -> None:
     """After a failure, a bare `ray.init()` would go on with a local Ray as if all were well."""
-    services: Any = importlib.import_module("ray._private.services")
-    find = services.canonicalize_bootstrap_address
+    if NO_LOCAL_RAY.is_available():
+        services: Any = importlib.import_module("ray._private.services")
+        find = services.canonicalize_bootstrap_address
 
-    def checked(asked: str | None, *args: Any, **kwargs: Any) -> Any:
-        if asked in (None, "auto", address):
-            raise refusal() from None
-        return find(asked, *args, **kwargs)
+        def checked(addr: str | None, *args: Any, **kwargs: Any) -> Any:
+            if addr in (None, "auto", address):
+                raise refusal() from None
+            return find(addr, *args, **kwargs)
 
-    _refusals.enter_context(replaced(services, "canonicalize_bootstrap_address", checked))
+        _refusals.enter_context(replaced(services, "canonicalize_bootstrap_address", checked))
     # Ray's own hook would wait a minute to tell the dead head of an uncaught exception.
-    worker = sys.modules["ray._private.worker"]
-    if sys.excepthook is worker.custom_excepthook:
-        _refusals.enter_context(replaced(sys, "excepthook", worker.normal_excepthook))
+    if QUICK_EXIT.is_available():
+        worker = sys.modules["ray._private.worker"]
+        if sys.excepthook is worker.custom_excepthook:
+            _refusals.enter_context(replaced(sys, "excepthook", worker.normal_excepthook))
 
 
 def stop_refusing() -> None:

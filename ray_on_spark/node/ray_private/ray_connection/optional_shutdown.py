@@ -6,19 +6,32 @@ import contextlib
 import sys
 from typing import Any
 
+from ..interfaces import Name
+from ..kinds import Extra
 from ..patching import replaced
-from .optional_client_sessions import _end_client_session, _leads_to
-from .optional_state import is_driver_of
+from .optional_client_sessions import end_client_sessions
+from .optional_state import is_driver_of, is_imported
+
+SAFE_SHUTDOWN = Extra(
+    "a guard against Ray ending this process as it disconnects",
+    Name("ray._private.worker:disconnect"),
+    Name("ray._private.worker:SCRIPT_MODE"),
+    Name("ray._private.worker:global_worker.mode"),
+    Name("ray._raylet:CoreWorker.shutdown_driver", call=(1,)),
+)
+DRIVER_ONLY_SHUTDOWN = Extra(
+    "a close that spares Ray Client sessions with other clusters",
+    Name("ray._private.client_mode_hook:disable_client_hook", call=(0,)),
+)
 
 
 def disconnect(address: str, client_port: int) -> None:
     """From that cluster only. Ray ends a process that stays connected to a head that is gone."""
-    if client := sys.modules.get("ray.util.client"):
-        host = address.rpartition(":")[0].strip("[]")
-        for session in [it for it in client._all_contexts if _leads_to(it, host, client_port)]:
-            _end_client_session(client, session)
+    if not is_imported():
+        return
+    end_client_sessions(address.rpartition(":")[0].strip("[]"), client_port)
     if is_driver_of(address):
-        with sys.modules["ray._private.client_mode_hook"].disable_client_hook(), safe_shutdown():
+        with _without_client_hook(), safe_shutdown():
             sys.modules["ray"].shutdown()
 
 
@@ -27,13 +40,21 @@ def safe_shutdown() -> contextlib.AbstractContextManager[None]:
 
     Any thread may, by collecting garbage. So the core worker is put out of their reach first.
     """
+    if not SAFE_SHUTDOWN.is_available():
+        return contextlib.nullcontext()
     module = sys.modules["ray._private.worker"]
     usual = module.disconnect
 
     def disconnect_and_stop(*args: Any, **kwargs: Any) -> None:
         usual(*args, **kwargs)
         worker = module.global_worker
-        if worker.mode == module.SCRIPT_MODE and hasattr(worker, "core_worker"):
+        if worker.mode == module.SCRIPT_MODE and "core_worker" in vars(worker):
             vars(worker).pop("core_worker").shutdown_driver()
 
     return replaced(module, "disconnect", disconnect_and_stop)
+
+
+def _without_client_hook() -> contextlib.AbstractContextManager[None]:
+    if not DRIVER_ONLY_SHUTDOWN.is_available():
+        return contextlib.nullcontext()
+    return sys.modules["ray._private.client_mode_hook"].disable_client_hook()

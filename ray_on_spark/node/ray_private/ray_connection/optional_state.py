@@ -4,9 +4,20 @@ from __future__ import annotations
 
 import sys
 
+from ..interfaces import Name
+from ..kinds import Extra
+
+DRIVER_STATE = Extra(
+    "a direct look at which cluster this process is connected to",
+    Name("ray._private.worker:global_worker.connected"),
+    Name("ray._private.worker:global_worker.node"),
+)
+
 
 def is_imported() -> bool:
-    return hasattr(sys.modules.get("ray._private.worker"), "disconnect")
+    """Wholly: another thread may be halfway through."""
+    spec = getattr(sys.modules.get("ray"), "__spec__", None)
+    return spec is not None and not getattr(spec, "_initializing", False)
 
 
 def is_connected() -> bool:
@@ -16,5 +27,12 @@ def is_connected() -> bool:
 
 
 def is_driver_of(address: str) -> bool:
-    worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
-    return bool(worker and worker.connected and worker.node and worker.node.gcs_address == address)
+    if not is_imported():
+        return False
+    with DRIVER_STATE.attempt():
+        worker = sys.modules["ray._private.worker"].global_worker
+        return bool(worker.connected and worker.node and worker.node.gcs_address == address)
+    ray = sys.modules["ray"]
+    if not is_connected() or ray.util.client.ray.is_connected():
+        return False
+    return bool(ray.get_runtime_context().gcs_address == address)
