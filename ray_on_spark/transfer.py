@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from typing import TYPE_CHECKING
 
-from ray_on_spark.errors import ConfigError
+from ray_on_spark.errors import ConfigError, TransferError
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -18,6 +19,7 @@ def to_ray(df: DataFrame) -> Dataset:
     Every row arrives once, in partition order. Memory is freed when the Dataset is dropped.
     """
     _require_data_extra()
+    _require_rays_interfaces()
     from ray_on_spark.data.into_ray import dataset_from
 
     return dataset_from(df)
@@ -30,9 +32,21 @@ def to_spark(ds: Dataset) -> DataFrame:
     when it, and every DataFrame and view made from it, is dropped.
     """
     _require_data_extra()
+    _require_rays_interfaces()
     from ray_on_spark.data.into_spark import dataframe_from
 
     return dataframe_from(ds)
+
+
+@functools.cache
+def _require_rays_interfaces() -> None:
+    from ray_on_spark.node.ray_private.kinds import UnsupportedRay, require
+    from ray_on_spark.node.ray_private.ray_data.catalog import NEEDED
+
+    try:
+        require(NEEDED)
+    except UnsupportedRay as error:
+        raise TransferError(f"Data cannot be moved. {error}") from None
 
 
 def _require_data_extra() -> None:

@@ -8,10 +8,12 @@ import ray.cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_on_spark.data import remote
+from ray_on_spark.node.ray_private.ray_data import needed_store
 
 # Each engine has its own copy of cloudpickle. Registering a package covers its modules.
-pyspark.cloudpickle.register_pickle_by_value(remote)
-ray.cloudpickle.register_pickle_by_value(remote)
+for _code in (remote, needed_store):
+    pyspark.cloudpickle.register_pickle_by_value(_code)
+    ray.cloudpickle.register_pickle_by_value(_code)
 
 
 def on_node(code: Any, ray_node_id: str, **options: Any) -> Any:

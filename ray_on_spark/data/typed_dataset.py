@@ -22,10 +22,19 @@ from ray_on_spark.data.remote import user_functions
 from ray_on_spark.data.remote.notes import Notes
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows, is_async, wrap
 from ray_on_spark.errors import ClusterClosedError
+from ray_on_spark.node.ray_private.ray_data.needed_datasets import (
+    converts_blocks,
+    dataset_of,
+    group_keys,
+    last_step,
+    regrouped,
+    steps_before,
+)
 
 _CONVERTING_FORMATS = {"default": "numpy", "numpy": "numpy", "pandas": "pandas"}
 _BATCH_OPTIONS = inspect.signature(_Plain.map_batches).parameters
 _KNOWN_WITHOUT_BLOCKS = ("columns", "count", "num_blocks", "schema", "size_bytes", "stats")
+_LINEAGE = "_spark_lineage"  # our attribute on Ray's objects
 _ASYNC_ROWS = "Ray converts the rows of an async function by itself"
 
 
@@ -45,7 +54,7 @@ def doubts(dataset: Any) -> list[str]:
     """Why columns may not be exact, once the Dataset has run."""
     if isinstance(dataset, Dataset):
         return [text for step in lineage_of(dataset).steps for text in step.doubts()]
-    return list(_beyond_reach(dataset._logical_plan.dag, below_a_function=False))
+    return list(_beyond_reach(last_step(dataset), below_a_function=False))
 
 
 def _beyond_reach(step: Any, below_a_function: bool) -> Iterator[str]:
@@ -59,17 +68,12 @@ def _beyond_reach(step: Any, below_a_function: bool) -> Iterator[str]:
                 "Put the Dataset from to_ray first, as in to_ray(df).union(other)."
             )
         return
-    is_function = _field(step, "fn") and _field(step, "batch_format") != "pyarrow"
-    for earlier in step.input_dependencies:
-        yield from _beyond_reach(earlier, below_a_function or bool(is_function))
-
-
-def _field(step: Any, name: str) -> Any:
-    return getattr(step, name, None) or getattr(step, f"_{name}", None)  # as older releases have it
+    for earlier in steps_before(step):
+        yield from _beyond_reach(earlier, below_a_function or converts_blocks(step))
 
 
 def lineage_of(dataset: Any) -> Lineage:
-    return getattr(dataset, "_spark_lineage", None) or Lineage()
+    return getattr(dataset, _LINEAGE, None) or Lineage()
 
 
 def adopt(result: Any, lineage: Lineage) -> Any:
@@ -77,9 +81,9 @@ def adopt(result: Any, lineage: Lineage) -> Any:
     for item in result if isinstance(result, list | tuple) else [result]:
         if type(item) in _OURS or isinstance(item, Dataset | GroupedData):
             item.__class__ = _OURS.get(type(item), type(item))
-            item._spark_lineage = lineage
+            setattr(item, _LINEAGE, lineage)
             if isinstance(item, Dataset):
-                _remember(item._logical_plan.dag, lineage)
+                _remember(last_step(item), lineage)
     return result
 
 
@@ -149,28 +153,24 @@ class GroupedData(_PlainGrouped):
         if batch_format not in ("numpy", "pandas", "pyarrow") or is_async(fn):
             return adopt(super().map_groups(fn, **options), lineage_of(self))
         notes, lineage = _new_step(self, "map_groups", fn)
-        apply = OnGroups(OnBatches(notes, batch_format, True, lineage.tensors), self._keys())
+        apply = OnGroups(OnBatches(notes, batch_format, True, lineage.tensors), group_keys(self))
         options["batch_format"] = "pyarrow"
         return adopt(super().map_groups(wrap(fn, apply), **options), lineage)
 
     @functools.wraps(_PlainGrouped.aggregate)
     def aggregate(self, *aggs: Any) -> Any:
         notes, lineage = _new_step(self, "groupby", _PlainGrouped.aggregate)
-        known = getattr(self._dataset.schema(fetch_if_missing=False), "base_schema", None)
-        grouped = object.__new__(_PlainGrouped)
-        vars(grouped).update(vars(self))
+        source = dataset_of(self)
+        known = getattr(source.schema(fetch_if_missing=False), "base_schema", None)
         if not isinstance(known, pa.Schema):
-            known, grouped._dataset = None, _on_blocks(self._dataset, notes.keep_schema)
-        restore = user_functions.after_aggregation(notes, self._keys(), known)
-        return adopt(_on_blocks(grouped.aggregate(*aggs), restore), lineage)
+            known, source = None, _on_blocks(source, notes.keep_schema)
+        restore = user_functions.after_aggregation(notes, group_keys(self), known)
+        return adopt(_on_blocks(regrouped(self, source).aggregate(*aggs), restore), lineage)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Older releases send it to the workers, inside the function of `map_groups`."""
-        state = {name: it for name, it in vars(self).items() if name != "_spark_lineage"}
+        state = {name: it for name, it in vars(self).items() if name != _LINEAGE}
         return object.__new__, (_PlainGrouped,), state
-
-    def _keys(self) -> list[str]:
-        return [self._key] if isinstance(self._key, str) else list(self._key or [])
 
 
 _OURS: dict[type, type] = {

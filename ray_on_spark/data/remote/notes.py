@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
-from ray.experimental import internal_kv
 
-_NAMESPACE = "ray_on_spark"
+from ray_on_spark.node.ray_private.ray_data.needed_store import store_if_new, stored, stored_under
+
 _CURE = 'Use map_batches with batch_format="pyarrow", or cast the column in Spark first.'
 
 
@@ -23,8 +23,7 @@ class Notes:
             logging.getLogger("ray_on_spark").warning("%s", text)  # for those who stay in Ray
 
     def doubts(self) -> list[str]:
-        keys = internal_kv._internal_kv_list(f"{self.step}/doubt/", namespace=_NAMESPACE)
-        return [internal_kv._internal_kv_get(it, namespace=_NAMESPACE).decode() for it in keys]
+        return [it.decode() for it in stored_under(f"{self.step}/doubt/")]
 
     def keep_schema(self, block: Any) -> Any:
         if isinstance(block, pa.Table) and block.num_rows:
@@ -32,7 +31,7 @@ class Notes:
         return block
 
     def schema(self) -> pa.Schema:
-        kept = internal_kv._internal_kv_get(f"{self.step}/schema", namespace=_NAMESPACE)
+        kept = stored(f"{self.step}/schema")
         return pa.ipc.read_schema(pa.py_buffer(kept)) if kept else pa.schema([])
 
     def _write(self, key: str, value: bytes) -> bool:
@@ -40,6 +39,4 @@ class Notes:
         if key in self._written:
             return False
         self._written.add(key)
-        return not internal_kv._internal_kv_put(
-            f"{self.step}/{key}", value, overwrite=False, namespace=_NAMESPACE
-        )
+        return store_if_new(f"{self.step}/{key}", value)

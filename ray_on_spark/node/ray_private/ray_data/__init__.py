@@ -1,0 +1,1 @@
+"""What `to_ray` and `to_spark` need of Ray's private interfaces."""

@@ -1,0 +1,14 @@
+"""What is checked before the first transfer."""
+
+from __future__ import annotations
+
+from ..interfaces import Name
+from . import needed_datasets
+
+_STORE = "ray.experimental.internal_kv"
+NEEDED = (
+    *needed_datasets.INTERFACES,
+    Name(f"{_STORE}:_internal_kv_get", call=(1, "namespace")),
+    Name(f"{_STORE}:_internal_kv_list", call=(1, "namespace")),
+    Name(f"{_STORE}:_internal_kv_put", call=(2, "overwrite", "namespace")),
+)
