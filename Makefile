@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PACKAGE ?= --editable=.
 
-.PHONY: demo test test-slow unit simulate lint bench soak
+.PHONY: demo test test-slow test-ray unit simulate lint bench soak
 
 demo: $(VENV)/.runtime
 	@$(BIN)/ray-on-spark demo
@@ -12,6 +13,10 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-ray: $(BIN)/uv
+	$(if $(RAY),,$(error Name a release, as in: make test-ray RAY=2.49 SPARK=3.5))
+	.ci/test-ray $(BIN)/uv '$(PYTHON)' '$(PACKAGE)' '$(RAY)' '$(SPARK)' $(ARGS)
 
 unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit $(ARGS)
@@ -37,6 +42,9 @@ soak: $(VENV)/.dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
 
 $(VENV)/.runtime: pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .

@@ -1,14 +1,17 @@
-"""What differs most between releases, on whatever is installed. CI runs it on the oldest too."""
+"""The main behaviour, on whatever releases are installed. `make test-ray` runs it on any Ray."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import ray
 
-from ray_on_spark import ClusterClosedError
+from ray_on_spark import ClusterClosedError, to_ray, to_spark
 from tests.support.clusters import (
+    Gate,
     ending_of,
+    events,
     node_id_task,
     raylet_of,
     settle,
@@ -22,41 +25,77 @@ from tests.support.sparks import spark_session
 pytestmark = pytest.mark.slow
 
 
-def test_start_scale_and_close():
-    with (
-        spark_session("local-cluster[1,2,1024]", executors=1) as spark,
-        small_cluster(
-            spark, min_workers=0, max_workers=1, cpus=2, idle_timeout=3, dashboard=True
-        ) as cluster,
-    ):
+@pytest.fixture(scope="module")
+def spark():
+    with spark_session("local-cluster[1,2,1024]", executors=1) as session:
+        yield session
+
+
+@pytest.fixture(scope="class")
+def cluster(spark):
+    """It fails at its close if anything is left behind."""
+    settings = {"min_workers": 0, "max_workers": 2, "idle_timeout": 3, "dashboard": True}
+    with small_cluster(spark, **settings) as started:
+        yield started
+
+
+class TestOneCluster:
+    def test_it_grows_with_demand_and_shrinks_without(self, cluster, tmp_path):
+        gate = Gate(tmp_path)
         # More than fit, so that the autoscaler also meets demand above the maximum.
-        (ran_on,) = set(ray.get([node_id_task().remote() for _ in range(5)], timeout=90))
-        (node,) = settle(cluster, 1)
-        assert (node.ray_node_id, node.resources["CPU"].total) == (ran_on, 2)
-        assert cluster.dashboard_link
-        assert ending_of(cluster, node).cause == "idle"
+        tasks = [gate.task() for _ in range(5)]
+        wait_for(cluster, lambda: len(gate.nodes()) == 2, "a task on each of two workers")
+        nodes = settle(cluster, 2)
+        gate.open()
+        assert set(ray.get(tasks, timeout=60)) == {node.ray_node_id for node in nodes}
+        assert [node.resources["CPU"].total for node in nodes] == [1, 1]
+        assert [ending_of(cluster, node).cause for node in nodes] == ["idle", "idle"]
+        assert cluster.dashboard_link and cluster.client_address
+        assert not cluster.status().problems
+
+    def test_a_lost_node_is_replaced_and_its_cause_recorded(self, cluster):
         cluster.scale(1)
-        cluster.wait_for_workers(1, timeout=90)
+        (lost,) = settle(cluster, 1)
+        raylet_of(lost.node_id).kill()
+        assert ending_of(cluster, lost).cause == "crashed"
+        (new,) = settle(cluster, 1)
+        assert ray.get(node_id_task().remote(), timeout=90) == new.ray_node_id
 
+    def test_idle_workers_lend_their_slots_to_spark_and_return(self, spark, cluster):
+        cluster.scale(2)
+        settle(cluster, 2)
+        assert cluster.status().slots.free == 0
+        assert spark.range(0, 100, 1, 2).count() == 100
+        wait_for(cluster, lambda: events(cluster, "returning"), "the slots to return")
+        assert events(cluster, "lending")
+        running = {node.ray_node_id for node in settle(cluster, 2)}
+        assert ray.get(node_id_task().remote(), timeout=90) in running
 
-def test_a_worker_spills_into_its_own_folder():
-    with (
-        spark_session("local[1]") as spark,
-        small_cluster(spark, max_workers=1) as cluster,
-    ):
+    def test_a_worker_spills_into_its_own_folder(self, cluster):
+        cluster.scale(1)
+        (node,) = settle(cluster, 1)
         _held = [ray.remote(lambda: bytes(40 << 20)).remote() for _ in range(4)]
         wait_for(cluster, lambda: workers(cluster)[0].spilled_bytes >= 40 << 20, "a spill")
-        folder = raylet_of("worker-1").environ()["RAY_ON_SPARK_NODE_FOLDER"]
+        folder = raylet_of(node.node_id).environ()["RAY_ON_SPARK_NODE_FOLDER"]
         assert list(Path(folder).glob("ray/session_latest/ray_spilled_objects*/*"))
 
+    def test_rows_go_to_ray_and_come_back(self, spark, cluster):
+        cluster.scale(1)
+        settle(cluster, 1)
+        doubled = to_ray(spark.range(0, 100, 1, 2)).map_batches(lambda it: {"id": it["id"] * 2})
+        assert [row.id for row in to_spark(doubled).collect()] == list(range(0, 200, 2))
+        del doubled
+        gc.collect()  # while Ray is there to free the blocks
 
-def test_a_call_that_waits_while_the_cluster_closes_gets_an_exception():
-    with spark_session("local[1]") as spark, ThreadPoolExecutor() as pool:
+
+def test_a_call_that_waits_while_the_cluster_closes_gets_an_exception(spark, caplog):
+    with ThreadPoolExecutor() as pool:
         with small_cluster(spark, min_workers=0, max_workers=1) as cluster:
             never = ray.remote(resources={"none has it": 1})(lambda: 1).remote()
             waiting = pool.submit(ray.get, never)
             wait_for(cluster, lambda: cluster.status().demand, "the task to wait")
         assert isinstance(waiting.exception(timeout=30), ClusterClosedError)
+    assert "works without" not in caplog.text, "this release has every shortcut that it should"
 
 
 def test_the_owner_outlives_a_thread_that_drops_references_while_ray_disconnects(tmp_path):
