@@ -130,7 +130,8 @@ def test_a_block_of_nulls_takes_the_type_of_the_others_or_else_its_old_one(spark
     spelt.context.default_hash_shuffle_parallelism = 2
     back = to_spark(spelt.map_batches(lambda batch: batch, batch_size=4))
     assert_equal(back, df.withColumn("n", df.n.cast("string")), key="n")
-    if not IS_OLD_RAY:  # which raises for any null key
+    # Releases that group by sorting raise for any null key.
+    if "sort" not in str(getattr(spelt.context, "shuffle_strategy", "sort")).lower():
         counts = to_spark(spelt.groupby("key").count())
         assert sorted(counts.collect(), key=str) == [(7, 1), (None, 3)]
 
