@@ -30,7 +30,8 @@ _CALLS = {
 }
 
 INTERRUPTION = Extra(
-    "ClusterClosedError for calls that are under way at a close",
+    "ClusterClosedError for calls that are under way at a close or a failure, which may instead "
+    "end this process with exit code 0",
     Name("ray._private.auto_init_hook:auto_init_ray"),
     Name("ray._raylet:raise_sys_exit_with_custom_error_message"),
     Name("ray._raylet:sys"),
