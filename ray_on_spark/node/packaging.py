@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
+import zlib
 from collections.abc import Callable
 from importlib import resources
 from typing import Any
@@ -25,20 +27,23 @@ def sources() -> dict[str, str]:
 
 
 @functools.cache
-def _package_name() -> str:
-    # Spark reuses Python workers, and one may hold another release's copy.
-    digest = hashlib.sha256(repr(sorted(sources().items())).encode()).hexdigest()
-    return f"ray_on_spark_node_{digest[:12]}"
+def _packed() -> bytes:
+    """The driver's JVM keeps several copies for each node's job."""
+    return zlib.compress(json.dumps(sources(), sort_keys=True).encode())
 
 
 def portable(module: str, function: str, *arguments: Any) -> Callable[[Any], str]:
     """`module.function` with its first arguments bound, in a form that pickles by value."""
-    texts, package = sources(), _package_name()
+    packed = _packed()
+    # Spark reuses Python workers, and one may hold another release's copy.
+    package = f"ray_on_spark_node_{hashlib.sha256(packed).hexdigest()[:12]}"
 
     def call(last_argument: Any) -> str:
         import importlib.abc
         import importlib.util
         import sys
+
+        texts = json.loads(zlib.decompress(packed))
 
         def file_of(name: str) -> str | None:
             top, *inner = name.split(".")
