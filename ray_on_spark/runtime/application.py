@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from ray_on_spark_server.jobs import SparkJobs, is_connect
+from ray_on_spark_server.jobs import SparkHasStopped, SparkJobs, is_connect
 
 from ..config import ClusterConfig
 from ..errors import ConfigError
@@ -17,13 +17,18 @@ from ..sizing.plan import ClusterPlan
 from ..sizing.planner import make_plan
 from ..sizing.probe import probe_executor, this_host
 
+_STOPPED = "This Spark session has been stopped. Create a new one first."
+
 
 class Application:
     def __init__(self, session: Any, config: ClusterConfig) -> None:
         self.session = session or _active_session()
-        self.jobs = _jobs_of(self.session)
+        try:
+            self.jobs = _jobs_of(self.session)
+        except SparkHasStopped:
+            raise ConfigError(_STOPPED) from None
         if self.jobs.is_stopped():
-            raise ConfigError("This Spark session has been stopped. Create a new one first.")
+            raise ConfigError(_STOPPED)
         self.conf = self.jobs.conf()
         self._config = config
         self.head_host, self.bind_host = self._addresses()

@@ -12,6 +12,10 @@ from .nodes import Ending
 TaskFacts = dict[str, Any]
 
 
+class SparkHasStopped(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class TaskShape:
     """What each task asks Spark for, where that is not the application's default."""

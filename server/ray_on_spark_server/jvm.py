@@ -12,7 +12,7 @@ from typing import Any
 from py4j.protocol import Py4JError
 from pyspark.serializers import CPickleSerializer
 
-from .jobs import Executor
+from .jobs import Executor, SparkHasStopped
 
 _SECONDS_TO_STOP = 3.0
 _MOST_ATTEMPTS = 1000
@@ -24,9 +24,9 @@ def java_class(context: Any, name: str) -> Any:
 
 class Jvm:
     def __init__(self, context: Any) -> None:
-        self._context = context
         if context._jsc is None:
-            return  # stopped, which is all that will be asked
+            raise SparkHasStopped
+        self._context = context
         self._scala = context._jsc.sc()
         self._tracker = self._scala.statusTracker()
         self._arrays = context._jvm.java.util.Arrays
