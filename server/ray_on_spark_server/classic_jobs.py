@@ -73,7 +73,8 @@ class ClassicJobs:
                         0, stage.numTasks - stage.numCompletedTasks - stage.numActiveTasks
                     )
         busy = not all(self._stage_is_ours.values())
-        return SparkLoad(self._jvm.total_slots(), running, waiting, busy)
+        worker_jobs = sum(self._stage_is_ours.values())
+        return SparkLoad(self._jvm.total_slots(), running, waiting, busy, worker_jobs)
 
     def task_failure(self, group_id: str, task_id: str) -> Ending | None:
         error = self._jvm.task_error(group_id, int(task_id))

@@ -65,6 +65,7 @@ class SparkLoad:
     running_tasks: int
     waiting_tasks: int
     busy: bool
+    worker_jobs: int = 0  # also those of other Ray clusters in the application
 
 
 class SparkJobs(Protocol):

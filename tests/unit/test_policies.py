@@ -71,8 +71,9 @@ def test_a_worker_that_ray_still_has_outlasts_its_tasks_silence():
     assert causes(picture_of(worker(State.RUNNING, heard_at=0.0), load=load_of(0))) == []
 
 
-def test_a_queued_node_has_no_deadline_while_spark_is_full():
-    full = SparkView(Reading(dataclasses.replace(QUIET_SPARK, total_slots=1), NOW))
+@pytest.mark.parametrize("facts", [{"total_slots": 1}, {"busy": True}, {"worker_jobs": 3}])
+def test_a_queued_node_has_no_deadline_while_spark_may_be_full(facts):
+    full = SparkView(Reading(dataclasses.replace(QUIET_SPARK, **facts), NOW))
     nodes = worker(State.RUNNING), worker(State.QUEUED, 2)
     standing = {("beside a free slot", "worker-2"): 0.0}
     assert causes(picture_of(*nodes, spark=full, standing=standing)) == []

@@ -37,6 +37,8 @@ def fail_tasks_that_never_come(picture: Picture) -> Iterator[Action]:
     lacking = [it for it in picture.nodes(State.QUEUED, State.STARTING) if not it.may_boot]
     if spark is None or spark.busy or not lacking:
         return
+    if spark.worker_jobs > sum(it.state is not State.HELD for it in picture.nodes()):
+        return  # another notebook's cluster may have the slots that look free
     free = spark.total_slots - picture.slots_held()
     for node in lacking:
         group = picture.settings.plan.groups[node.group]
