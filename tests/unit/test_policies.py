@@ -96,6 +96,13 @@ def test_why_ray_removed_a_node_is_read_or_inferred(death, cause):
     assert causes(picture_of(worker(State.STOPPING, **REMOVED), ray=ray)) == [cause]
 
 
+@pytest.mark.parametrize(("cleared", "cause"), [(True, "lent to Spark"), (False, "contact lost")])
+def test_without_the_head_only_the_nodes_own_word_confirms_a_drain(cleared, cause):
+    facts = {"unexplained": True, "ending": Ending(Cause.LENT), "cleared": cleared}
+    ray = RayView(Reading(None, 0.0, "No reply."))
+    assert causes(picture_of(worker(State.STOPPING, since=NOW - 8, **facts), ray=ray)) == [cause]
+
+
 def test_shrinking_chooses_by_a_load_that_is_newer_than_the_call():
     def drained(read_at, asked_at):
         nodes = worker(State.RUNNING), worker(State.RUNNING, 2)

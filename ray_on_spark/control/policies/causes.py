@@ -38,9 +38,10 @@ def _explanation(picture: Picture, node: Node, was_idle: bool) -> Ending | None:
     patience = SECONDS_TO_EXPLAIN_IN_TROUBLE if error else SECONDS_TO_EXPLAIN
     if picture.seconds_since(node.state_since) < patience:
         return None
-    # It may have died, so it is not called harmless.
+    if node.cleared and not is_a_guess:
+        return so_far  # it was drained, and has said that it left in good order
     detail = f"Why Ray removed it is unknown. {error or 'The Ray head did not answer.'}"
-    return Ending(Cause.CONTACT_LOST, detail) if is_a_guess else so_far
+    return Ending(Cause.CONTACT_LOST, detail)  # it may have died, so it is not called harmless
 
 
 def ending_from_death(death: Death | None) -> Ending | None:
