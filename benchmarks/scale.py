@@ -20,7 +20,6 @@ from ray_on_spark import start_cluster
 from ray_on_spark_server.client import JobServerClient
 from ray_on_spark_server.nodes import Cause, State
 from ray_on_spark_server.wire import ReportExit
-from tests.support.clusters import job_server_client
 from tests.support.job_server import SECRET, job_server
 from tests.support.leaks import active_job_groups
 from tests.support.sparks import spark_session
@@ -37,6 +36,9 @@ def megabytes(process: psutil.Process) -> float:
 
 def queued() -> None:
     """Real job groups, asked for by Ray's own autoscaler, on a Spark whose one slot is taken."""
+    # It imports Ray, which would count in the memory that `churn` measures.
+    from tests.support.clusters import job_server_client
+
     this = psutil.Process()
     with (
         spark_session("local[1]") as spark,
