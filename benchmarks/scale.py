@@ -107,7 +107,9 @@ def simulate_nodes(url: str, results: Any) -> None:
     """Each node checks in when it is told to, and an autoscaler lists them once a second."""
     client, latencies = JobServerClient(url, SECRET), []
     node_ids = [node.node_id for node in client.query_nodes()]
-    interval = [check_in(url, node_id) for node_id in node_ids][-1]
+    # A node's first check-in makes it starting, and its second running.
+    interval = [check_in(url, node_id) for node_id in 2 * node_ids][-1]
+    assert all(node.state == "running" for node in client.query_nodes())
     now = time.monotonic()
     due = [(now, ""), *((now + interval * n / NODES, it) for n, it in enumerate(node_ids))]
     results.put("steady")
