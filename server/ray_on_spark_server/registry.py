@@ -31,7 +31,7 @@ _REMEMBERED_REQUESTS = 1000
 _PACE_UNTIL_UP = (2.0, 80)
 _PACE_WHEN_UP = (5.0, 30)
 # Without news it may wait longer, so that an idle driver stays idle: the longest, and the rate.
-_PACE_WHEN_QUIET = (30.0, 1.6)
+_PACE_WHEN_QUIET = (30.0, 1.0)
 
 _log = logging.getLogger("ray_on_spark.server")
 

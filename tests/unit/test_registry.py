@@ -155,3 +155,15 @@ def test_a_resize_that_is_refused_changes_nothing():
     with pytest.raises(Refused, match="above the cluster's max_workers=2"):
         registry.resize(None, 3, 3, force=False)
     assert registry.snapshot() == before
+
+
+@pytest.mark.parametrize(("nodes", "seconds"), [(2, 5), (8, 8), (30, 30), (900, 30), (1200, 40)])
+def test_nodes_without_news_share_a_slow_pace(nodes, seconds):
+    registry = registry_of(nodes)
+    node_id = running(registry)
+    queue(registry, nodes - 1)
+    call = CheckIn(
+        node_id=node_id, attempt="first", host="host", host_cores=2, wakeup_port=1, ray_node_id="id"
+    )
+    reply = registry.check_in(call, "127.0.0.1")
+    assert max(reply.interval, reply.quiet_interval) == seconds
