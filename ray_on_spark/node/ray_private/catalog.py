@@ -15,6 +15,7 @@ from . import (
     optional_late_services,
     optional_lean_import,
     optional_log_monitor,
+    optional_reservations,
     optional_silent_dashboard,
 )
 from .interfaces import Interface
@@ -42,5 +43,6 @@ def extras(autoscaler: str) -> list[Extra]:
         optional_early_errors.EARLY_ERRORS,
         optional_silent_dashboard.SILENT_DASHBOARD,
         optional_address_file.ADDRESS_FILE,
+        optional_reservations.RESERVATIONS,
         *([optional_feasibility.FEASIBILITY] if autoscaler == "v2" else []),
     ]

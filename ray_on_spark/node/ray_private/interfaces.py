@@ -97,7 +97,19 @@ class Wording:
         return f"{', '.join(absent)} is missing from ray/{self.files}" if absent else None
 
 
-Interface = Name | Attribute | Wording
+@dataclass(frozen=True)
+class Either:
+    """For what Ray has renamed."""
+
+    older: Wording
+    newer: Wording
+    since: tuple[int, ...] = ()
+
+    def fault(self) -> str | None:
+        return self.older.fault() and self.newer.fault()
+
+
+Interface = Name | Attribute | Wording | Either
 
 
 def faults(interfaces: Iterable[Interface]) -> list[str]:
