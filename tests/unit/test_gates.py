@@ -1,0 +1,102 @@
+"""The gates' own logic, against a raylet that only counts. test_sharing.py has real ones."""
+
+from collections import Counter
+
+import pytest
+
+from ray_on_spark.node import gates
+from ray_on_spark.node.ray_private.optional_reservations import Occupants
+from tests.support.waiting import wait_until
+
+
+class CountingRaylet:
+    """Two CPUs. `breaks_at` is the number of a call that takes effect, but whose reply is lost."""
+
+    def __init__(self, tasks=0, actors=0, breaks_at=None):
+        self.tasks, self.actors, self.reserved = tasks, actors, {}
+        self.most_free, self._calls, self._breaks_at = 0, 0, breaks_at
+
+    @property
+    def free(self):
+        return round(2 - self.tasks - self.actors - sum(self.reserved.values()), 4)
+
+    def reservation(self, amounts):
+        return object(), amounts["CPU"]
+
+    def reserve(self, *reservations):
+        if fits := self.free >= sum(amount for _, amount in reservations):
+            self.reserved.update(reservations)
+        self._answer()
+        return fits
+
+    def cancel(self, reservation):
+        self.reserved.pop(reservation[0], None)
+        self._answer()
+
+    def occupants(self):
+        return Occupants(+Counter(CPU=self.tasks), +Counter(CPU=self.actors), [], [])
+
+    def close(self):
+        pass
+
+    def _answer(self):
+        self.most_free = max(self.most_free, self.free + self.tasks + self.actors)
+        self._calls += 1
+        if self._calls == self._breaks_at:
+            raise ConnectionError
+
+
+def gate_of(raylet):
+    return gates.Gate(raylet, {"total": {"CPU": 2}, "idle_seconds": 0}, lambda _: ["actor A"])
+
+
+def answer_to(gate, manner, verdict):
+    gate.follow(gates.Order(1, manner))
+    wait_until(lambda: gate.answer and gate.answer.verdict == verdict, verdict, timeout=10)
+    return gate.answer
+
+
+@pytest.mark.parametrize("breaks_at", [None, 2, 3, 4, 5])
+def test_whichever_reply_is_lost_a_raylet_gets_back_just_what_it_had(breaks_at, monkeypatch):
+    monkeypatch.setattr(gates, "_SECONDS_AFTER_AN_ERROR", 0)
+    raylet = CountingRaylet(tasks=2, breaks_at=breaks_at)
+    gate = gate_of(raylet)
+    answer_to(gate, gates.AFTER_TASKS, gates.CLOSING)
+    wait_until(lambda: raylet.free == -2, "the debt", timeout=10)
+    raylet.tasks = 0
+    answer_to(gate, gates.AFTER_TASKS, gates.CLEAR)
+    assert raylet.free == 0
+    gate.follow(None)
+    wait_until(lambda: gate.is_open, "it to open", timeout=10)
+    assert (raylet.reserved, raylet.most_free) == ({}, 2), "with more, a real one aborts"
+
+
+@pytest.mark.parametrize(
+    ("manner", "actors", "verdict"),
+    [
+        (gates.IF_IDLE, 2, gates.REFUSED),
+        (gates.AFTER_TASKS, 1, gates.REFUSED),
+        (gates.AFTER_TASKS, 2, gates.CLOSING),
+        (gates.REGARDLESS, 1, gates.CLOSING),
+    ],
+)
+def test_a_gate_does_not_idle_the_cpus_beside_an_actor_unless_the_slots_are_lost(
+    manner, actors, verdict
+):
+    gate = gate_of(CountingRaylet(actors=actors))
+    assert answer_to(gate, manner, verdict).kept_by == "actor A"
+    gate.follow(None)
+
+
+def test_a_call_that_was_overtaken_opens_no_gate(monkeypatch):
+    raylet = CountingRaylet()
+    monkeypatch.setattr(gates, "Raylet", lambda address: raylet)
+    every = gates.Gates(str, list)
+
+    def call(number, orders):
+        node = {"total": {"CPU": 2}, "available": {}, "idle_seconds": 0, "activity": []}
+        return every.follow(number, orders, {"a": node}).get("a"), node["available"]
+
+    closed = (gates.Answer(1, gates.CLEAR), {"CPU": 2})
+    wait_until(lambda: call(5, {"a": gates.Order(1, gates.IF_IDLE)}) == closed, "it to close")
+    assert (call(4, {}), call(4, {}), raylet.free) == (closed, closed, 0)
