@@ -1,29 +1,41 @@
 """The process of Ray's autoscaler. Its arguments are the autoscaler's script and that script's.
 
 Autoscaler v2 reports every task that waits for a cluster at its maximum as infeasible, and Ray
-then warns the user that it can never run. Here only what no group fits is reported so.
+then warns the user that it can never run. So it does of one that only a busy or parked node fits.
+Here only what no group and no node fits is reported so.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 from ..node.ray_private.needed_autoscaler import run_autoscaler
+from ..node.ray_private.needed_gcs import Gcs
 from .request import Request
 
-_CONFIG_OPTION = "--autoscaling-config="
+_SECONDS_TO_REMEMBER_NODES = 0.5
 
 
 def main() -> None:
     command = sys.argv[1:]
-    (config,) = [it.removeprefix(_CONFIG_OPTION) for it in command if it.startswith(_CONFIG_OPTION)]
-    types = json.loads(Path(config).read_bytes())["available_node_types"].values()
+    options = dict(it.split("=", 1) for it in command[1:])
+    config = json.loads(Path(options["--autoscaling-config"]).read_bytes())
+    groups = [(it["resources"], it["labels"]) for it in config["available_node_types"].values()]
+    gcs = functools.cache(lambda: Gcs(options["--gcs-address"]))
 
-    def fits_a_group(plain: dict[str, Any]) -> bool:
-        request = Request.read(plain)
-        return any(request.copies_on(it["resources"], it["labels"]) for it in types)
+    @functools.lru_cache(maxsize=1)
+    def nodes(_moment: float) -> list[tuple[Any, Any]]:
+        return [(it["total"], it["labels"]) for it in gcs().load("v2")["nodes"].values()]
 
-    run_autoscaler(command, fits_a_group)
+    def can_run(plain: dict[str, Any]) -> bool:
+        fits = Request.read(plain).copies_on
+        return any(fits(*it) for it in groups) or any(
+            fits(*it) for it in nodes(time.monotonic() // _SECONDS_TO_REMEMBER_NODES)
+        )
+
+    run_autoscaler(command, can_run)
