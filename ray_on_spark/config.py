@@ -167,6 +167,7 @@ class ClusterConfig(WorkerGroup):
     upscaling_speed: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     lend_to_spark: bool = True
     reserve_for_spark: Annotated[int, Field(ge=0)] = 0
+    ray_share: Annotated[float, Field(ge=0, le=1)] = 0.5
 
     env: dict[str, str | None] = Field({}, repr=False)  # None forwards the driver's value
     dashboard: bool = True

@@ -36,7 +36,7 @@ def choose_autoscaler(asked: str | None, ray_release: tuple[int, ...]) -> str:
     return asked or ("v2" if has_v2 else "v1")
 
 
-def autoscaler_environment(version: str, metrics_port: int) -> dict[str, str]:
+def autoscaler_environment(version: str, metrics_port: int, most_workers: int) -> dict[str, str]:
     """For the head. The user's own tuning stands."""
     tuning = {
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
@@ -47,6 +47,10 @@ def autoscaler_environment(version: str, metrics_port: int) -> dict[str, str]:
         "RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S": str(365 * 86400),
         # A dead raylet is noticed in 5 s, not 15. A silent one still gets five 10 s timeouts.
         "RAY_health_check_period_ms": "1000",
+        # A parked worker returns only once the GCS has fetched the demand, from every raylet.
+        "RAY_gcs_pull_resource_loads_period_milliseconds": str(
+            min(max(20 * most_workers, 100), 1000)
+        ),
     }
     chosen = {name: os.environ.get(name, value) for name, value in tuning.items()}
     return chosen | {"RAY_enable_autoscaler_v2": "1" if version == "v2" else "0"}

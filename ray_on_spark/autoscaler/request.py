@@ -67,6 +67,11 @@ class Request:
         return self.copies_on(shape.ray_resources(), shape.labels)
 
     @property
+    def needs_compute(self) -> bool:
+        """Whether it takes a CPU or a GPU that no placement group has reserved for it."""
+        return any(amount and name in ("CPU", "GPU") for name, amount in self.resources)
+
+    @property
     def in_placement_group(self) -> bool:
         return any("_group_" in name and is_synthetic(name) for name, _ in self.resources)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from ray_on_spark_server.nodes import Cause, Ending, Node
+from ray_on_spark_server.nodes import Cause, Claim, Ending, Node, Reason
 
 from .picture import GroupBounds
 
@@ -19,6 +19,42 @@ class Hold:
 @dataclass(frozen=True)
 class Submit:
     node: Node
+    claim: Claim
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Closes a worker's gate. It parks once nothing computes there, unless it refuses."""
+
+    node: Node
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Stay:
+    node: Node
+    kept_by: str = ""
+
+
+@dataclass(frozen=True)
+class Reclaim:
+    """Asks Spark for a parked worker's slots."""
+
+    node: Node
+    claim: Claim
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    """Takes back what `Submit` or `Reclaim` asked for."""
+
+    node: Node
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class PutFirst:
+    ranks: Mapping[str, int]  # by job group
 
 
 @dataclass(frozen=True)
@@ -51,7 +87,7 @@ class CancelJob:
 
 @dataclass(frozen=True)
 class Abandon:
-    """Ends a node whose job Spark does not end."""
+    """Ends a node whose job Spark does not end, or whose keeper does not answer."""
 
     node: Node
 
@@ -69,12 +105,17 @@ class Publish:
 
 
 @dataclass(frozen=True)
-class SetLending:
-    lending: bool
+class WatchRay:
+    """Has Ray read many times a second, until the next pass."""
 
 
 @dataclass(frozen=True)
 class ReleaseUnusedExecutors:
+    but: frozenset[str]
+
+
+@dataclass(frozen=True)
+class AskAboutExecutors:
     pass
 
 
@@ -120,6 +161,11 @@ class CloseCluster:
 Action = (
     Hold
     | Submit
+    | Leave
+    | Stay
+    | Reclaim
+    | Withdraw
+    | PutFirst
     | Drain
     | Stop
     | Explain
@@ -127,7 +173,8 @@ Action = (
     | Abandon
     | ResizesApplied
     | Publish
-    | SetLending
+    | WatchRay
+    | AskAboutExecutors
     | ReleaseUnusedExecutors
     | ReadRayNow
     | AskRayAboutDeath

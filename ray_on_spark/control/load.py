@@ -38,6 +38,10 @@ class RayNode:
     idle_seconds: float
     labels: dict[str, str]
 
+    @property
+    def is_computing(self) -> bool:
+        return any(self.available.get(it, 0) < self.total.get(it, 0) for it in ("CPU", "GPU"))
+
 
 @dataclass(frozen=True)
 class Load:
@@ -49,7 +53,10 @@ class Load:
     @classmethod
     def read(cls, plain: Mapping[str, Any]) -> Load:
         return cls(
-            {ray_node_id: RayNode(**node) for ray_node_id, node in plain["nodes"].items()},
+            {
+                ray_node_id: RayNode(it["total"], it["available"], it["idle_seconds"], it["labels"])
+                for ray_node_id, it in plain["nodes"].items()
+            },
             _by_shape(plain["requests"]),
             [
                 PlacementGroup(group["strategy"], _by_shape(group["bundles"]))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ray_on_spark_server.nodes import Cause, Ending, Node
+from ray_on_spark_server.nodes import Cause, Node
 from ray_on_spark_server.registry import Registry
 
 from . import actions
@@ -47,7 +47,6 @@ class Loop:
     tell: Callable[[str, str], None]  # an event's kind and message
     report: Callable[[Picture], None]
     close_cluster: Callable[[str, bool], None]  # why, and whether it failed
-    wake: Callable[[], object]
     _last_pass: float = field(default=float("inf"), init=False)
     _cannot_publish: bool = field(default=False, init=False)
 
@@ -57,8 +56,10 @@ class Loop:
         since = picture.memory.standing_since
         standing = (it.condition for it in decided if isinstance(it, actions.Standing))
         self._remember(standing_since={it: since.get(it, picture.now) for it in standing})
+        self.ray.watch(actions.WatchRay() in decided)
         for action in decided:
             self._act(action)
+        self.ray.look_after_gates()
         self.report(picture)
 
     def _observe(self) -> Picture:
@@ -72,16 +73,28 @@ class Loop:
     def _act(self, action: Action) -> None:
         registry = self.registry
         match action:
-            case actions.Standing():
+            case actions.Standing() | actions.WatchRay():
                 pass
             case actions.Hold(node, why):
                 registry.hold(node.node_id, why)
-            case actions.Submit(node):
-                if queued := registry.queue(node.node_id):
+            case actions.Submit(node, claim):
+                if queued := registry.queue(node.node_id, claim):
                     self.jobs.submit(queued)
+            case actions.Leave(node, reason):
+                registry.leave(node.node_id, reason)
+            case actions.Stay(node, kept_by):
+                registry.stay(node.node_id, kept_by)
+            case actions.Reclaim(node, claim):
+                if returning := registry.reclaim(node.node_id, claim):
+                    self.jobs.submit(returning)
+            case actions.Withdraw(node, problem):
+                registry.withdraw(node.node_id, problem)
+            case actions.PutFirst(ranks):
+                self.spark.put_first(ranks)
             case actions.Drain(node, cause, only_if_idle):
                 if registry.drain(node.node_id, cause, only_if_idle):
-                    self.ray.drain(node, only_if_idle, cause.value if only_if_idle else SCALED_DOWN)
+                    why = SCALED_DOWN if cause is Cause.ASKED_FOR else cause.value
+                    self.ray.drain(node, only_if_idle, why)
             case actions.Stop(node, ending):
                 registry.stop(node.node_id, ending)
             case actions.Explain(node, ending):
@@ -90,17 +103,17 @@ class Loop:
                 registry.note_job_cancelled(node.node_id)
                 self.jobs.cancel(node)
             case actions.Abandon(node):
-                _log.warning("Spark has not ended the job group %s.", node.spark_job_group_id)
-                registry.job_ended(node.node_id, Ending(Cause.CANCELLED))
+                if node.has_job:
+                    _log.warning("Spark has not ended the job group %s.", node.spark_job_group_id)
+                registry.give_up(node.node_id)
             case actions.ResizesApplied(count):
                 registry.resizes_applied(count)
             case actions.Publish(bounds):
                 self._publish(bounds)
-            case actions.SetLending(lending):
-                self._remember(lending=lending)
-                self.wake()
-            case actions.ReleaseUnusedExecutors():
-                self.spark.release_unused_executors()
+            case actions.ReleaseUnusedExecutors(but):
+                self.spark.release_unused_executors(but)
+            case actions.AskAboutExecutors():
+                self.spark.ask_about_executors()
             case actions.ReadRayNow():
                 self.ray.hurry()
             case actions.AskRayAboutDeath(node):

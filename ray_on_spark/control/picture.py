@@ -10,13 +10,14 @@ from functools import cached_property
 from typing import Generic, TypeVar
 
 from ray_on_spark_server.jobs import SparkLoad
-from ray_on_spark_server.nodes import Ending, Node, State
+from ray_on_spark_server.nodes import Ending, ExecutorName, Node, State
 from ray_on_spark_server.snapshot import Snapshot
 
 from ..sizing.plan import ClusterPlan, GroupPlan
 from .load import Load
 
 SECONDS_A_READING_HOLDS = 10.0
+LENT = "workers have ended to free their slots"
 
 _Value = TypeVar("_Value")
 # Ray's reason for a node's death, and its message.
@@ -39,6 +40,7 @@ class Settings:
     plan: ClusterPlan
     lend_to_spark: bool = True
     reserve_for_spark: int = 0
+    ray_share: float = 0.5
     idle_limit: float | None = None  # after which a cluster that no one uses closes
 
 
@@ -61,6 +63,7 @@ class RayView:
     broken_parts: Mapping[str, str] = field(default_factory=dict)  # of the head
     # By the id of each node that was asked about. None: Ray does not hold it dead.
     deaths: Mapping[str, Death | None] = field(default_factory=dict)
+    has_gates: bool = True
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class SparkView:
     died: bool = False
     task_failures: Mapping[str, Ending] = field(default_factory=dict)  # by node id
     seconds_since_user_activity: float | None = None
+    executors: tuple[ExecutorName, ...] | None = None  # the default ones, while they are asked for
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,6 @@ class Memory:
 
     published: GroupBounds  # what Ray's autoscaler was last told
     watching_since: float  # no deadline counts the time before, when this process stood still
-    lending: bool = False
     standing_since: Mapping[Hashable, float] = field(default_factory=dict)
 
 
@@ -109,6 +112,10 @@ class Picture:
     def spark_load(self) -> SparkLoad | None:
         return self._if_recent(self.spark.load)
 
+    @property
+    def is_sharing(self) -> bool:
+        return self.settings.lend_to_spark and self.phase is Phase.RUNNING
+
     @cached_property
     def groups(self) -> dict[str, GroupPlan]:
         """With the bounds now in force."""
@@ -131,10 +138,20 @@ class Picture:
     def slots_held(self) -> int:
         """By the tasks of Ray's workers."""
         groups = self.settings.plan.groups
-        return sum(
-            groups[node.group].slots // groups[node.group].tasks * len(node.attempts)
-            for node in self.registry.nodes
-        )
+        return round(sum(groups[it.group].slots * it.share_of_its_slots for it in self.nodes()))
+
+    def can_park(self, node: Node) -> bool:
+        """So that Spark has use of its slots."""
+        if not (node.slot_socket and self.ray.has_gates):
+            return False
+        return not self.settings.plan.groups[node.group].has_own_executors
+
+    def has_lent(self, group: str) -> bool:
+        """Until Spark is done, its workers are then replaced only if Ray has work for them."""
+        return self.is_standing((LENT, group))
+
+    def jobs_in_spark(self) -> int:
+        return sum(it.has_job for it in self.registry.nodes)
 
     def seconds_since(self, moment: float) -> float:
         return self.now - max(moment, self.memory.watching_since)

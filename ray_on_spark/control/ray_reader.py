@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from ray_on_spark_server.nodes import Node
+from ray_on_spark_server.nodes import Node, Reason, Slot
 from ray_on_spark_server.registry import Registry
 
 from ..errors import RayOnSparkError
-from ..node.head_proxy import DrainCall
+from ..node import gates
+from ..node.head_proxy import DrainCall, GateCall
 from .load import Load
 from .picture import HeadView, RayView, Reading
+from .repeater import Pace
+
+_SECONDS_BETWEEN_LOOKS_WHEN_WATCHING = 0.08
+# After a new order, whose answer is a few milliseconds away.
+_SECONDS_TO_A_GATES_ANSWER = 0.02
 
 
 class HeadUnavailable(RayOnSparkError):
@@ -24,7 +31,9 @@ class Head(Protocol):
     def view(self) -> HeadView:
         """Does not wait."""
 
-    def look(self, drains: list[DrainCall], deaths_of: list[str]) -> Mapping[str, Any]:
+    def look(
+        self, drains: list[DrainCall], deaths_of: list[str], gates: GateCall
+    ) -> Mapping[str, Any]:
         """What `HeadProxy.look` returns. Raises HeadUnavailable."""
 
 
@@ -34,7 +43,7 @@ class RayReader:
         head: Head,
         registry: Registry,
         tell: Callable[[str, str], None],
-        wake_self: Callable[[], object],
+        pace: Pace,
         wake_loop: Callable[[], object],
         clock: Callable[[], float],
     ) -> None:
@@ -42,18 +51,21 @@ class RayReader:
         self._head = head
         self._registry = registry
         self._tell = tell
-        self._wake_self = wake_self
+        self._pace = pace
         self._wake_loop = wake_loop
         self._clock = clock
         self._lock = threading.Lock()
         self._drains: dict[str, DrainCall] = {}
         self._deaths_of: dict[str, None] = {}
+        self._is_watching = False
+        self._calls = itertools.count()
+        self._orders_given: dict[str, tuple[int, str]] = {}
 
     def drain(self, node: Node, only_if_idle: bool, why: str) -> None:
         assert node.ray_node_id
         with self._lock:
             self._drains[node.node_id] = (node.node_id, node.ray_node_id, only_if_idle, why)
-        self._wake_self()
+        self._pace.wake()
 
     def ask_about_death(self, node: Node) -> None:
         with self._lock:
@@ -62,7 +74,17 @@ class RayReader:
 
     def hurry(self) -> None:
         if not self.view.load.error:  # each failure wakes the loop, which would ask again
-            self._wake_self()
+            self._pace.wake()
+
+    def watch(self, closely: bool) -> None:
+        was_watching, self._is_watching = self._is_watching, closely
+        if closely and not was_watching:
+            self.hurry()
+
+    def look_after_gates(self) -> None:
+        """Passes on what has changed in the registry."""
+        if self._gate_orders(self._registry.nodes()) != self._orders_given:
+            self.hurry()
 
     def poll(self) -> None:
         began = self._clock()
@@ -72,11 +94,19 @@ class RayReader:
         with self._lock:
             drains, self._drains = list(self._drains.values()), {}
             deaths_of, self._deaths_of = list(self._deaths_of), {}
+        nodes = self._registry.nodes()
+        before, self._orders_given = self._orders_given, self._gate_orders(nodes)
         try:
-            self._take_in(self._head.look(drains, deaths_of), began)
+            news = self._head.look(drains, deaths_of, (next(self._calls), self._orders_given))
+            self._take_in(news, began)
+            self._take_in_gates(news["gate_answers"], nodes)
+            if self._orders_given.items() - before.items():
+                self._pace.soon(_SECONDS_TO_A_GATES_ANSWER)
+            elif self._is_watching:
+                self._pace.soon(_SECONDS_BETWEEN_LOOKS_WHEN_WATCHING)
         except Exception as error:
             text = str(error) if isinstance(error, HeadUnavailable) else repr(error)
-            self.view = RayView(self._failed(text), self.view.broken_parts)
+            self.view = dataclasses.replace(self.view, load=self._failed(text), deaths={})
         self._wake_loop()
 
     def _take_in(self, news: Mapping[str, Any], began: float) -> None:
@@ -89,7 +119,29 @@ class RayReader:
             load = self._failed(news["error"])
         else:
             load = Reading(Load.read(news["load"]), now := self._clock(), took=now - began)
-        self.view = RayView(load, news["broken_parts"], news["deaths"])
+        self.view = RayView(load, news["broken_parts"], news["deaths"], news["has_gates"])
+
+    def _take_in_gates(
+        self, answers: Mapping[str, tuple[int, str, str]], nodes: list[Node]
+    ) -> None:
+        for node in nodes:
+            if answer := answers.get(node.ray_node_id or ""):
+                number, verdict, kept_by = answer
+                clear = None if verdict == gates.CLOSING else verdict == gates.CLEAR
+                self._registry.gate_answered(node.node_id, number, clear, kept_by)
+
+    def _gate_orders(self, nodes: list[Node]) -> dict[str, tuple[int, str]]:
+        """A drained raylet starts nothing anyway, and would not leave from behind a gate."""
+        manners = {Reason.IDLE: gates.IF_IDLE, Reason.SHARE: gates.AFTER_TASKS}
+        return {
+            it.ray_node_id: (
+                it.gate_order,
+                manners[it.reason] if it.slot is Slot.LEAVING else gates.REGARDLESS,
+            )
+            for it in nodes
+            if it.ray_node_id
+            and (it.slot is Slot.LEAVING or (it.slot is not Slot.HOLDING and not it.drained))
+        }
 
     def _failed(self, error: str) -> Reading[Load]:
         return dataclasses.replace(self.view.load, error=error)

@@ -7,14 +7,23 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 # A look at a large cluster costs more, and the interpreter is the user's too.
 _SHARE_OF_A_CORE_AT_REST = 0.02
 _SHARE_OF_A_CORE_WHEN_WOKEN = 0.2
+_SHARE_OF_A_CORE_WHEN_SOON = 0.05
 _LONGEST_STRETCH = 3.0
 _SECONDS_TO_FINISH = 4.0
 
 _log = logging.getLogger("ray_on_spark")
+
+
+class Pace(Protocol):
+    def wake(self) -> object: ...
+
+    def soon(self, seconds: float) -> None:
+        """Called by the work itself, to shorten the rest that follows it."""
 
 
 class Repeater:
@@ -23,6 +32,7 @@ class Repeater:
     def __init__(self, name: str, period: float) -> None:
         self._name = name
         self._period = period
+        self._soon = float("inf")
         self._woken = threading.Event()
         self._stopped = False
         self._progress = threading.Condition()
@@ -33,6 +43,9 @@ class Repeater:
         next_round = self._rounds_begun + 1
         self._woken.set()
         return next_round
+
+    def soon(self, seconds: float) -> None:
+        self._soon = seconds
 
     def wait_for(self, round_number: int, timeout: float) -> None:
         with self._progress:
@@ -74,6 +87,8 @@ class Repeater:
                 self._rounds_done = self._rounds_begun
                 self._progress.notify_all()
             rest = min(max(self._period, cost / _SHARE_OF_A_CORE_AT_REST), _LONGEST_STRETCH)
+            rest = min(rest, max(self._soon, cost / _SHARE_OF_A_CORE_WHEN_SOON))
+            self._soon = float("inf")
             done_at = time.monotonic()
             if self._woken.wait(rest) and not self._stopped:
                 pause = min(cost / _SHARE_OF_A_CORE_WHEN_WOKEN, self._period)

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
 
-from ray_on_spark_server.jobs import SparkJobs
-from ray_on_spark_server.nodes import Ending, Node
+from ray_on_spark_server.jobs import SparkJobs, SparkLoad
+from ray_on_spark_server.nodes import LOCAL_EXECUTOR, Ending, ExecutorName, Node
 
 from .picture import Reading, SparkView
+from .repeater import Pace
 
+_SECONDS_FOR_A_STAGE_TO_QUEUE = 0.015
+_SECONDS_BETWEEN_LOOKS_WHEN_BUSY = 0.25  # and always, where Spark rings no bell
+_SECONDS_TO_KEEP_ASKING = 3.0
 _TASKS_TO_ASK_ABOUT = 20  # in one poll, since each takes a dozen calls to the JVM
+_CANNOT_PUT_FIRST = (
+    "This Spark does not let a worker's task go first (%s), so a parked worker waits until the "
+    "stages before it have no more tasks to start."
+)
 
 _log = logging.getLogger("ray_on_spark")
 
@@ -22,17 +31,54 @@ class SparkReader:
         self,
         spark: SparkJobs,
         seconds_since_user_activity: Callable[[], float | None],
+        pace: Pace,
         wake_loop: Callable[[], object],
         clock: Callable[[], float],
     ) -> None:
         self.view = SparkView(Reading(None, clock()))
         self._spark = spark
         self._seconds_since_user_activity = seconds_since_user_activity
+        self._pace = pace
         self._wake_loop = wake_loop
         self._clock = clock
         self._lock = threading.Lock()
         self._silent_nodes: dict[str, Node] = {}
-        self._wants_user_activity = self._wants_executors_released = False
+        self._wants_user_activity = self._has_bell = self._cannot_put_first = False
+        self._executors_to_keep: Collection[str] | None = None  # None: none are to be released
+        self._executors_asked_at = float("-inf")
+        self._ranks: Mapping[str, int] = {}
+        self._ranks_given: Mapping[str, int] = {}
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Meanwhile, it reads Spark as soon as a stage begins or ends."""
+        if (bell := self._spark.stage_bell()) is None:
+            yield
+            return
+
+        def listen() -> None:
+            while bell.wait():
+                self._pace.wake()
+
+        thread = threading.Thread(target=listen, name="ray-on-spark stage bell", daemon=True)
+        thread.start()
+        self._has_bell = True
+        try:
+            yield
+        finally:
+            bell.close()
+            thread.join(2)
+
+    def put_first(self, ranks: Mapping[str, int]) -> None:
+        is_new = ranks != self._ranks_given
+        self._ranks = self._ranks_given = ranks
+        if is_new:
+            self._pace.wake()
+
+    def ask_about_executors(self) -> None:
+        self._executors_asked_at = self._clock()
+        if self.view.executors is None and not self.view.load.error:
+            self._pace.wake()
 
     def ask_about_task(self, node: Node) -> None:
         with self._lock:
@@ -41,8 +87,8 @@ class SparkReader:
     def ask_about_user_activity(self) -> None:
         self._wants_user_activity = True
 
-    def release_unused_executors(self) -> None:
-        self._wants_executors_released = True
+    def release_unused_executors(self, but: Collection[str]) -> None:
+        self._executors_to_keep = but
 
     def poll(self) -> None:
         before = self.view
@@ -63,15 +109,41 @@ class SparkReader:
         if self._wants_user_activity:
             self._wants_user_activity = False
             away = self._seconds_since_user_activity()
-        if self._wants_executors_released:
-            self._wants_executors_released = False
-            if load and not load.busy:
-                self._spark.release_unused_executors()
+        to_keep, self._executors_to_keep = self._executors_to_keep, None
+        if to_keep is not None and load and not load.busy:
+            self._spark.release_unused_executors(but=to_keep)
+        if load:
+            self._follow(load)
         return SparkView(
             Reading(load, self._clock()),
             shows_load=load is not None,
             task_failures=self._task_failures(),
             seconds_since_user_activity=away,
+            executors=self._executors(),
+        )
+
+    def _follow(self, load: SparkLoad) -> None:
+        ranks, self._ranks = self._ranks, {}
+        try:
+            are_first = not ranks or self._spark.put_first(ranks)
+        except Exception as error:
+            if not self._cannot_put_first:
+                _log.warning(_CANNOT_PUT_FIRST, str(error).partition("\n")[0])
+            are_first = self._cannot_put_first = True
+        if not are_first:  # the loop asks again while it is still needed
+            self._ranks_given = {}
+        if load.is_changing:
+            self._pace.soon(_SECONDS_FOR_A_STAGE_TO_QUEUE)
+        elif load.busy or not self._has_bell:
+            self._pace.soon(_SECONDS_BETWEEN_LOOKS_WHEN_BUSY)
+
+    def _executors(self) -> tuple[ExecutorName, ...] | None:
+        if self._clock() - self._executors_asked_at > _SECONDS_TO_KEEP_ASKING:
+            return None
+        return tuple(
+            LOCAL_EXECUTOR if it.executor_id == LOCAL_EXECUTOR[1] else (it.host, it.executor_id)
+            for it in self._spark.executors() or ()
+            if it.is_default
         )
 
     def _task_failures(self) -> dict[str, Ending]:
@@ -80,14 +152,19 @@ class SparkReader:
             nodes = [self._silent_nodes.pop(name) for name in names]
         failures = {}
         for node in nodes:
-            assert node.owner
             try:
-                if ending := self._spark.task_failure(node.spark_job_group_id, node.owner):
+                if ending := self._failure_of(node):
                     failures[node.node_id] = ending
             except Exception:  # the node's deadline holds all the same
                 _log.debug("Spark did not show the task of %s", node.node_id, exc_info=True)
         return failures
 
+    def _failure_of(self, node: Node) -> Ending | None:
+        assert node.owner
+        if node.slot_socket and node.executor:  # it survives any task
+            return self._spark.executor_loss(node.executor[1])
+        return self._spark.task_failure(node.spark_job_group_id, node.owner)
+
 
 def _but_for_its_time(view: SparkView) -> tuple[object, ...]:
-    return view.load.value, view.shows_load, view.stopped, view.task_failures
+    return view.load.value, view.shows_load, view.stopped, view.task_failures, view.executors

@@ -38,6 +38,9 @@ class DemandExplainer:
             return Explanation("scaling", "It waits for room in its placement group.")
         names = sorted({name for request in requests for name in self._fitting_groups(request)})
         nodes = [node for node in self._nodes if node.group in names]
+        if parked := [node for node in nodes if node.is_parked]:
+            why = f"It waits for {parked[0].node_id}, which is parked, to get its Spark slots back."
+            return Explanation("scaling", why)
         if coming := [node for node in nodes if node.state is not State.RUNNING]:
             return Explanation("scaling", f"It waits for {coming[0].node_id} ({coming[0].state}).")
         if not names:

@@ -6,15 +6,66 @@ import contextlib
 import http.client
 import json
 import socket
+import time
+from collections.abc import Iterator
 from typing import Any
 
+from . import host
+from .owner import readable
 from .spec import NodeSpec
 
 _TIMEOUT = 4.0
+_RETRY_SECONDS = 1.0
 
 
 class OwnerGone(Exception):
     """Nothing of this cluster is listening any more."""
+
+
+class Caller:
+    """Checks in for a node. The server wakes it with a datagram, which makes it readable."""
+
+    def __init__(self, spec: NodeSpec, wakeup: socket.socket, was_ever_woken: bool = False) -> None:
+        self.was_ever_woken = was_ever_woken  # a firewall may drop the datagrams
+        self._spec = spec
+        self._wakeup = wakeup
+        wakeup.setblocking(False)
+
+    @classmethod
+    @contextlib.contextmanager
+    def listening(cls, spec: NodeSpec) -> Iterator[Caller]:
+        family = socket.AF_INET6 if ":" in spec.ip else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as wakeup:
+            wakeup.bind((spec.ip, 0))
+            yield cls(spec, wakeup)
+
+    def fileno(self) -> int:
+        return self._wakeup.fileno()
+
+    def wait_for_turn(self) -> bool:
+        """Whether this task is to run the node."""
+        while (reply := self.check_in(turn=self._spec.turn))["action"] == "wait":
+            readable(reply["interval"], self)
+        return bool(reply["action"] == "run")
+
+    def check_in(self, **news: Any) -> dict[str, Any]:
+        # Bounded, so that a stream of datagrams cannot keep the caller here.
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(100):
+                self._wakeup.recv(1)
+                self.was_ever_woken = True
+        reply = post(
+            self._spec,
+            "check_in",
+            host=socket.gethostname(),
+            host_cores=host.usable_cores(),
+            wakeup_port=self._wakeup.getsockname()[1],
+            executor=self._spec.executor,
+            **news,
+        )
+        if reply is None:
+            time.sleep(_RETRY_SECONDS)
+        return reply or {"action": "wait", "interval": 0}
 
 
 def post(spec: NodeSpec, route: str, **body: Any) -> dict[str, Any] | None:

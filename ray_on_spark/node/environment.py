@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from .processes import MARKER
+from .ray_private import optional_queue_length
 from .spec import NodeSpec
 
 _OF_ANOTHER_CLUSTER = (
@@ -43,6 +44,9 @@ _DEFAULTS = {
 
 def node_environment(spec: NodeSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     env = {name: value for name, value in inherited.items() if name not in _OF_ANOTHER_CLUSTER}
+    if spec.outlives_task:
+        # Ray would end the idle Python processes of a parked worker, which has no free CPU.
+        env = {"RAY_num_workers_soft_limit": str(spec.cpus)} | optional_queue_length.VARIABLES | env
     env = {**_DEFAULTS, **env, **spec.env}
     env[MARKER] = spec.folder
     env["RAY_CLOUD_INSTANCE_ID"] = spec.node_id

@@ -33,6 +33,7 @@ class NodeFolder:
         self.code = self.path / "code"
         self.secret = self.path / "job_server_secret"
         self.proxy_socket = self.path / "proxy"
+        self.slot_socket = self.path / "slots"
         self.autoscaler_config = self.path / "autoscaler.json"
         self.events = self.path / "events.jsonl"
         self.record = self.path / "cluster.json"
@@ -100,6 +101,14 @@ class NodeFolder:
         for path in (self.path, self.link_lock):
             with contextlib.suppress(OSError):
                 path.unlink()
+        self._unlock()
+
+    def leave(self) -> None:
+        """To the processes that hold it. If none does, it is removed."""
+        self._unlock()
+        _sweep(self.real.parent)
+
+    def _unlock(self) -> None:
         for lock in filter(None, (self._lock, self._link_lock)):
             lock.close()
 

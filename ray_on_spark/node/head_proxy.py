@@ -19,9 +19,11 @@ from typing import Any
 from . import diagnosis, processes
 from .environment import python_path
 from .folder import NodeFolder
+from .gates import Gates, Order
 from .owner import describe_exit
 from .ray_private.needed_gcs import Gcs
 from .ray_private.needed_node import StartedNode
+from .ray_private.optional_reservations import RESERVATIONS, names_of
 from .ray_private.optional_silent_dashboard import silent_dashboard
 from .spec import HEAD_ID_VARIABLE, NodeSpec
 
@@ -33,6 +35,8 @@ _DRAINS_AT_ONCE = 128  # a raylet that hangs holds one until Ray gives it up
 
 # The driver's id of a node, Ray's, whether only if it is idle, and why.
 DrainCall = tuple[str, str, bool, str]
+# The call's number, and by Ray's id of each node the fields of its gate's order.
+GateCall = tuple[int, dict[str, tuple[int, str]]]
 
 
 class HeadProxy:
@@ -43,6 +47,8 @@ class HeadProxy:
         self._node = node
         self._folder = NodeFolder(spec.folder)
         self._gcs = Gcs(node.gcs_address)
+        self._gates = Gates(self._gcs.raylet_address, lambda it: names_of(it, node.gcs_address))
+        self._has_gates = RESERVATIONS.is_available()
         self._listener = Listener(str(self._folder.proxy_socket), "AF_UNIX", _WAITING_CALLS)
         self._folder.proxy_socket.chmod(0o600)  # before the folder can be opened to others
         self._services_due = float("inf")
@@ -58,15 +64,20 @@ class HeadProxy:
         # The dashboard's processes make temp folders that they do not remove when killed.
         os.environ["TMPDIR"] = tempfile.tempdir = self._spec.folder
         env = dict(os.environ)
+        # This process and Ray's client server fork beside gRPC calls, which its handlers can crash.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         threading.Thread(target=self._keep_autoscaler_running, args=(env,), daemon=True).start()
         threading.Thread(target=self._run_services, daemon=True).start()
         while True:
             connection = self._listener.accept()
             threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
 
-    def look(self, drains: list[DrainCall], deaths_of: list[str]) -> dict[str, Any]:
-        """Waits for no raylet: what one says to a drain comes with a later look."""
+    def look(
+        self, drains: list[DrainCall], deaths_of: list[str], gates: GateCall
+    ) -> dict[str, Any]:
+        """Waits for no raylet: what one says to a drain or a gate comes with a later look."""
         news: dict[str, Any] = {"drain_answers": _emptied(self._drain_answers), "deaths": {}}
+        news |= {"has_gates": self._has_gates, "gate_answers": {}}
         for drain in set(drains) - self._drains_under_way:
             self._drains_under_way.add(drain)
             self._drainers.submit(self._drain, drain)
@@ -74,7 +85,12 @@ class HeadProxy:
             if deaths_of:
                 deaths = self._gcs.deaths()
                 news["deaths"] = {node_id: deaths.get(node_id) for node_id in deaths_of}
-            news |= {"load": self._gcs.load(self._spec.autoscaler), "error": ""}
+            load = self._gcs.load(self._spec.autoscaler)
+            if self._has_gates:
+                orders = {name: Order(*it) for name, it in gates[1].items()}
+                answers = self._gates.follow(gates[0], orders, load["nodes"])
+                news["gate_answers"] = {name: tuple(it) for name, it in answers.items()}
+            news |= {"load": load, "error": ""}
         except Exception as error:
             news |= {"load": None, "error": f"{type(error).__name__}: {error}"}
         deaths_of_autoscaler = _emptied(self._autoscaler_deaths)
@@ -124,8 +140,6 @@ class HeadProxy:
         # Until they are due, they leave a busy host's cores to the workers and the first tasks.
         while time.monotonic() < self._services_due and processes.idle_cores(0.5) < _SPARE_CORES:
             pass
-        # Ray's client server forks and execs for each client; gRPC's fork handlers crash some.
-        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         errors = {}
         for name, start in self._node.deferred.items():
             try:

@@ -32,13 +32,14 @@ importlib.import_module("{_PACKAGE}." + sys.argv[1]).main()
 class NodeProcess:
     """`ready`, `problems` and `ended` hold the supervisor's reports, once `wait` has read them."""
 
-    def __init__(self, spec: NodeSpec) -> None:
+    def __init__(self, spec: NodeSpec, folder: NodeFolder | None = None) -> None:
+        """A `folder` is one that `write_code` has filled."""
         self.spec = spec
         self.ready: dict[str, Any] | None = None
         self.ended: dict[str, Any] | None = None
         self.problems: list[str] = []
         self.ports = PortReservations(spec.ip)
-        self.folder = NodeFolder.create(spec.temp_root)
+        self.folder = folder or NodeFolder.create(spec.temp_root)
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._unread = b""
 
@@ -48,8 +49,8 @@ class NodeProcess:
         for name in NODE_PORTS + (HEAD_PORTS if spec.is_head else ()):
             spec.ports[name] = int(spec.options.pop(name, None) or self.ports.reserve())
         spec.gcs_port = spec.ports.get("port", spec.gcs_port)
-        self._write_code()
-        folder.launch_log.touch(mode=0o600)
+        if not folder.code.exists():
+            write_code(folder)
         with folder.launch_log.open("ab") as launch_log, contextlib.ExitStack() as lent:
             if spec.is_head:
                 with contextlib.suppress(OSError):  # a host may have closed it
@@ -128,13 +129,16 @@ class NodeProcess:
         self.folder.remove()
         self.ports.close()
 
-    def _write_code(self) -> None:
-        package = self.folder.code / _PACKAGE
-        self.folder.code.mkdir(mode=0o700)
-        (self.folder.code / "__main__.py").write_text(_ENTRY, encoding="utf-8")
-        for file, text in sources().items():
-            (package / file).parent.mkdir(exist_ok=True)
-            (package / file).write_text(text, encoding="utf-8")
+
+def write_code(folder: NodeFolder) -> None:
+    """`python folder.code MODULE` then runs that module's `main`."""
+    package = folder.code / _PACKAGE
+    folder.code.mkdir(mode=0o700)
+    (folder.code / "__main__.py").write_text(_ENTRY, encoding="utf-8")
+    for file, text in sources().items():
+        (package / file).parent.mkdir(exist_ok=True)
+        (package / file).write_text(text, encoding="utf-8")
+    folder.launch_log.touch(mode=0o600)
 
 
 def readable(timeout: float | None, *files: Any) -> list[Any]:

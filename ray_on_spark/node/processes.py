@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
+import itertools
 import os
 import sys
 import termios
@@ -59,9 +60,16 @@ def unreaped_exit_code(pid: int) -> int | None:
     return None
 
 
-def executor_pid() -> int | None:
+def executor() -> tuple[int | None, tuple[str, str] | None]:
+    """Of a Spark task: its JVM's process id, and the host and id that Spark knows that by."""
     parents = import_psutil().Process().parents()
-    return next((parent.pid for parent in parents if parent.name() == "java"), None)
+    if (jvm := next((it for it in parents if it.name() == "java"), None)) is None:
+        return None, None
+    words = jvm.cmdline()
+    options = dict(itertools.pairwise(words))
+    if "--executor-id" in options and "--hostname" in options:
+        return jvm.pid, (options["--hostname"], options["--executor-id"])
+    return jvm.pid, None
 
 
 def idle_cores(seconds: float) -> float:

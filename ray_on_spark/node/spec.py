@@ -35,6 +35,10 @@ class NodeSpec:
     kept_variables: list[str] = field(default_factory=list)
     gcs_port: int = 0  # the GCS is on the job server's host
 
+    # A worker only
+    turn: int = 0  # counts its Spark jobs
+    outlives_task: bool = False
+
     # The head only
     dashboard_host: str | None = None
     address_file: str | None = None  # where the driver advertises a global cluster
@@ -48,6 +52,7 @@ class NodeSpec:
     ports: dict[str, int] = field(default_factory=dict)
     attempt: str = ""
     executor_pid: int | None = None
+    executor: tuple[str, str] | None = None  # its host and its id, as Spark has them
     owner_stderr: int | None = None  # the head's supervisor has the driver's as this descriptor
 
     @property

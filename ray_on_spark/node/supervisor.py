@@ -95,7 +95,7 @@ class Supervisor:
             self._owner_gone = request == b"" or os.getppid() != self._owner
             if self._vital and (death := self._find_death()):
                 return death
-            if self._owner_gone:
+            if self._owner_gone or self._executor_is_gone():
                 return self._leave(self._why_owner_went())
             if request:
                 # Ray asks for a node's removal while a raylet that lost its agent is still leaving.
@@ -217,10 +217,14 @@ class Supervisor:
         while processes.is_running(raylet) and time.monotonic() < deadline:
             time.sleep(0.02)
 
+    def _executor_is_gone(self) -> bool:
+        return bool(pid := self._spec.executor_pid) and not processes.is_running(pid or 0)
+
     def _why_owner_went(self) -> dict[str, Any]:
-        executor = self._spec.executor_pid
-        if executor and not processes.is_running(executor):
+        if self._executor_is_gone():
             return {"cause": "executor lost", "detail": "Its Spark executor died."}
+        if self._spec.outlives_task:
+            return {"cause": "crashed", "detail": "Its keeper process died."}
         return {"cause": "task killed", "detail": "The Python worker of its Spark task died."}
 
     def _speak_for_owner(self, text: str) -> None:

@@ -51,7 +51,8 @@ class Upkeep:
         ray = self._real / self._folder.ray.name
         session = (ray / "session_latest").resolve()
         places = (ray, session, session / "sockets")
-        found = [self._real, self._folder.path, self._folder.proxy_socket, ray]
+        folder = self._folder
+        found = [self._real, folder.path, folder.proxy_socket, folder.slot_socket, ray]
         found += (it for place in places for it in place.glob("*"))
         # Named, since a long-lived node has too many logs to list every second.
         found += (session / "logs" / name for name in _LOG_FOLDERS)

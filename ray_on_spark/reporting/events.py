@@ -23,6 +23,7 @@ _WARNINGS = {
     "degraded",
     "infeasible",
     "spark_blocked",
+    "slots_kept",
     "autoscaler_restarted",
     "closing",
 }

@@ -21,7 +21,7 @@ def problems_of_readings(picture: Picture) -> dict[str, str]:
     readings: dict[str, Reading[Any]] = {"Ray": picture.ray.load, "Spark": picture.spark.load}
     losses = {
         "Ray": "its usage and demand are unknown, and no worker counts as idle",
-        "Spark": "its slots are unknown, and no more are lent to it",
+        "Spark": "its slots are unknown, and no more are handed to it",
     }
     return {
         engine: f"{engine}'s load cannot be read, so {losses[engine]}. {it.error or 'No answer.'}"

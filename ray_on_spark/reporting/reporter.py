@@ -11,6 +11,7 @@ from ..control.picture import Phase, Picture
 from .conditions import ConditionEvents
 from .demand import pending_demand
 from .events import Event, EventLog
+from .handovers import HandoverEvents
 from .node_events import NodeEvents
 from .status import DEMAND_LIMIT
 
@@ -20,11 +21,14 @@ _SAMPLES = 1000
 class Reporter:
     """The loop only hands over, with `show` and `tell`: the user's log may be on a slow mount."""
 
-    def __init__(self, events: EventLog, node_events: NodeEvents) -> None:
+    def __init__(
+        self, events: EventLog, node_events: NodeEvents, handovers: HandoverEvents
+    ) -> None:
         # Time, running workers and pending requests, at each change.
         self.samples: deque[tuple[float, int, int]] = deque(maxlen=_SAMPLES)
         self._events = events
         self._node_events = node_events
+        self._handovers = handovers
         self._conditions = ConditionEvents(events)
         self._picture: Picture | None = None
         self._untold: deque[tuple[str, str]] = deque()
@@ -54,6 +58,7 @@ class Reporter:
         with self._telling:
             while self._untold:
                 self._events.record(*self._untold.popleft())
+            self._handovers.tell(self._picture.now if self._picture else None)
         self._node_events.tell_changes()
 
     def events(self) -> list[Event]:

@@ -28,7 +28,7 @@ class NodeStatus:
     node_id: str
     group: str
     state: str
-    reason: str  # why it waits, drains or stops
+    reason: str  # why it waits, is parked, drains or stops
     host: str | None
     spark_job_group_id: str | None
     ray_node_id: str | None
@@ -37,6 +37,9 @@ class NodeStatus:
     resources: dict[str, Usage]
     spilled_bytes: int = 0  # on its disk now
     spill_folder: str = ""
+    parked: bool = False  # it runs without Spark slots, and so starts no task that needs a CPU
+    can_park: bool = False
+    kept_by: str = ""  # what keeps it from handing its slots to a waiting Spark
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,12 @@ class GroupStatus:
     running: int
     resources: dict[str, int]
     labels: dict[str, str]
+    parked: int = 0  # of those that run
 
     def __str__(self) -> str:
         bounds = f"{self.min_workers} to {self.max_workers} allowed"
-        return f"{self.name}: {self.running} running, {bounds}"
+        parked = f" ({self.parked} parked)" if self.parked else ""
+        return f"{self.name}: {self.running} running{parked}, {bounds}"
 
 
 @dataclass(frozen=True)
@@ -199,7 +204,7 @@ def _describe_usage(resources: dict[str, Usage]) -> str:
 
 def _describe_node(node: NodeStatus) -> str:
     parts = [
-        f"{node.state}{f' on {node.host}' if node.host else ''}",
+        f"{node.state}{' and parked' * node.parked}{f' on {node.host}' if node.host else ''}",
         f"{node.age_seconds:.0f} s old",
     ]
     if node.idle_seconds:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from ray_on_spark_server.nodes import Node, State
+from ray_on_spark_server.nodes import Node, Reason, Slot, State
 
 from ..control.load import Load
 from ..control.picture import Picture
@@ -41,7 +41,7 @@ def status_of(picture: Picture, reword: Callable[[str], str] = str) -> ClusterSt
         demand_omitted=sum(max(0, len(kind) - DEMAND_LIMIT) for kind in demand),
         slots=spark_slots,
         lend_to_spark=settings.lend_to_spark and picture.spark.load.value is not None,
-        lending=picture.memory.lending,
+        lending=any(it.is_parked for it in everyone) or any(map(picture.has_lent, picture.groups)),
         spilled_bytes=sum(node.spilled_bytes for node in everyone),
         problems=[*problems_of_nodes(picture), *problems_of_readings(picture).values()],
     )
@@ -62,6 +62,14 @@ def why_in_its_state(node: Node, picture: Picture, spark_slots: Slots) -> str:
         return node.ending.cause.value
     if node.state is State.HELD:
         return node.held_because
+    if node.slot is Slot.RETURNING:
+        return "it has asked Spark for its slots"
+    if node.slot is Slot.PARKED:
+        return node.reason.value
+    if kept_by := _kept_by(node, picture):
+        return f"Spark waits for its slots, which are kept by {kept_by}"
+    if node.slot is Slot.LEAVING and node.reason is Reason.SHARE:
+        return "it hands its slots to Spark when its tasks end"
     if node.state is not State.QUEUED:
         return ""
     needed = picture.groups[node.group].slots
@@ -73,10 +81,16 @@ def why_in_its_state(node: Node, picture: Picture, spark_slots: Slots) -> str:
     )
 
 
+def _kept_by(node: Node, picture: Picture) -> str:
+    """It is looked at again only while Spark waits."""
+    return node.kept_by if picture.spark_load and picture.spark_load.waiting_tasks else ""
+
+
 def _group_status(name: str, picture: Picture) -> GroupStatus:
-    group, running = picture.groups[name], len(picture.nodes(State.RUNNING, group=name))
+    group, running = picture.groups[name], picture.nodes(State.RUNNING, group=name)
     resources, labels = group.shape.ray_resources(), dict(group.shape.labels)
-    return GroupStatus(name, group.min_workers, group.max_workers, running, resources, labels)
+    bounds, parked = (group.min_workers, group.max_workers), sum(it.is_parked for it in running)
+    return GroupStatus(name, *bounds, len(running), resources, labels, parked)
 
 
 def _node_status(node: Node, picture: Picture, load: Load, spark_slots: Slots) -> NodeStatus:
@@ -94,6 +108,9 @@ def _node_status(node: Node, picture: Picture, load: Load, spark_slots: Slots) -
         resources=usage([ray_node] if ray_node else []),
         spilled_bytes=node.spilled_bytes,
         spill_folder=node.spill_folder,
+        parked=node.is_parked,
+        can_park=picture.can_park(node),
+        kept_by=_kept_by(node, picture),
     )
 
 

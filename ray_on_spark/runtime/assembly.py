@@ -27,6 +27,7 @@ from ..control.repeater import Repeater
 from ..control.spark_reader import SparkReader
 from ..node.spec import join_address
 from ..reporting.events import EventLog
+from ..reporting.handovers import HandoverEvents
 from ..reporting.node_events import NodeEvents
 from ..reporting.reporter import Reporter
 from ..sizing.plan import first_bounds
@@ -72,7 +73,8 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
 
     events = _event_log(blueprint, head)
     node_events = NodeEvents(events, settings.plan)
-    reporter = Reporter(events, node_events)
+    handovers = HandoverEvents(events)
+    reporter = Reporter(events, node_events, handovers)
     lifetime.on_close(lambda: _tell_closing(settings.name, lifetime, events, reporter))
     registry = Registry(
         blueprint.cluster_id,
@@ -80,9 +82,11 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
         wake_task=wake_task,
         wake_loop=wake,
         on_change=node_events.note,
+        on_handover=handovers.note,
     )
-    ray = RayReader(head, registry, reporter.tell, threads.ray_reader.wake, wake, clock)
-    spark = SparkReader(jobs, blueprint.platform.seconds_since_user_activity, wake, clock)
+    ray = RayReader(head, registry, reporter.tell, threads.ray_reader, wake, clock)
+    users_absence = blueprint.platform.seconds_since_user_activity
+    spark = SparkReader(jobs, users_absence, threads.spark_reader, wake, clock)
     observer = Observer(settings, registry, head, ray, spark, clock)
     link, reword = _dashboard_link(blueprint, head), blueprint.mode.reword
     operations = Operations(lifetime, registry, observer, threads, head, events, reword, link)
@@ -109,7 +113,8 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
 
     publish = functools.partial(_publish, blueprint, head, url)
     tell, close = reporter.tell, lifetime.close_in_background
-    loop = Loop(observer, registry, ray, spark, launcher, publish, tell, reporter.show, close, wake)
+    loop = Loop(observer, registry, ray, spark, launcher, publish, tell, reporter.show, close)
+    readers.enter_context(spark.listening())
     readers.enter_context(threads.spark_reader.running(spark.poll))
     readers.enter_context(threads.ray_reader.running(ray.poll))
     enter(threads.reporter.running(report))
@@ -123,7 +128,9 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
 def _head_variables(blueprint: Blueprint, reserve: Callable[[], int]) -> dict[str, str]:
     is_global = blueprint.mode.is_global
     autoscaler, dashboard = _USUAL_METRICS_PORTS if is_global else (reserve(), reserve())
-    variables = ray_config.autoscaler_environment(blueprint.settings.autoscaler, autoscaler)
+    settings = blueprint.settings
+    most = sum(it.max_workers for it in settings.plan.groups.values())
+    variables = ray_config.autoscaler_environment(settings.autoscaler, autoscaler, most)
     variables["DASHBOARD_METRIC_PORT"] = os.environ.get("DASHBOARD_METRIC_PORT") or str(dashboard)
     return variables
 

@@ -66,6 +66,7 @@ def draw_up(session: Any, config: ClusterConfig, mode: Mode, progress: Progress)
         plan=plan,
         lend_to_spark=config.lend_to_spark,
         reserve_for_spark=config.reserve_for_spark,
+        ray_share=config.ray_share,
         idle_limit=idle_limit,
     )
     return Blueprint(cluster_id, config, mode, application, platform, settings)

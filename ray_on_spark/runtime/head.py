@@ -19,7 +19,7 @@ from ..control.ray_reader import HeadUnavailable
 from ..errors import ConfigError, StartupError
 from ..node import host, logs
 from ..node.environment import python_path
-from ..node.head_proxy import DrainCall
+from ..node.head_proxy import DrainCall, GateCall
 from ..node.owner import NodeProcess, readable
 from ..node.spec import HEAD, NodeSpec
 
@@ -146,9 +146,11 @@ class Head:
         }
         return {HEAD: logs.summary(self.folder), **tails}
 
-    def look(self, drains: list[DrainCall], deaths_of: list[str]) -> Mapping[str, Any]:
+    def look(
+        self, drains: list[DrainCall], deaths_of: list[str], gates: GateCall
+    ) -> Mapping[str, Any]:
         self._spilled = self._process.spilled()
-        return self._call("look", drains, deaths_of)
+        return self._call("look", drains, deaths_of, gates)
 
     def start_services(self, within: float) -> dict[str, str] | None:
         return self._call("start_services", within)

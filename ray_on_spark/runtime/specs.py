@@ -9,11 +9,12 @@ import sys
 from typing import Any
 
 from ray_on_spark_server.jobs import Job
-from ray_on_spark_server.nodes import Node
+from ray_on_spark_server.nodes import LOCAL_EXECUTOR, Node
 
 from ..node.packaging import portable
 from ..node.ray_private.optional_address_file import current_cluster_file
 from ..node.spec import HEAD, NodeSpec
+from ..sizing.grant import manager_of
 from ..sizing.plan import NodeShape
 from ..units import counted
 from .blueprint import Blueprint
@@ -53,7 +54,8 @@ class Specs:
         )
 
     def worker_job(self, server_port: int, gcs_port: int, node: Node) -> Job:
-        group = self._plan.groups[node.group]
+        group, claim = self._plan.groups[node.group], node.claim
+        is_local = manager_of(self._application.conf) == "local"
         spec = self._spec(
             node.node_id,
             node.group,
@@ -63,16 +65,25 @@ class Specs:
             gcs_port=gcs_port,
             secret=self.secret,
             kept_variables=self._application.executor_variables(),
+            turn=node.turn,
+            outlives_task=group.outlives_task,
         )
+        if node.slot_socket:
+            spec.executor = None if is_local else node.executor
+            task = portable("slot", "hold", dataclasses.asdict(spec), node.slot_socket, claim.tasks)
+        else:
+            spec.executor = LOCAL_EXECUTOR if is_local else None
+            task = portable("task", "run", dataclasses.asdict(spec))
         size = counted(spec.cpus, "CPU") + (f", {counted(spec.gpus, 'GPU')}" if spec.gpus else "")
         self._platform.on_spark_job(node.spark_job_group_id)
         return Job(
             node.spark_job_group_id,
             f"Ray worker {node.node_id} ({size}) of cluster {self._name}. "
-            "This job runs for as long as the worker does.",
-            portable("task", "run", dataclasses.asdict(spec)),
-            group.tasks,
-            group.task_shape,
+            "This job runs for as long as the worker has its slots.",
+            task,
+            claim.tasks,
+            claim.shape,
+            None if is_local else claim.executor,
         )
 
     def _spec(

@@ -12,6 +12,8 @@ from ray_on_spark_server.jobs import Executor
 
 from ..units import GIB, MIB, parse_size
 
+_SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
 
 @dataclass(frozen=True)
 class Host:
@@ -48,6 +50,7 @@ class Grant:
     pyspark_memory: int
     dynamic: bool
     idle_kill: tuple[str, str] | None = None  # the settings by which Spark kills a quiet task
+    executor_idle_timeout: float | None = None
 
     @property
     def in_container(self) -> bool:
@@ -100,7 +103,14 @@ def read_grant(conf: Mapping[str, str], executors: Sequence[Executor] | None, ho
         pyspark_memory=_size(conf, "spark.executor.pyspark.memory", 0),
         dynamic=dynamic,
         idle_kill=_idle_kill(conf, over_connect=executors is None),
+        executor_idle_timeout=_executor_idle_timeout(conf) if dynamic else None,
     )
+
+
+def _executor_idle_timeout(conf: Mapping[str, str]) -> float:
+    text = conf.get("spark.dynamicAllocation.executorIdleTimeout", "60")
+    match = re.fullmatch(r"(\d+)([a-z]*)", text.strip().lower())
+    return int(match[1]) * _SECONDS_IN[match[2]] if match else 60
 
 
 def _idle_kill(conf: Mapping[str, str], over_connect: bool) -> tuple[str, str] | None:

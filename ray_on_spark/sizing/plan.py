@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ray_on_spark_server.bounds import Bounds, GroupLimits
-from ray_on_spark_server.jobs import TaskShape
+from ray_on_spark_server.bounds import Bounds, Footprint, GroupLimits
+from ray_on_spark_server.nodes import Claim, TaskShape
 
 from ..terminal import printable
 from ..units import counted, format_size
@@ -52,6 +52,10 @@ class GroupPlan:
     tasks: int  # Spark tasks that hold them
     task_shape: TaskShape | None  # None: Spark's default task
     room: int | None = None  # the most workers that Spark can hold; None where that is not known
+    footprint: Footprint = ()
+    outlives_task: bool = False
+    narrow_claim: Claim | None = None  # a wide worker's slots, as tasks that Spark's own fit beside
+    has_own_executors: bool = False  # on which the user's Spark tasks cannot run
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,6 +66,7 @@ class ClusterPlan:
     max_slots: int | None  # what dynamic allocation may grow Spark to; None without it
     arithmetic: tuple[str, ...]
     warnings: tuple[str, ...]
+    executor_idle_timeout: float | None = None  # under dynamic allocation
 
     def __str__(self) -> str:
         lines = self._nodes()
@@ -89,7 +94,7 @@ class ClusterPlan:
 def first_bounds(plan: ClusterPlan) -> Bounds:
     """From the start on, the registry holds the bounds in force."""
     groups = {
-        name: GroupLimits(group.max_workers, group.min_workers, group.tasks)
+        name: GroupLimits(group.max_workers, group.min_workers, group.tasks, group.footprint)
         for name, group in plan.groups.items()
     }
     return Bounds(groups, plan.max_workers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ray_on_spark_server.jobs import TaskShape
+from ray_on_spark_server.nodes import Claim, TaskShape
 
 from ..config import SMALLEST_OBJECT_STORE, ClusterConfig, WorkerGroup
 from ..errors import ConfigError
@@ -70,6 +70,7 @@ class _Planner:
             else None,
             arithmetic=tuple(self._arithmetic),
             warnings=tuple(dict.fromkeys(self._warnings)),
+            executor_idle_timeout=grant.executor_idle_timeout,
         )
 
     def _head(self, driver: Host, is_global: bool) -> NodeShape:
@@ -117,6 +118,7 @@ class _Planner:
             f"{', through a resource profile' if task_shape else ''}."
         )
         low, high = self._bounds(group, per_executor, slots)
+        cores = slots * grant.task_cpus if grant.manager == "local" else cpus
         ceiling = None if grant.may_outgrow_maximum else grant.max_executors
         return GroupPlan(
             NodeShape(cpus, gpus, memory, store, group.resources, group.labels),
@@ -127,7 +129,21 @@ class _Planner:
             tasks,
             task_shape,
             ceiling and self._fitting(ceiling, per_executor, slots),
+            footprint=(share, cores / grant.cores, gpus / grant.gpus if gpus and grant.gpus else 0),
+            # A later task may be given other GPUs, unless the worker has all of its executor's.
+            outlives_task=grant.executors is not None and gpus in (0, grant.gpus),
+            narrow_claim=self._narrow_claim(cpus, gpus) if task_shape else None,
+            has_own_executors=bool(task_shape and grant.dynamic),
         )
+
+    def _narrow_claim(self, cpus: int, gpus: int) -> Claim | None:
+        grant = self._grant
+        if grant.dynamic:
+            return None
+        if gpus and grant.task_gpus:
+            return Claim(grant.slots_per_executor)
+        is_default = (grant.task_cpus, grant.task_gpus) == (1, 0)
+        return Claim(cpus, None if is_default else TaskShape(1, 0))
 
     def _cpus_and_gpus(self, group: WorkerGroup) -> tuple[int, int]:
         grant = self._grant
@@ -261,7 +277,7 @@ class _Planner:
         self._arithmetic.append(
             f"Of {counted(total, 'slot')}, Spark keeps {max(reserved, total - least)} at Ray's "
             f"minimum and {max(reserved, total - most)} at its maximum"
-            f"{'; idle workers lend theirs' if self._config.lend_to_spark else ''}."
+            f"{'; workers lend theirs when it waits' if self._config.lend_to_spark else ''}."
         )
         if least > total - reserved:
             self._warnings.append(

@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+
+# The fractions of an executor's memory, cores and GPUs that one node takes.
+Footprint = tuple[float, ...]
+
+
+def fit_on_one_executor(footprints: Iterable[Footprint]) -> bool:
+    return all(sum(it) <= 1 + 1e-9 for it in zip(*footprints, strict=True))
 
 
 class Refused(Exception):
@@ -16,6 +23,7 @@ class GroupLimits:
     max_nodes: int
     min_nodes: int = 0
     tasks: int = 1  # Spark tasks that hold one node's slots
+    footprint: Footprint = ()
 
 
 @dataclass(frozen=True)

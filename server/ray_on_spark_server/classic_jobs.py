@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pyspark import SparkFiles
 
-from .jobs import Executor, Job, SparkLoad
-from .jvm import Jvm
+from .jobs import Bell, Executor, Job, SparkLoad
+from .jvm import Jvm, StageBell
 from .nodes import Cause, Ending
 from .profiles import profile_for
 from .spark_errors import read_spark_error
@@ -25,6 +25,8 @@ class ClassicJobs:
         self._context = spark.sparkContext
         self._jvm = Jvm(self._context)
         self._stage_is_ours: dict[int, bool] = {}
+        self._job_groups: dict[int, str] = {}  # of our stages, as far as they were needed
+        self._ranks: dict[int, int] = {}
         self._given: set[str] = set()
 
     def run(self, job: Job) -> str:
@@ -32,10 +34,13 @@ class ClassicJobs:
         context.setJobGroup(job.group_id, job.description, interruptOnCancel=True)
         # Pickling a task goes through state that PySpark shares between threads.
         with _submitting:
-            rdd = context.parallelize(range(job.tasks), job.tasks).map(lambda _: task())
-            if job.shape:
-                rdd = rdd.withResources(profile_for(context, job.shape, self.conf))
-            prepared = self._jvm.prepare(rdd, without=self._given)
+            if job.executor:
+                rdd = self._jvm.partitions_on(job.executor, job.tasks)
+            else:
+                rdd = context.parallelize(range(job.tasks), job.tasks)
+            prepared = self._jvm.prepare(rdd.map(lambda _: task()), without=self._given)
+            if job.shape:  # not sooner, since this would pickle it with those variables
+                prepared = prepared.withResources(profile_for(context, job.shape, self.conf))
         context.setLocalProperty("callSite.short", _STAGE_NAME)
         return "".join(dict.fromkeys(self._jvm.collect(prepared)))
 
@@ -61,28 +66,50 @@ class ClassicJobs:
 
     def load(self) -> SparkLoad:
         known, self._stage_is_ours = self._stage_is_ours, {}
-        running = waiting = 0
+        running, waiting, is_changing = 0, 0, False
         for stage_id in self._jvm.active_stage_ids():
             if known.get(stage_id):
                 self._stage_is_ours[stage_id] = True
             elif stage := self._context.statusTracker().getStageInfo(stage_id):
                 self._stage_is_ours[stage_id] = ours = stage.name == _STAGE_NAME
                 if not ours:
-                    running += stage.numActiveTasks
-                    waiting += max(
-                        0, stage.numTasks - stage.numCompletedTasks - stage.numActiveTasks
-                    )
+                    counts = self._jvm.running_and_waiting(stage)
+                    is_changing |= counts is None
+                    running += counts[0] if counts else 0
+                    waiting += counts[1] if counts else 0
         busy = not all(self._stage_is_ours.values())
         worker_jobs = sum(self._stage_is_ours.values())
-        return SparkLoad(self._jvm.total_slots(), running, waiting, busy, worker_jobs)
+        return SparkLoad(self._jvm.total_slots(), running, waiting, busy, worker_jobs, is_changing)
+
+    def put_first(self, ranks: Mapping[str, int]) -> bool:
+        """Of the stages that `load` last found."""
+        stages = [stage_id for stage_id, is_ours in self._stage_is_ours.items() if is_ours]
+        self._ranks = {it: self._ranks[it] for it in stages if it in self._ranks}
+        self._job_groups = {
+            it: group
+            for it in stages
+            if (group := self._job_groups.get(it) or self._jvm.job_group(it))
+        }
+        for stage_id, group in self._job_groups.items():
+            if group in ranks and ranks[group] != self._ranks.get(stage_id):
+                self._jvm.put_first(stage_id, ranks[group])
+                self._ranks[stage_id] = ranks[group]
+        return ranks.keys() <= set(self._job_groups.values())
+
+    def stage_bell(self) -> Bell | None:
+        return StageBell.if_possible(self._context)
+
+    def executor_loss(self, executor_id: str) -> Ending | None:
+        reason = self._jvm.why_executor_went(executor_id)
+        return None if reason is None else Ending(Cause.EXECUTOR_LOST, reason)
 
     def task_failure(self, group_id: str, task_id: str) -> Ending | None:
         error = self._jvm.task_error(group_id, int(task_id))
         return None if error is None else read_spark_error(error, otherwise=Cause.TASK_KILLED)
 
-    def release_unused_executors(self) -> None:
+    def release_unused_executors(self, but: Collection[str]) -> None:
         least = self._context.getConf().get("spark.dynamicAllocation.minExecutors", "0")
-        self._jvm.release_unused_executors(keep=int(least))
+        self._jvm.release_unused_executors(keep=int(least), but=but)
 
     def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:
         with _submitting:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from .jobs import Job
@@ -64,7 +64,16 @@ class ConnectJobs:
     def task_failure(self, group_id: str, task_id: str) -> None:
         return None
 
-    def release_unused_executors(self) -> None:
+    def executor_loss(self, executor_id: str) -> None:
+        return None
+
+    def put_first(self, ranks: Mapping[str, int]) -> bool:
+        return True
+
+    def stage_bell(self) -> None:
+        return None
+
+    def release_unused_executors(self, but: Collection[str]) -> None:
         """Connect cannot."""
 
     def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:

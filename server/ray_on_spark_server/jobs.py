@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from .nodes import Ending
+from .nodes import Ending, ExecutorName, TaskShape
 
 # What only PySpark can tell a task: its "id", its "gpus", and the "paths" of added modules.
 TaskFacts = dict[str, Any]
@@ -17,20 +17,13 @@ class SparkHasStopped(Exception):
 
 
 @dataclass(frozen=True)
-class TaskShape:
-    """What each task asks Spark for, where that is not the application's default."""
-
-    cpus: int
-    gpus: int
-
-
-@dataclass(frozen=True)
 class Job:
     group_id: str
     description: str
     task: Callable[[TaskFacts], str]  # must pickle by value
     tasks: int = 1
     shape: TaskShape | None = None
+    executor: ExecutorName | None = None  # where its tasks should run; they must check
 
     def bound_task(self) -> Callable[[], str]:
         """The task, ready to be called on an executor."""
@@ -55,6 +48,8 @@ class Job:
 class Executor:
     host: str
     cores: int
+    executor_id: str = ""
+    is_default: bool = True  # not one of a resource profile's own
 
 
 @dataclass(frozen=True)
@@ -66,6 +61,14 @@ class SparkLoad:
     waiting_tasks: int
     busy: bool
     worker_jobs: int = 0  # also those of other Ray clusters in the application
+    is_changing: bool = False  # a stage has begun whose tasks are not yet in the queue
+
+
+class Bell(Protocol):
+    def wait(self) -> bool:
+        """Until a stage begins or ends. False once it is closed, or Spark has gone."""
+
+    def close(self) -> None: ...
 
 
 class SparkJobs(Protocol):
@@ -93,7 +96,19 @@ class SparkJobs(Protocol):
     def task_failure(self, group_id: str, task_id: str) -> Ending | None:
         """How that task of that job ended, if it has failed and Spark shows it."""
 
-    def release_unused_executors(self) -> None:
+    def executor_loss(self, executor_id: str) -> Ending | None:
+        """If Spark has lost that executor, and shows it."""
+
+    def put_first(self, ranks: Mapping[str, int]) -> bool:
+        """Moves those job groups' tasks ahead of the user's, the lowest rank furthest.
+
+        False if one of them is not yet in Spark's queue.
+        """
+
+    def stage_bell(self) -> Bell | None:
+        """None where Spark cannot ring one."""
+
+    def release_unused_executors(self, but: Collection[str]) -> None:
         """Under dynamic allocation, give up now the default executors that hold nothing."""
 
     def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:

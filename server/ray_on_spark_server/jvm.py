@@ -10,12 +10,15 @@ from collections.abc import Collection
 from typing import Any
 
 from py4j.protocol import Py4JError
-from pyspark.serializers import CPickleSerializer
+from pyspark import RDD
+from pyspark.serializers import CPickleSerializer, UTF8Deserializer
 
 from .jobs import Executor, SparkHasStopped
+from .nodes import ExecutorName
 
 _SECONDS_TO_STOP = 3.0
 _MOST_ATTEMPTS = 1000
+_MILLISECONDS_IN_A_YEAR = 365 * 86_400_000
 
 
 def java_class(context: Any, name: str) -> Any:
@@ -30,6 +33,7 @@ class Jvm:
         self._scala = context._jsc.sc()
         self._tracker = self._scala.statusTracker()
         self._arrays = context._jvm.java.util.Arrays
+        self._scheduler = self._scala.taskScheduler()
         self._default_profile = self._scala.resourceProfileManager().defaultResourceProfile()
 
     def is_stopped(self) -> bool:
@@ -52,6 +56,45 @@ class Jvm:
         # As text, because Py4J reads an array with one call per element.
         return list(json.loads(self._arrays.toString(self._tracker.getActiveStageIds())))
 
+    def running_and_waiting(self, stage: Any) -> tuple[int, int] | None:
+        """Of a `SparkStageInfo`, whose own counts can be ten seconds old. None before it queues."""
+        try:
+            if (tasks := self._task_set(stage.stageId, stage.currentAttemptId)) is None:
+                return None
+            # In this order, a task that ends meanwhile is not taken for one that waits.
+            running, done, count = tasks.runningTasks(), tasks.tasksSuccessful(), tasks.numTasks()
+        except Py4JError:  # a vendor's scheduler
+            running, done, count = stage.numActiveTasks, stage.numCompletedTasks, stage.numTasks
+        return running, max(0, count - done - running)
+
+    def job_group(self, stage_id: int) -> str | None:
+        """None before its tasks queue."""
+        tasks = self._task_set(stage_id, 0)
+        return tasks and tasks.taskSet().properties().getProperty("spark.jobGroup.id")
+
+    def put_first(self, stage_id: int, rank: int) -> None:
+        """Spark's queue goes by job number, so a later job would wait out a whole long stage.
+
+        Its tasks also wait for the executor that they prefer, until executors come or go.
+        """
+        if tasks := self._task_set(stage_id, 0):
+            getattr(tasks, "priority_$eq")(rank)
+            if tasks.myLocalityLevels()[0].toString() == "PROCESS_LOCAL":
+                tasks.localityWaits()[0] = _MILLISECONDS_IN_A_YEAR
+
+    def partitions_on(self, executor: ExecutorName, count: int) -> Any:
+        """An RDD of one text each. Spark only prefers that executor for them."""
+        place = self._to_seq(["executor_{}_{}".format(*executor)])
+        located = self._to_seq([self._pair("", place)] * count)
+        rdd = self._scala.makeRDD(located, self._any_class).toJavaRDD()
+        return RDD(rdd, self._context, UTF8Deserializer())
+
+    def why_executor_went(self, executor_id: str) -> str | None:
+        summary = self._scala.statusStore().executorSummary(executor_id)
+        if summary.isActive():
+            return None
+        return str(summary.removeReason().get()) if summary.removeReason().isDefined() else ""
+
     def task_error(self, group_id: str, task_id: int) -> str | None:
         store = self._scala.statusStore()
         for job_id in self._tracker.getJobIdsForGroup(group_id):
@@ -62,13 +105,16 @@ class Jvm:
         return None
 
     def executors(self) -> list[Executor]:
+        default = self._default_profile.id()
         return [
-            Executor(summary.hostPort().rpartition(":")[0], cores)
-            for summary in self._executor_summaries()
-            if (cores := summary.totalCores())
+            Executor(
+                it.hostPort().rpartition(":")[0], cores, it.id(), it.resourceProfileId() == default
+            )
+            for it in self._executor_summaries()
+            if (cores := it.totalCores())
         ]
 
-    def release_unused_executors(self, keep: int) -> None:
+    def release_unused_executors(self, keep: int, but: Collection[str]) -> None:
         default = [
             it
             for it in self._executor_summaries()
@@ -77,12 +123,11 @@ class Jvm:
         unused = [
             it.id()
             for it in default
-            if not (it.activeTasks() or it.rddBlocks() or it.totalShuffleWrite())
+            if not (it.id() in but or it.activeTasks() or it.rddBlocks() or it.totalShuffleWrite())
         ]
         if chosen := unused[: max(0, len(default) - keep)]:
             # As dynamic allocation itself calls it: the target stays, and a busy one is spared.
-            ids = self._context._jvm.PythonUtils.toSeq(chosen)
-            self._scala.schedulerBackend().killExecutors(ids, False, False, False)
+            self._scala.schedulerBackend().killExecutors(self._to_seq(chosen), False, False, False)
 
     def prepare(self, rdd: Any, without: Collection[str]) -> Any:
         """Pickle the RDD's function now, without those variables.
@@ -102,9 +147,64 @@ class Jvm:
         serializer = CPickleSerializer()
         return [item for batch in batches for item in serializer.loads(bytes(batch))]
 
+    @functools.cached_property
+    def _to_seq(self) -> Any:
+        return self._context._jvm.PythonUtils.toSeq
+
+    @functools.cached_property
+    def _pair(self) -> Any:
+        return java_class(self._context, "scala.Tuple2")
+
+    @functools.cached_property
+    def _any_class(self) -> Any:
+        return java_class(self._context, "scala.reflect.ClassTag").AnyRef()
+
+    def _task_set(self, stage_id: int, attempt: int) -> Any:
+        found = self._scheduler.taskSetManagerForAttempt(stage_id, attempt)
+        return found.get() if found.isDefined() else None
+
     def _executor_summaries(self) -> list[Any]:
         summaries = self._scala.statusStore().executorList(True)
         return [summaries.apply(index) for index in range(summaries.size())]
+
+
+class StageBell:
+    """A Spark listener made of the JDK's own parts, so Py4J needs no callback server."""
+
+    def __init__(self, context: Any) -> None:
+        self._is_closed = False
+        self._bus = context._jsc.sc().listenerBus()
+        self._rings = java_class(context, "java.util.concurrent.Semaphore")(0)
+        interface = java_class(context, "org.apache.spark.scheduler.SparkListenerInterface")
+        create = java_class(context, "java.beans.EventHandler").create
+        self._listeners = [
+            create(interface._java_lang_class, self._rings, "release", None, event)
+            for event in ("onStageSubmitted", "onStageCompleted")
+        ]
+        for listener in self._listeners:  # behind the one that keeps Spark's status
+            self._bus.addToStatusQueue(listener)
+
+    @classmethod
+    def if_possible(cls, context: Any) -> StageBell | None:
+        try:
+            return cls(context)
+        except (Py4JError, TypeError):  # a JDK without java.beans, or a host that bars it
+            return None
+
+    def wait(self) -> bool:
+        try:
+            self._rings.acquire()
+            self._rings.drainPermits()
+        except (Py4JError, OSError):
+            return False
+        return not self._is_closed
+
+    def close(self) -> None:
+        self._is_closed = True
+        with contextlib.suppress(Py4JError, OSError):
+            self._rings.release()
+            for listener in self._listeners:
+                self._bus.removeListener(listener)
 
 
 class PlanWatch:

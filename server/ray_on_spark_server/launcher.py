@@ -86,6 +86,7 @@ class Launcher:
                 self._cancel_jobs()
 
     def _start_job(self, node: Node) -> None:
+        self._next_cancel.pop(node.spark_job_group_id, None)  # that was for its last job
         # A plain thread inherits none of the user's job group, tags or pool.
         thread = threading.Thread(
             target=self._run_job, args=(node,), name=f"ray-on-spark {node.node_id}", daemon=True

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from .nodes import TRANSITIONS, Node, State
+from .nodes import TRANSITIONS, Node, State, WakeupAddress
 
 
 class NodeTable:
@@ -18,12 +18,16 @@ class NodeTable:
         self,
         cluster_id: str,
         on_change: Callable[[Node], None],
+        on_handover: Callable[[Node, Node], None],
+        wake_task: Callable[[WakeupAddress], None],
         wake_loop: Callable[[], object],
         clock: Callable[[], float],
         history_limit: int,
     ) -> None:
         self._job_prefix = f"ray-on-spark-{cluster_id}-"
         self._on_change = on_change
+        self._on_handover = on_handover
+        self._wake_task = wake_task
         self._wake_loop = wake_loop
         self._clock = clock
         self._history_limit = history_limit
@@ -87,6 +91,10 @@ class NodeTable:
         record = self._live if node.node_id in self._live else self._history
         record[node.node_id] = node = node.but(**changes)
         return node
+
+    def _wake_tasks(self, node: Node) -> None:
+        for address in node.attempts.values():
+            self._wake_task(address)
 
     def _move(self, node: Node, state: State, **changes: Any) -> Node:
         if state not in TRANSITIONS[node.state]:

@@ -24,9 +24,9 @@ class State(_Text):
 
 
 TRANSITIONS: dict[State, set[State]] = {
-    State.HELD: {State.QUEUED, State.ENDED},
-    State.QUEUED: {State.STARTING, State.STOPPING},
-    State.STARTING: {State.RUNNING, State.STOPPING},
+    State.HELD: {State.QUEUED, State.STOPPING, State.ENDED},
+    State.QUEUED: {State.HELD, State.STARTING, State.STOPPING},
+    State.STARTING: {State.HELD, State.RUNNING, State.STOPPING},
     State.RUNNING: {State.DRAINING, State.STOPPING},
     State.DRAINING: {State.STOPPING},
     State.STOPPING: {State.ENDED},
@@ -38,6 +38,32 @@ JOINED = (State.RUNNING, State.DRAINING)
 # What Ray's autoscaler is shown and a group's maximum counts. A draining node is left out so
 # that a lower maximum cannot make Ray stop it by force.
 LISTED = (*WAITING, State.STARTING, State.RUNNING)
+
+
+class Slot(_Text):
+    """Where a worker stands with its Spark slots. In all but the first, its gate is closed."""
+
+    HOLDING = "holding"
+    LEAVING = "leaving"  # it has them until its running tasks end
+    PARKED = "parked"
+    RETURNING = "returning"  # it has asked Spark for them
+
+
+SLOT_TRANSITIONS: dict[Slot, set[Slot]] = {
+    Slot.HOLDING: {Slot.LEAVING, Slot.PARKED},
+    Slot.LEAVING: {Slot.HOLDING, Slot.LEAVING, Slot.PARKED},
+    Slot.PARKED: {Slot.RETURNING},
+    Slot.RETURNING: {Slot.HOLDING, Slot.PARKED},
+}
+WITHOUT_SLOTS = (Slot.PARKED, Slot.RETURNING)
+
+
+class Reason(_Text):
+    """Why a worker gives up its slots."""
+
+    IDLE = "it had no task, and Spark had tasks waiting"
+    SHARE = "both engines have work, and Ray had more than its share"
+    LOST = "its Spark task was cancelled or killed"
 
 
 class Cause(_Text):
@@ -87,6 +113,31 @@ class Ending:
         return self.cause in FAILURES
 
 
+ALL_JOBS_CANCELLED = Ending(Cause.CANCELLED, "All of Spark's jobs were cancelled.")
+
+
+@dataclass(frozen=True)
+class TaskShape:
+    """What each task asks Spark for, where that is not the application's default."""
+
+    cpus: int
+    gpus: int
+
+
+# Its host and its id.
+ExecutorName = tuple[str, str]
+LOCAL_EXECUTOR = ("localhost", "driver")
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The tasks with which a node's Spark job holds its slots."""
+
+    tasks: int = 1
+    shape: TaskShape | None = None
+    executor: ExecutorName | None = None  # None: any
+
+
 @dataclass(frozen=True)
 class DrainRequest:
     cause: Cause
@@ -113,20 +164,54 @@ class Node:
     ray_node_id: str | None = None
     heard_at: float | None = None
     check_in_interval: float = 0.0
-    # Every Spark task that holds a slot for the node, by Spark's id. Only the first runs it.
+    # By Spark's id: the task that started it, and the others of this turn that check in.
     attempts: Mapping[str, WakeupAddress] = field(default_factory=dict)
     boot_began_at: float | None = None
     drain_request: DrainRequest | None = None  # one that its raylet has not answered
     ending: Ending | None = None
     unexplained: bool = False  # Ray removed it, and has yet to be asked why
-    job_cancelled: bool = False
-    job_ended: bool = False
+    drained: bool = False  # its raylet has agreed to take no more work
     cleared: bool = False  # its host has said that nothing of it is left
     problems: tuple[str, ...] = ()
     spilled_bytes: int = 0
     spill_folder: str = ""
     wants_logs: bool = False
     log_tail: str = ""
+
+    turn: int = 0  # goes up whenever it gives up its slots, or its request for them
+    job_turn: int | None = None  # that of the job which Spark has for it
+    job_cancelled: bool = False
+    claim: Claim = Claim()  # of its latest job
+    executor: ExecutorName | None = None
+    slot_socket: str = ""  # where its keeper takes new tasks; empty if it ends with its first
+    slot: Slot = Slot.HOLDING
+    slot_since: float = 0.0
+    got_slots_at: float = 0.0
+    got_turn: int | None = None  # the last in which it had all its slots
+    handover_seconds: float = 0.0  # from the last decision to leave or to return, until it had
+    reason: Reason = Reason.IDLE
+    gate_order: int = 0
+    has_queue: bool = False  # while parked: tasks wait at its raylet
+    parked_rashly: bool = False  # the last time, it was needed again at once
+    failed_claims: tuple[str, ...] = ()  # in a row
+    kept_by: str = ""  # what kept it from leaving, when it was last asked to
+    kept_at: float = float("-inf")
+    times_kept: int = 0  # in a row, by tasks that did not end
+
+    @property
+    def has_job(self) -> bool:
+        return self.job_turn is not None
+
+    @property
+    def is_parked(self) -> bool:
+        return self.slot in WITHOUT_SLOTS and self.state is not State.STOPPING
+
+    @property
+    def share_of_its_slots(self) -> float:
+        """That its tasks hold: more than all, with a speculative copy."""
+        if self.slot in WITHOUT_SLOTS:
+            return 0
+        return max(bool(self.slot_socket), len(self.attempts) / self.claim.tasks)
 
     @property
     def owner(self) -> str | None:
@@ -139,6 +224,9 @@ class Node:
     @property
     def failed(self) -> bool:
         return self.ending is not None and self.ending.failed
+
+    def has_returned_since(self, moment: float) -> bool:
+        return self.gate_order > 0 and self.got_slots_at > moment
 
     def describe_failure(self) -> str:
         assert self.ending

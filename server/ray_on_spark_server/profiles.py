@@ -12,7 +12,7 @@ from typing import Any
 
 from pyspark.resource import ExecutorResourceRequests, ResourceProfileBuilder, TaskResourceRequests
 
-from .jobs import TaskShape
+from .nodes import TaskShape
 
 _profiles: weakref.WeakKeyDictionary[Any, dict[TaskShape, Any]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()

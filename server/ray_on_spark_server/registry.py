@@ -8,19 +8,22 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 
 from .backoff import Backoff
-from .bounds import Bounds, GroupLimits, Refused, Resize
-from .node_table import NodeTable
+from .bounds import Bounds, GroupLimits, Refused, Resize, fit_on_one_executor
 from .nodes import (
+    ALL_JOBS_CANCELLED,
     GUESSES,
     JOINED,
     LISTED,
     Cause,
+    Claim,
     DrainRequest,
     Ending,
     Node,
+    Slot,
     State,
     WakeupAddress,
 )
+from .slot_table import SlotTable
 from .snapshot import Snapshot
 from .wire import CheckIn, Instruction, ReportExit
 
@@ -36,7 +39,7 @@ _PACE_WHEN_QUIET = (30.0, 1.0)
 _log = logging.getLogger("ray_on_spark.server")
 
 
-class Registry(NodeTable):
+class Registry(SlotTable):
     """A call about a node that it no longer fits, because the node has moved on, does nothing."""
 
     def __init__(
@@ -47,13 +50,15 @@ class Registry(NodeTable):
         wake_task: Callable[[WakeupAddress], None] = lambda address: None,
         wake_loop: Callable[[], object] = lambda: None,
         on_change: Callable[[Node], None] = lambda node: None,
+        on_handover: Callable[[Node, Node], None] = lambda before, node: None,
         clock: Callable[[], float] = time.monotonic,
         history_limit: int = HISTORY_LIMIT,
     ) -> None:
         """The callbacks are called under the lock, and must not block."""
-        super().__init__(cluster_id, on_change, wake_loop, clock, history_limit)
+        super().__init__(
+            cluster_id, on_change, on_handover, wake_task, wake_loop, clock, history_limit
+        )
         self._bounds = bounds
-        self._wake_task = wake_task
         self._requests: OrderedDict[str, list[str]] = OrderedDict()
         self._resizes: tuple[Resize, ...] = ()
         self._backoff = {group: Backoff() for group in bounds.groups}
@@ -129,7 +134,7 @@ class Registry(NodeTable):
             node = self._live.get(call.node_id)
             if node and node.unexplained:
                 return Instruction(action="wait", interval=interval)
-            if node is None or node.state in (State.HELD, State.STOPPING):
+            if node is None or not self._has_use_for(node, call):
                 return Instruction(action="stop", interval=interval, at_once=self._at_once)
             if call.attempt not in node.attempts:
                 attempts = {**node.attempts, call.attempt: (address, call.wakeup_port)}
@@ -146,6 +151,8 @@ class Registry(NodeTable):
                 interval=interval,
                 quiet_interval=quiet,
                 send_logs=is_owner and node.wants_logs,
+                turn=node.turn,
+                parked=node.is_parked,
             )
 
     def report_exit(self, report: ReportExit) -> None:
@@ -165,20 +172,32 @@ class Registry(NodeTable):
                     self.stop(node.node_id, ending)
                 elif _is_open_to_correction(node, ending):
                     self._settle(node, ending)
+            self._end_if_done(node.node_id)
         if report.log_problem:
             _log.warning("Worker %s: %s", report.node_id, report.log_problem)
 
     def job_ended(self, node_id: str, ending: Ending) -> None:
         with self._changed:
-            self.stop(node_id, ending)
-            if node := self._live.get(node_id):
-                self._end_if_done(self._update(node, job_ended=True))
+            if (node := self._live.get(node_id)) is None:
+                return
+            is_current = node.job_turn == node.turn
+            node = self._update(node, job_turn=None)
+            if ending.cause in (Cause.LAUNCH_FAILED, Cause.TASK_KILLED) or (
+                ending == ALL_JOBS_CANCELLED
+            ):
+                if is_current and not self._outlives_job(node, ending):
+                    self.stop(node_id, ending)
+            elif is_current or not node.job_cancelled:
+                self.stop(node_id, ending)
+            self._end_if_done(node_id)
+            self._wake_loop()
 
     def drain_answered(self, node_id: str, only_if_idle: bool, accepted: bool) -> None:
         with self._changed:
             node = self._live.get(node_id)
             request = node and node.drain_request
             if node and request and request.only_if_idle == only_if_idle:
+                node = self._update(node, drained=node.drained or accepted)
                 if accepted and node.state is State.RUNNING:
                     self._move(
                         node, State.DRAINING, ending=Ending(request.cause), drain_request=None
@@ -199,11 +218,12 @@ class Registry(NodeTable):
             if (node := self._live.get(node_id)) and node.state is State.HELD:
                 self._update(node, held_because=why)
 
-    def queue(self, node_id: str) -> Node | None:
+    def queue(self, node_id: str, claim: Claim | None = None) -> Node | None:
         """The node, if its Spark job is now to be submitted."""
         with self._changed:
-            if (node := self._live.get(node_id)) and node.state is State.HELD:
-                return self._move(node, State.QUEUED, held_because="")
+            if (node := self._live.get(node_id)) and node.state is State.HELD and not node.has_job:
+                job = self._new_job(node, claim or Claim(self._bounds.groups[node.group].tasks))
+                return self._move(node, State.QUEUED, held_because="", **job)
             return None
 
     def drain(self, node_id: str, cause: Cause, only_if_idle: bool) -> Node | None:
@@ -227,6 +247,12 @@ class Registry(NodeTable):
         with self._changed:
             if (node := self._live.get(node_id)) and node.unexplained:
                 self._settle(node, ending)
+
+    def give_up(self, node_id: str) -> None:
+        """Ends a node that is stopping, without waiting any longer for its job or its word."""
+        with self._changed:
+            if (node := self._live.get(node_id)) and node.state is State.STOPPING:
+                self._move(node, State.ENDED)
 
     def note_job_cancelled(self, node_id: str) -> None:
         with self._changed:
@@ -269,25 +295,79 @@ class Registry(NodeTable):
             node = self._update(node, log_tail=call.log_tail, wants_logs=False)
             self._changed.notify_all()
         if node.state is State.QUEUED:
-            self._move(node, State.STARTING, host=call.host, host_cores=call.host_cores)
+            place = {"host": call.host, "host_cores": call.host_cores, "executor": call.executor}
+            self._move(node, State.STARTING, **place)
         elif call.ray_node_id and node.may_boot and node.state is State.STARTING:
-            self._move(node, State.RUNNING, ray_node_id=call.ray_node_id)
+            self._move(
+                node, State.RUNNING, ray_node_id=call.ray_node_id, got_slots_at=self._clock()
+            )
+        if call.slot_socket:
+            self._note_slots(
+                self._update(self._live[node.node_id], slot_socket=call.slot_socket), call
+            )
+
+    def _note_slots(self, node: Node, call: CheckIn) -> None:
+        if call.turn != node.turn:
+            return
+        if call.lost_slot:
+            self._lost_slots(node)
+        elif call.has_slots and node.slot is Slot.RETURNING:
+            self._got_slots(node)
+        elif node.is_parked and call.has_queue != node.has_queue:
+            self._update(node, has_queue=call.has_queue)
+            self._wake_loop()
+
+    def _has_use_for(self, node: Node, call: CheckIn) -> bool:
+        """A task in the wrong place takes its job's whole request with it."""
+        if node.state in (State.HELD, State.STOPPING):
+            return False
+        if call.attempt == node.owner:
+            return True
+        if call.turn != node.turn:
+            return False
+        if node.slot is Slot.RETURNING or not (node.may_boot or self._may_start(node, call)):
+            self._withdraw(node, "")
+            return False
+        return True
+
+    def _may_start(self, node: Node, call: CheckIn) -> bool:
+        """On the task's executor. Spark's slots bound its workers only while all hold theirs."""
+        if node.executor:
+            return call.executor == node.executor or node.claim.tasks == 1
+        there = [it for it in self._live.values() if it.executor and it.executor == call.executor]
+        groups = self._bounds.groups
+        return all(it.slot is Slot.HOLDING for it in there) or fit_on_one_executor(
+            groups[it.group].footprint for it in (node, *there)
+        )
+
+    def _outlives_job(self, node: Node, ending: Ending) -> bool:
+        """Arranges for another job, if the node can wait for one."""
+        if node.state is State.STOPPING:
+            return False
+        if node.slot_socket:
+            self._lost_slots(node, "" if ending == ALL_JOBS_CANCELLED else ending.detail)
+        elif ending == ALL_JOBS_CANCELLED and not node.may_boot:
+            self._withdraw(node, "")
+        else:
+            return False
+        return True
 
     def _admit(self) -> None:
         """Bound the boots on each host by its cores: beyond that, they only time each other out."""
         starting = self.nodes(State.STARTING)
         booting = Counter(node.host for node in starting if node.may_boot)
         for node in starting:
-            has_its_slots = len(node.attempts) >= self._bounds.groups[node.group].tasks
+            has_its_slots = len(node.attempts) >= node.claim.tasks
             if not node.may_boot and has_its_slots and booting[node.host] <= node.host_cores:
-                self._update(node, boot_began_at=self._clock())
+                self._update(node, boot_began_at=self._clock(), got_turn=node.turn)
                 booting[node.host] += 1
                 self._wake_task(next(iter(node.attempts.values())))
 
     def _begin_stopping(self, node: Node, ending: Ending) -> None:
         was_booting = node.state is State.STARTING and node.may_boot
         self._count_failure(node, ending)
-        self._move(node, State.ENDED if node.state is State.HELD else State.STOPPING, ending=ending)
+        is_over = node.state is State.HELD and not node.has_job
+        self._move(node, State.ENDED if is_over else State.STOPPING, ending=ending)
         if not node.unexplained:
             self._wake_tasks(node)
         if was_booting:
@@ -295,19 +375,20 @@ class Registry(NodeTable):
 
     def _settle(self, node: Node, ending: Ending) -> None:
         self._count_failure(node, ending)
-        self._end_if_done(self._update(node, ending=ending, unexplained=False))
+        self._update(node, ending=ending, unexplained=False)
+        self._end_if_done(node.node_id)
         self._wake_tasks(node)
 
     def _count_failure(self, node: Node, ending: Ending) -> None:
         if ending.failed and not node.failed:
             self._backoff[node.group].failed(self._clock(), node.created_at)
 
-    def _wake_tasks(self, node: Node) -> None:
-        for address in node.attempts.values():
-            self._wake_task(address)
-
-    def _end_if_done(self, node: Node) -> None:
-        if node.job_ended and not node.unexplained:
+    def _end_if_done(self, node_id: str) -> None:
+        """A parked node has no job whose end would show that it has gone, so it must say so."""
+        node = self._live.get(node_id)
+        if node is None or node.state is not State.STOPPING or node.has_job or node.unexplained:
+            return
+        if node.slot is Slot.HOLDING or node.cleared:
             self._move(node, State.ENDED)
 
 

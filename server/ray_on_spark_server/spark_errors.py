@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 
-from .nodes import Cause, Ending
+from .nodes import ALL_JOBS_CANCELLED, Cause, Ending
 
 
 def read_spark_error(text: str, otherwise: Cause) -> Ending:
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("\t")]
     detail = "\n".join(lines)[:2000]
+    if "cancellation of all jobs" in text:
+        return ALL_JOBS_CANCELLED
     if re.search(r"SPARK_JOB_CANCELLED|Job \d+ cancelled|OPERATION_CANCELED", text):
         return Ending(Cause.CANCELLED)
     if "ExecutorLostFailure" in text:

@@ -56,6 +56,13 @@ class CheckIn(Request):
     problems: list[str] = []  # what is amiss on a node that still runs
     spilled_bytes: int = 0
     spill_folder: str = ""
+    turn: int = 0
+    executor: Annotated[tuple[Name, Name], Field(strict=False)] | None = None
+    # From a keeper that outlives its task. The three flags are of `turn`.
+    slot_socket: str = ""
+    has_slots: bool = False
+    lost_slot: bool = False
+    has_queue: bool = False
 
 
 class ReportExit(Request):
@@ -99,6 +106,8 @@ class Instruction(BaseModel):
     quiet_interval: float = 0.0  # the same, for a task with no news that wake-ups reach
     send_logs: bool = False
     at_once: bool = False  # with "stop": the head is going too, so tell it nothing
+    turn: int = 0  # with "run": tasks of an earlier one are to leave
+    parked: bool = False
 
 
 class Done(BaseModel):

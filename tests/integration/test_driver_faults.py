@@ -25,16 +25,19 @@ def test_a_cluster_outlives_ctrl_c_and_a_frozen_driver_but_not_its_exit():
         wait_until(lambda: owner.ask("'handled' in globals()"), "the host's own handler")
 
         # As a terminal sends it. PySpark answers by cancelling every job, ours too.
+        jobs = "list(spark.sparkContext.statusTracker().getActiveJobsIds())"
+        before = owner.ask(jobs)
         os.killpg(owner.process.pid, signal.SIGINT)
         assert owner.reply() == "interrupted"
-        wait_until(lambda: owner.ask("nodes()") == ["head", "worker-2"], "the worker to return")
+        wait_until(lambda: owner.ask(jobs) not in ([], before), "the worker to ask for its slot")
+        assert (owner.ask("nodes()"), owner.ask("answer()")) == (["head", "worker-1"], 42)
 
         raylets = [it for it in ray_processes() if it.name() == "raylet"]
         owner.process.send_signal(signal.SIGSTOP)
         time.sleep(60)
         owner.process.send_signal(signal.SIGCONT)
         owner.ask("cluster.scale(2) or cluster.wait_for_workers(2, 60)")
-        assert owner.ask("nodes()") == ["head", "worker-2", "worker-3"]
+        assert owner.ask("nodes()") == ["head", "worker-1", "worker-2"]
         assert [it.is_running() for it in raylets] == [True, True]
 
         owner.send("sys.exit(0)")
@@ -67,6 +70,12 @@ def test_two_clusters_start_at_once_and_each_goes_with_its_own_driver():
 def test_a_killed_driver_leaves_nothing_though_a_fork_keeps_its_jvm_and_pipes():
     with nothing_left(within=15), driver() as owner:
         owner.ask("start()")
+        # With the worker parked, no task's end can take it along.
+        hold = (
+            "lambda: spark.sparkContext.parallelize([600] * 2, 2).foreach(__import__('time').sleep)"
+        )
+        owner.ask(f"__import__('threading').Thread(target={hold}, daemon=True).start()")
+        wait_until(lambda: owner.ask("cluster.status().groups[0].parked"), "the worker to park")
         (jvm,) = [it for it in psutil.Process(owner.process.pid).children() if it.name() == "java"]
         fork = psutil.Process(owner.ask("os.fork() or signal.pause()"))
         try:

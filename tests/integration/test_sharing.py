@@ -1,24 +1,38 @@
 """Ray and Spark on the same two slots."""
 
-from concurrent.futures import ThreadPoolExecutor
+import os
+import time
 
 import numpy as np
 import pytest
 import ray
+import requests
 from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ray_on_spark.control.policies import lending
+from ray_on_spark.control.policies import blockage, lending
+from tests.support.breaking import changed_ray
 from tests.support.clusters import (
+    Gate,
     batch_sizes,
     ending_of,
     events,
+    node_id_task,
+    processes_of,
     settle,
     small_cluster,
     wait_for,
     workers,
 )
 from tests.support.leaks import active_job_groups
+from tests.support.sharing import (
+    all_parked,
+    assert_both_got_on,
+    contest,
+    on,
+    parked,
+    spark_tasks,
+    take_slots,
+)
 from tests.support.sparks import spark_session
 
 
@@ -30,7 +44,7 @@ def spark():
 
 @pytest.fixture(autouse=True)
 def warn_sooner(monkeypatch):
-    monkeypatch.setattr(lending, "SECONDS_BEFORE_WARNING", lending.SECONDS_BEFORE_LENDING + 1)
+    monkeypatch.setattr(blockage, "SECONDS_BEFORE_WARNING", 1)
 
 
 def three_stage_query(spark):
@@ -38,65 +52,201 @@ def three_stage_query(spark):
     return counts.groupBy("count").count().collect()
 
 
-def on(node):
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node.ray_node_id, soft=False)}
+def new_actor(**options):
+    class Counter:
+        count = 0
+
+        def add(self):
+            self.count += 1
+            return self.count
+
+    actor = ray.remote(Counter).options(**options).remote()
+    assert ray.get(actor.add.remote()) == 1
+    return actor
+
+
+def new_object(node):
+    made = ray.remote(lambda: np.ones(1 << 20)).options(max_retries=0, **on(node)).remote()
+    ray.wait([made], fetch_local=False)
+    return made
+
+
+@pytest.fixture(scope="class")
+def cluster(spark):
+    """It is closed with its workers parked, and fails if that leaves anything."""
+    with small_cluster(spark, max_workers=2) as started:
+        yield started
+        assert not events(started, "failed")
+        three_stage_query(spark)
+        assert parked(started)
 
 
 class TestWhenRayHoldsBothSlots:
-    @pytest.fixture(scope="class")
-    def cluster(self, spark):
-        with small_cluster(spark, max_workers=2) as started:
-            yield started
+    def test_parked_workers_keep_all_they_hold_and_stay_out_of_sight(
+        self, spark, cluster, tmp_path
+    ):
+        first, second = take_slots(cluster, 2)
+        actor, made = new_actor(num_cpus=0, **on(first)), new_object(second)
+        process_id = ray.remote(lambda: os.getpid()).options(**on(second))
+        warm, resources = ray.get(process_id.remote()), ray.cluster_resources()
 
-    def test_idle_workers_lend_for_a_whole_query_and_return(self, spark, cluster):
-        before = settle(cluster, 2)
-        wait_for(cluster, lambda: all(it.idle_seconds > 2 for it in workers(cluster)), "idleness")
-        assert three_stage_query(spark) == [(100, 10)]
-        settle(cluster, 2)
-        assert {ending_of(cluster, node).cause for node in before} == {"lent to Spark"}
-        assert len(cluster.status().ended_nodes) == 2, "no worker came back between the stages"
-        kinds = [event.kind for event in cluster.events()]
-        assert (kinds.count("lending"), kinds.count("returning"), "failed" in kinds) == (
-            1,
-            1,
-            False,
-        )
+        with all_parked(spark, cluster, tmp_path):
+            assert (ray.get(actor.add.remote()), ray.get(made).sum()) == (2, 1 << 20)
+            assert ray.cluster_resources() == resources
+            wait_for(cluster, lambda: not cluster.status().resources["CPU"].used, "no load")
+            status, why = cluster.status(), "it had no task, and Spark had tasks waiting"
+            assert [(it.state, it.reason) for it in parked(cluster)] == [("running", why)] * 2
+            assert (status.slots.held_by_ray, status.lending, status.groups[0].parked) == (
+                0,
+                True,
+                2,
+            )
+            assert "running and parked" in str(status) and not active_job_groups(spark)
+            assert f'running, parked</span> <span class="dim">{why}' in (
+                requests.get(cluster.status_page_link).text
+            )
+            time.sleep(1.5)  # Ray ends a spare Python process after one second
 
-    def test_a_node_in_sparks_queue_says_why_and_goes_with_its_demand(self, spark, cluster):
-        settle(cluster, 2)
-        cluster.adapt(maximum=3)
-        group = placement_group([{"CPU": 1}] * 3, strategy="STRICT_SPREAD")
+        assert ray.get(process_id.remote()) == warm
+        wait_for(cluster, lambda: not parked(cluster), "the other to return without work")
+        assert active_job_groups(spark) == {it.spark_job_group_id for it in (first, second)}
+        assert not cluster.status().ended_nodes
+        assert why in events(cluster, "lending")[0].message and events(cluster, "returning")
+
+    @pytest.mark.parametrize("is_tied", [False, True], ids=["any node", "tied to a node"])
+    def test_a_task_waits_for_a_slot_and_gets_the_next_ahead_of_sparks_queue(
+        self, spark, cluster, tmp_path, is_tied
+    ):
+        nodes, gate = take_slots(cluster, 2), Gate(tmp_path)
+        with spark_tasks(spark, 4, tmp_path) as tasks:
+            wait_for(cluster, lambda: tasks.started() == 2, "Spark to get both slots")
+            result = gate.task(**on(nodes[1]) if is_tied else {})
+            asked = "it has asked Spark for its slots"
+            wait_for(cluster, lambda: asked in [it.reason for it in parked(cluster)], "a request")
+            time.sleep(1)  # for a task that would start without a slot
+            assert not gate.nodes()
+            tasks.let_go(0)
+            wait_for(cluster, gate.nodes, "the Ray task")
+            assert tasks.started() == 2
+            gate.open()
+            assert ray.get(result) in [it.ray_node_id for it in nodes[is_tied:]]
+            wait_for(cluster, lambda: tasks.started() == 3, "Spark to get the slot back")
+
+    def test_two_long_queues_share_the_slots_and_the_log_stays_short(
+        self, spark, cluster, tmp_path
+    ):
+        take_slots(cluster, 2)
+        assert_both_got_on(contest(spark, tmp_path, enough=15), slots=2)
+        assert len(events(cluster, "lending")) + len(events(cluster, "returning")) == 3
+
+    def test_a_task_that_waits_for_another_keeps_its_slot(self, spark, cluster, tmp_path):
+        first, _ = take_slots(cluster, 2)
+        gate = Gate(tmp_path)
+        awaited = gate.task(num_cpus=0)
+        waiting = ray.remote(lambda it: ray.get(it[0])).options(max_retries=0, **on(first))
+        result = waiting.remote([awaited])
+        wait_for(cluster, lambda: processes_of(first.node_id, "ray::<lambda>"), "the task")
+        with spark_tasks(spark, 2, tmp_path) as tasks:
+            told = "a task that waits for other tasks"
+            wait_for(cluster, lambda: workers(cluster)[0].kept_by == told, "it to be named")
+            assert tasks.started() <= 1
+            gate.open()
+            assert ray.get(result) == ray.get(awaited)
+            wait_for(cluster, lambda: tasks.started() == 2, "the slot")
+
+    def test_an_actor_and_a_placement_group_keep_their_slots_and_are_named_once(
+        self, spark, cluster, tmp_path
+    ):
+        take_slots(cluster, 2)
+        actor = new_actor(num_cpus=1, name="tally")
+        group = placement_group([{"CPU": 1}], name="trial")
+        assert group.wait(60)
+        with spark_tasks(spark, 1, tmp_path) as tasks:
+            try:
+                (told,) = wait_for(cluster, lambda: events(cluster, "spark_blocked"), "a warning")
+                assert (tasks.started(), ray.get(actor.add.remote())) == (0, 2)
+            finally:
+                remove_placement_group(group)
+            wait_for(cluster, tasks.started, "the group's slot")
+        assert "Counter ('tally')" in told.message and "placement group 'trial'" in told.message
+        assert (ray.get(actor.add.remote()), len(events(cluster, "spark_blocked"))) == (3, 1)
+
+    def test_a_placement_group_that_needs_more_than_rays_share_starts(
+        self, spark, cluster, tmp_path
+    ):
+        take_slots(cluster, 2)
+        with spark_tasks(spark, 4, tmp_path) as tasks:
+            wait_for(cluster, lambda: tasks.started() == 2, "Spark to get both slots")
+            group = placement_group([{"CPU": 1}] * 2)
+            try:
+                wait_for(cluster, lambda: len(active_job_groups(spark)) == 2, "both to ask")
+                time.sleep(0.5)  # for their tasks to be put first
+                tasks.let_go(0), tasks.let_go(1)
+                assert group.wait(60)
+            finally:
+                remove_placement_group(group)
+
+    def test_cancelling_all_jobs_loses_nothing(self, spark, cluster, tmp_path):
+        first, second = take_slots(cluster, 2)
+        actor, made = new_actor(num_cpus=1, **on(first)), new_object(second)
+        gate, tracker = Gate(tmp_path), spark.sparkContext.statusTracker()
+        running = gate.task(max_retries=0)
+        wait_for(cluster, gate.nodes, "the task")
+        before = set(tracker.getActiveJobsIds())
+
+        spark.sparkContext.cancelAllJobs()
+        wait_for(cluster, lambda: len(set(tracker.getActiveJobsIds()) - before) == 2, "new jobs")
+        wait_for(cluster, lambda: cluster.status().slots.held_by_ray == 2, "their slots")
+        gate.open()
+        assert (ray.get(running), ray.get(actor.add.remote())) == (second.ray_node_id, 2)
+        assert ray.get(made).sum() == 1 << 20
+        assert "cancelled or killed" in events(cluster, "lending")[-1].message
+
+    def test_cancelling_a_workers_own_job_group_removes_it(self, spark, cluster):
+        node, _ = take_slots(cluster, 2)
+        spark.sparkContext.cancelJobGroup(node.spark_job_group_id)
+        ending = ending_of(cluster, node)
+        assert (ending.cause, ending.failed) == ("cancelled in Spark", False)
+        wait_for(cluster, lambda: not processes_of(node.node_id), "its processes to go")
+
+    def test_a_node_in_sparks_queue_says_why_and_takes_no_parked_workers_place(
+        self, spark, cluster, tmp_path
+    ):
+        take_slots(cluster, 2)
+        cluster.scale(3)
         (told,) = wait_for(cluster, lambda: events(cluster, "waiting"), "word of a queued node")
         (queued,) = workers(cluster, "queued")
         assert queued.reason == "waiting for 1 Spark slot: of 2, Ray holds 2 and 0 are free"
         assert queued.reason in told.message
-        remove_placement_group(group)
+        with all_parked(spark, cluster, tmp_path) as tasks:
+            tasks.let_go(0)
+            full = "every executor has as many workers, parked or not, as it has room for"
+            wait_for(
+                cluster, lambda: [it.reason for it in workers(cluster, "held")] == [full], "it"
+            )
+            assert cluster.status().slots.free == 1 and not processes_of(queued.node_id)
+        cluster.adapt(minimum=2, maximum=3)
         assert ending_of(cluster, queued).cause == "no longer needed"
         assert queued.spark_job_group_id not in active_job_groups(spark)
+        cluster.scale(2)
 
-    def test_an_actor_or_an_only_copy_keeps_its_worker_and_the_user_is_told(self, spark, cluster):
-        @ray.remote(num_cpus=0)
-        class Stayer:
-            def ping(self):
-                return "here"
-
-        first, second = settle(cluster, 2)
-        actor = Stayer.options(**on(first)).remote()
-        made = ray.remote(lambda: np.ones(1 << 20)).options(max_retries=0, **on(second)).remote()
-        ray.get(actor.ping.remote())
-        ray.wait([made], fetch_local=False)
-
-        with ThreadPoolExecutor() as pool:
-            query = pool.submit(three_stage_query, spark)
-            try:
-                (told,) = wait_for(cluster, lambda: events(cluster, "spark_blocked"), "a warning")
-                assert not query.done()
-            finally:
-                ray.kill(actor)
-            assert query.result() == [(100, 10)]
-        assert all(word in told.message for word in (first.node_id, second.node_id, "force=True"))
-        assert ray.get(made).sum() == 1 << 20
-        assert len(events(cluster, "spark_blocked")) == 1
+    def test_a_parked_worker_is_scaled_down_once_its_objects_have_gone(
+        self, spark, cluster, tmp_path
+    ):
+        empty, holder = take_slots(cluster, 2)
+        made = new_object(holder)
+        with all_parked(spark, cluster, tmp_path):
+            cluster.scale(0)
+            assert ending_of(cluster, empty).cause == "asked for"
+            assert [it.state for it in parked(cluster)] == ["draining"]
+        wait_for(cluster, lambda: not parked(cluster), "it to return, which keeps its executor")
+        with all_parked(spark, cluster, tmp_path):
+            assert ray.get(made).sum() == 1 << 20
+            del made
+            assert ending_of(cluster, holder).cause == "asked for"
+            wait_for(cluster, lambda: not processes_of(holder.node_id), "its processes to go")
+        cluster.scale(2)
+        settle(cluster, 2)
 
 
 def test_a_reserved_slot_no_lending_and_an_upscaling_speed_are_honoured(spark):
@@ -108,9 +258,23 @@ def test_a_reserved_slot_no_lending_and_an_upscaling_speed_are_honoured(spark):
         wait_for(cluster, lambda: [it.reason for it in workers(cluster, "held")] == told, "them")
         assert batch_sizes(cluster) == [1, 1, 1]
 
-        # Tasks queue for the one slot for longer than lending would wait.
-        seconds = lending.SECONDS_BEFORE_LENDING + 2
+        # Tasks queue for the one slot for longer than any lending would wait.
+        seconds = lending.SECONDS_BEFORE_LENDING + 1
         slow = spark.sparkContext.parallelize([seconds, 0], 2)
         assert slow.map(lambda it: __import__("time").sleep(it)).count() == 2
         assert [it.node_id for it in workers(cluster)] == [node.node_id]
         assert events(cluster, "lending") == []
+
+
+@pytest.mark.slow
+def test_on_a_ray_without_gates_idle_workers_end_to_lend_their_slots(spark, tmp_path, caplog):
+    calls = "core/generated/node_manager_pb2_grpc.py"
+    env = changed_ray(tmp_path, (calls, "PrepareBundleResources", "ReserveBundles"))
+    with small_cluster(spark, max_workers=2, env=env) as cluster:
+        assert "works without: parking" in caplog.text
+        before = settle(cluster, 2)
+        wait_for(cluster, lambda: all(it.idle_seconds > 2 for it in workers(cluster)), "idleness")
+        assert three_stage_query(spark) == [(100, 10)]
+        assert {ending_of(cluster, node).cause for node in before} == {"lent to Spark"}
+        assert ray.get(node_id_task().remote()) in [it.ray_node_id for it in settle(cluster, 2)]
+        assert len(cluster.status().ended_nodes) == 2, "no worker came back between the stages"

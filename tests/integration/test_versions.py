@@ -1,6 +1,7 @@
 """The main behaviour, on whatever releases are installed. `make test-ray` runs it on any Ray."""
 
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +21,14 @@ from tests.support.clusters import (
     workers,
 )
 from tests.support.drivers import script
+from tests.support.sharing import (
+    all_parked,
+    assert_both_got_on,
+    contest,
+    on,
+    spark_tasks,
+    take_slots,
+)
 from tests.support.sparks import spark_session
 
 pytestmark = pytest.mark.slow
@@ -61,15 +70,38 @@ class TestOneCluster:
         (new,) = settle(cluster, 1)
         assert ray.get(node_id_task().remote(), timeout=90) == new.ray_node_id
 
-    def test_idle_workers_lend_their_slots_to_spark_and_return(self, spark, cluster):
+    def test_workers_park_with_their_objects_and_share_two_long_queues(
+        self, spark, cluster, tmp_path
+    ):
         cluster.scale(2)
-        settle(cluster, 2)
-        assert cluster.status().slots.free == 0
-        assert spark.range(0, 100, 1, 2).count() == 100
-        wait_for(cluster, lambda: events(cluster, "returning"), "the slots to return")
-        assert events(cluster, "lending")
-        running = {node.ray_node_id for node in settle(cluster, 2)}
-        assert ray.get(node_id_task().remote(), timeout=90) in running
+        nodes, ended = settle(cluster, 2), len(cluster.status().ended_nodes)
+        process_id = ray.remote(lambda: os.getpid()).options(**on(nodes[0]))
+        made = ray.remote(lambda: bytes(1 << 20)).options(max_retries=0, **on(nodes[0])).remote()
+        ray.wait([made], fetch_local=False)
+        warm = ray.get(process_id.remote())
+        with all_parked(spark, cluster, tmp_path) as tasks:
+            tied = process_id.remote()
+            assert not ray.wait([tied], timeout=2)[0]
+            tasks.let_go(0)
+            assert (ray.get(tied, timeout=20), len(ray.get(made))) == (warm, 1 << 20)
+        assert_both_got_on(contest(spark, tmp_path, enough=15), slots=2)
+        assert len(cluster.status().ended_nodes) == ended
+
+    def test_an_actor_keeps_its_slot_also_through_cancel_all_jobs(self, spark, cluster, tmp_path):
+        @ray.remote(num_cpus=1)
+        class Model:
+            def process_id(self):
+                return os.getpid()
+
+        actor = Model.remote()
+        process_id = ray.get(actor.process_id.remote())
+        spark.sparkContext.cancelAllJobs()
+        wait_for(cluster, lambda: "cancelled" in events(cluster, "lending")[-1].message, "a loss")
+        take_slots(cluster, 2)
+        with spark_tasks(spark, 2, tmp_path):
+            told = wait_for(cluster, lambda: events(cluster, "slots_kept"), "word of the actor")
+        assert f"Model (pid {process_id})" in told[0].message
+        assert ray.get(actor.process_id.remote()) == process_id
 
     def test_a_worker_spills_into_its_own_folder(self, cluster):
         cluster.scale(1)

@@ -12,6 +12,7 @@ from tests.support.clusters import (
     Gate,
     ending_of,
     events,
+    executor_of,
     job_server_client,
     processes_of,
     raylet_of,
@@ -22,6 +23,7 @@ from tests.support.clusters import (
     workers,
 )
 from tests.support.leaks import active_job_groups
+from tests.support.sharing import all_parked, parked
 from tests.support.sparks import spark_session
 from tests.support.waiting import wait_until
 
@@ -36,11 +38,8 @@ VICTIMS = {
     "supervisor": (supervisor_of, "crashed"),
     "dashboard agent": (agent("ray::DashboardAgent"), "crashed"),
     "runtime env agent": (agent("ray::RuntimeEnvAgent"), "crashed"),
-    "python worker": (lambda node_id: supervisor_of(node_id).parent(), "task killed"),
-    "executor": (
-        lambda node_id: next(it for it in supervisor_of(node_id).parents() if it.name() == "java"),
-        "executor lost",
-    ),
+    "keeper": (lambda node_id: supervisor_of(node_id).parent(), "crashed"),
+    "executor": (executor_of, "executor lost"),
 }
 
 
@@ -101,10 +100,13 @@ def test_rays_error_for_work_that_is_not_retried_has_the_cause(cluster, tmp_path
         ray.get(result)
 
 
+def latest_job(spark, node):
+    return max(spark.sparkContext.statusTracker().getJobIdsForGroup(node.spark_job_group_id))
+
+
 def kill_its_task(spark, node):
     context = spark.sparkContext
-    (job,) = context.statusTracker().getJobIdsForGroup(node.spark_job_group_id)
-    (stage,) = context.statusTracker().getJobInfo(job).stageIds
+    (stage,) = context.statusTracker().getJobInfo(latest_job(spark, node)).stageIds
     task = context._jsc.sc().statusStore().taskList(stage, 0, 1).apply(0)
     assert context._jsc.sc().killTaskAttempt(task.taskId(), True, "preempted")
 
@@ -119,9 +121,8 @@ def kill_its_task(spark, node):
             "supervisor was sent SIGTERM",
         ),
         (lambda _, it: supervisor_of(it.node_id).send_signal(signal.SIGHUP), OUTSIDE, "SIGHUP"),
-        (kill_its_task, "task killed", "Spark task"),
     ],
-    ids=["raylet", "supervisor", "hang-up", "spark"],
+    ids=["raylet", "supervisor", "hang-up"],
 )
 def test_a_node_that_someone_else_ends_is_not_put_down_to_us(spark, cluster, end, cause, detail):
     (node,) = settle(cluster, 1)
@@ -132,9 +133,24 @@ def test_a_node_that_someone_else_ends_is_not_put_down_to_us(spark, cluster, end
     wait_for(cluster, lambda: not processes_of(node.node_id), "its processes to go")
 
 
+@pytest.mark.parametrize(
+    "end",
+    [lambda _, it: supervisor_of(it.node_id).parent().parent().kill(), kill_its_task],
+    ids=["its Python", "by Spark"],
+)
+def test_a_worker_outlives_its_task_and_gets_another(spark, cluster, end, tmp_path):
+    (node,), gate = settle(cluster, 1), Gate(tmp_path)
+    result, before = gate.task(max_retries=0), latest_job(spark, node)
+    wait_for(cluster, gate.nodes, "the task to start")
+    end(spark, node)
+    wait_for(cluster, lambda: latest_job(spark, node) > before and not parked(cluster), "its slot")
+    gate.open()
+    assert (ray.get(result), cluster.status().slots.held_by_ray) == (node.ray_node_id, 1)
+
+
 def test_the_users_groups_tags_and_pools_do_not_mix_with_ours(spark, cluster):
     context, (node,) = spark.sparkContext, settle(cluster, 1)
-    (job,) = context.statusTracker().getJobIdsForGroup(node.spark_job_group_id)
+    job = latest_job(spark, node)
     (stage,) = context.statusTracker().getJobInfo(job).stageIds
     store = context._jsc.sc().statusStore()
     assert store.lastStageAttempt(stage).schedulingPool() == "default"
@@ -153,13 +169,13 @@ def test_the_users_groups_tags_and_pools_do_not_mix_with_ours(spark, cluster):
     assert active_job_groups(spark) == {node.spark_job_group_id}
 
 
-def test_the_minimum_returns_after_all_jobs_are_cancelled(spark, cluster):
+def test_a_parked_worker_goes_with_its_executor(spark, cluster, tmp_path):
     (node,) = settle(cluster, 1)
-    spark.sparkContext.cancelAllJobs()
-    ending = ending_of(cluster, node)
-    assert (ending.cause, ending.failed) == ("cancelled in Spark", False)
+    with all_parked(spark, cluster, tmp_path):
+        executor_of(node.node_id).kill()
+        assert ending_of(cluster, node).cause == "executor lost"
+        wait_for(cluster, lambda: not processes_of(node.node_id), "its processes to go")
     settle(cluster, 1)
-    wait_for(cluster, lambda: not processes_of(node.node_id), "its processes to go")
 
 
 def test_a_node_terminated_around_its_submission_leaves_no_ghost(spark, cluster, tmp_path):

@@ -7,7 +7,8 @@ from random import Random
 from tests.simulation.invariants import Violation
 from tests.simulation.world import NODE_FAULTS, OUTAGES, TRAPS, Setup, World
 
-STATES = ("queued", "starting", "running", "draining", "stopping")
+SLOT_STATES = ("leaving", "parked", "returning")
+STATES = ("queued", "starting", "running", "draining", "stopping", *SLOT_STATES)
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,16 @@ def history_from(seed):
         autoscaler=random.choice(["v1", "v2"]),
         reserve_for_spark=random.choice([0, 0, 0, 1]),
         pace=random.choice([1, 3, 3]),
+        can_park=(can_park := random.random() < 0.8),
+        ends_in_a_contest=can_park and random.random() < 0.08,
     )
     steps = [_step(random, groups) for _ in range(random.randint(3, 12))]
     if random.random() < 0.5:  # chance alone would seldom drain a busy worker
         steps.insert(0, Step(0, "set_work", ("a", 3)))
         steps.insert(random.randint(1, len(steps)), Step(12, "resize", ("a", 0, 1, False)))
+    if random.random() < 0.4:  # or have both engines want a worker's slots
+        strike = Step(0, "strike", (random.choice(NODE_FAULTS), random.choice(SLOT_STATES)))
+        steps[:0] = Step(0, "set_work", ("a", 3, True)), Step(9, "run_spark_job", (8, 2)), strike
     return History(seed, setup, (*steps, Step(10, "wait", ())))
 
 
@@ -53,9 +59,10 @@ def _step(random, groups):
     group, least = random.choice(groups), random.randint(0, 3)
     choices = {
         ("resize", group, least, random.randint(least, 3), random.random() < 0.25): 6,
-        ("set_work", group, random.randint(0, 4)): 4,
-        ("run_spark_job", random.randint(1, 6), random.choice([1, 5, 15])): 2,
-        ("strike", random.choice(list(NODE_FAULTS)), random.choice(STATES)): 8,
+        ("set_work", group, random.randint(0, 4), random.random() < 0.5): 4,
+        ("keep_objects", random.random() < 0.7): 1,
+        ("run_spark_job", random.randint(1, 6), random.choice([1, 5, 15])): 3,
+        ("strike", random.choice(list(NODE_FAULTS)), random.choice(STATES)): 12,
         ("outage", random.choice(OUTAGES), random.choice([3, 9, 9, 20, 20, 40, 150])): 5,
         ("set_trap", random.choice(TRAPS)): 0.2,
     }

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from ray_on_spark_server.nodes import JOINED, LISTED, WAITING, Cause, State
+from ray_on_spark_server.nodes import JOINED, LISTED, WAITING, Cause, Slot, State
 from tests.simulation.network import LATEST
 
 _SECONDS_FOR_A_RESIZE = 5
@@ -26,8 +26,9 @@ class Invariants:
         self._resized_at = 0.0
         self._true_causes = defaultdict(set)
         self._forced, self._unreported = set(), set()
-        self._submitted, self._booted, self._ended = set(), set(), set()
+        self._booted, self._ended = set(), set()
         self._stopping_since = {}
+        self._overfull = set()
         self._violation = None
 
     # What the model tells
@@ -48,7 +49,9 @@ class Invariants:
             self._forced.update(it.node_id for it in nodes)
 
     def note_submission(self, node_id):
-        self._once(self._submitted, node_id, "a node has one Spark job")
+        spark = self._world.spark
+        if node_id in spark.jobs:
+            self._fail("a node has one Spark job at a time", node_id)
 
     def note_boot(self, node_id):
         self._once(self._booted, node_id, "a node boots once")
@@ -56,7 +59,8 @@ class Invariants:
     def note_obeyed_stop(self, raylet):
         node = self._world.registry.find(raylet.node_id)
         is_excused = node.failed or node.node_id in self._forced or not node.ray_node_id
-        if raylet.is_busy and not is_excused and not self._world.is_closing:
+        is_excused = is_excused or node.ending.cause is Cause.CANCELLED
+        if (raylet.is_busy or raylet.has_objects) and not is_excused and not self._world.is_closing:
             self._fail("only force ends work", f"{node.node_id}: {node.ending.cause}")
 
     def require_reader(self, engine):
@@ -84,9 +88,19 @@ class Invariants:
         snapshot = world.registry.snapshot()
         self._check_bounds(snapshot)
         self._check_slots(snapshot)
+        self._check_executors(snapshot)
         if not world.frozen_driver.is_on:
             for node in snapshot.nodes:
                 self._check_deadline(node)
+
+    def check_contest(self, slots, group):
+        """`slots` is what each engine computed in, on average."""
+        world = self._world
+        total, size = sum(it.slots for it in world.spark.hosts), world.plan.groups[group].slots
+        can_start = size <= total - world.settings.reserve_for_spark
+        if slots["Spark"] < total / 4 or (can_start and slots["Ray"] < total / 4):
+            raise Violation("neither engine starves", f"of {total} slots they had {slots}")
+        world.seen["contest", group] += 1
 
     def why_not_at_rest(self):
         """Nothing, once a cluster without work has its minimum, or all that Spark has room for."""
@@ -99,8 +113,9 @@ class Invariants:
         for node in nodes:
             raylet = world.ray.raylets.get(node.node_id)
             works = node.state is State.RUNNING and raylet.is_alive and not raylet.death
+            works = works and node.slot is Slot.HOLDING and not raylet.is_shut
             if not works and not (node.state in WAITING and groups[node.group].slots > room):
-                return f"{node.node_id} is {node.state}"
+                return f"{node.node_id} is {node.state} and {node.slot}"
         return self.what_is_left(but={node.node_id for node in nodes})
 
     def what_is_left(self, but=()):
@@ -121,15 +136,42 @@ class Invariants:
                 continue
             if (n := sum(it.group == group and it.state in LISTED for it in snapshot.nodes)) > most:
                 raise Violation(rule, f"{group} has {n}, and may have {most}")
-            if has_had_time and world.ray.bounds[group] != (least, most):
+            rays_least, rays_most = world.ray.bounds.get(group, (None, 0))
+            has_parked = any(it.gate_order for it in (*snapshot.nodes, *snapshot.history))
+            is_whole = rays_least == least and (
+                rays_most == most or (has_parked and rays_most < most)
+            )
+            if has_had_time and not is_whole:
                 raise Violation("a resize is applied whole", f"Ray has {world.ray.bounds}")
 
     def _check_slots(self, snapshot):
         spark = self._world.spark
-        with_job = {it.node_id for it in snapshot.nodes if it.state is not State.HELD}
+        with_job = {it.node_id for it in snapshot.nodes if it.has_job}
         # A Spark that stands still keeps a job that it has been told to cancel.
         if ghosts := spark.jobs.keys() - with_job - spark.cancelling:
             raise Violation("no slot without a node", f"the job of {sorted(ghosts)}")
+
+    def _check_executors(self, snapshot):
+        """A task that is killed from outside takes the slot from under whatever is running."""
+        world = self._world
+        staying = [it for it in snapshot.nodes if it.state is not State.STOPPING]
+        keepers = [it for node in staying if (it := world.keepers.get(node.node_id))]
+        for executor in world.spark.hosts:
+            here = [it for it in keepers if it.executor is executor and it.raylet.is_alive]
+            rays = sum(it.raylet.slots for it in here if it.raylet.is_busy and not it.was_robbed)
+            sparks = sum(it.node_id is None for it in executor.tasks)
+            if rays + sparks > executor.slots:
+                detail = f"Ray computes in {rays} and Spark in {sparks} of {executor.slots}"
+                raise Violation("never more computing than slots", detail)
+            # Until the driver hears of a killed task, Spark may give its slot to a new worker.
+            if any(it.was_robbed for it in here):
+                self._overfull.add(executor)
+            if sum(it.raylet.slots for it in here) <= executor.slots:
+                if not any(it.was_robbed for it in here):
+                    self._overfull.discard(executor)
+            elif executor not in self._overfull:
+                names = [it.node_id for it in here]
+                raise Violation("no more workers than an executor has room for", names)
 
     def _check_deadline(self, node):
         world, limits = self._world, []
@@ -140,7 +182,7 @@ class Invariants:
             raylet = world.ray.raylets.get(node.node_id)
             if not (node.state in JOINED and raylet.is_alive):
                 limits.append(
-                    (world.spark.tasks[node.owner].silent_since, silence, "without a task")
+                    (world.spark.tasks[node.owner].speaker.silent_since, silence, "without a task")
                 )
             if node.state is State.STARTING:
                 limits.append((node.boot_began_at, _BOOT, "since it began to boot"))
@@ -167,7 +209,7 @@ class Invariants:
             if self._seconds_since(world.spark.user_waited_at) < 30 + _SLACK:
                 self.happened(node.node_id, Cause.LENT)
         task = world.spark.tasks.get(node.owner)
-        if task and now - task.delivered_at >= 60:
+        if task and now - task.speaker.delivered_at >= 60:
             self.happened(node.node_id, Cause.CONTACT_LOST)
         if node.may_boot and not node.ray_node_id and now - node.boot_began_at >= _BOOT:
             self.happened(node.node_id, Cause.LAUNCH_FAILED)

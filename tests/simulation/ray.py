@@ -5,6 +5,7 @@ import itertools
 
 from ray_on_spark.control.picture import HeadView
 from ray_on_spark.control.ray_reader import HeadUnavailable
+from ray_on_spark.node import gates
 from ray_on_spark_server.bounds import Refused
 from ray_on_spark_server.nodes import LISTED, Cause, Node
 from tests.simulation.timeline import Outage
@@ -16,23 +17,26 @@ _SECONDS_TO_NOTICE_SILENCE = 55
 
 
 class Raylet:
-    def __init__(self, world, task):
-        self.node_id = task.node_id
-        self.group = task.node_id.partition("-")[0]
-        self.ray_node_id = f"ray-{task.node_id}"
+    def __init__(self, world, keeper):
+        self.node_id = keeper.node_id
+        self.group = keeper.node_id.partition("-")[0]
+        self.ray_node_id = f"ray-{keeper.node_id}"
         self.is_alive = True
-        self.has_joined = self.is_busy = False
+        self.has_joined = self.is_busy = self.has_objects = False
+        self.slots = world.plan.groups[self.group].slots
+        self.order = self.answer = None  # of its gate
+        self.is_shut = False
         self.idle_since = 0.0
         self.drain = None
         self.death = self.dead_since = None  # as the GCS has it
         self.suspension = Outage(world.timeline)
         self._world = world
-        self._task = task
+        self.keeper = keeper
 
     def join(self):
         if self.is_alive:
             self.has_joined, self.idle_since = True, self._world.timeline.now
-            self._world.timeline.after(0.3, lambda: self.is_alive and self._task.raylet_is_up())
+            self._world.timeline.after(0.3, lambda: self.is_alive and self.keeper.raylet_is_up())
 
     def crash(self):
         if self.is_alive:
@@ -40,7 +44,7 @@ class Raylet:
             cause = Cause.CRASHED if is_up else Cause.LAUNCH_FAILED
             self._world.invariants.happened(self.node_id, cause)
             self.vanish()
-            self._task.raylet_exited(cause)
+            self.keeper.raylet_exited(cause)
 
     def vanish(self):
         if self.is_alive:
@@ -62,26 +66,61 @@ class Raylet:
 
     def ask_to_drain(self, only_if_idle, why, answer):
         def decide():
-            accepted = not (self.is_alive and only_if_idle and self.is_busy)
+            accepted = not (self.is_alive and only_if_idle and not self._is_idle_to_ray())
             if accepted and self.is_alive and not self.drain:
                 reason = "IDLE" if only_if_idle else "PREEMPTED"
                 self.drain = (f"AUTOSCALER_DRAIN_{reason}", why)
                 self.leave_if_drained()
-            if accepted and only_if_idle and self.drain:  # two may ask at once
+            if accepted and why in (Cause.IDLE, Cause.LENT) and self.drain:  # two may ask at once
                 self._world.invariants.happened(self.node_id, Cause(why))
             answer(accepted)
 
         self._world.timeline.after(0.01, decide, self.suspension)
 
     def leave_if_drained(self):
-        if self.drain and not self.is_busy:
+        if self.drain and self._is_idle_to_ray():
             self._exit(self.drain)
+
+    def end_task(self):
+        if self.is_busy:
+            self.is_busy, self.idle_since = False, self._world.timeline.now
+            self._answer_if_clear()
+            self.leave_if_drained()
+
+    def follow(self, order):
+        if order != self.order:
+            self.order = order
+            self._world.timeline.after(0.005, self._work_the_gate, self.suspension)
+
+    def _work_the_gate(self):
+        if not self.is_alive:
+            return
+        if self.order is None:
+            self.is_shut, self.idle_since = False, self._world.timeline.now
+            self.leave_if_drained()
+            self._world.ray.place_work()
+        elif self.is_busy and self.order[1] == gates.IF_IDLE:
+            self.answer = (self.order[0], gates.REFUSED, "")
+        else:
+            self.is_shut, self.answer = True, (self.order[0], gates.CLOSING, "")
+            self._answer_if_clear()
+            if self.is_busy and self._world.ray.has_short_tasks:
+                self._world.timeline.after(self._world.random.random(), self.end_task)
+
+    def _answer_if_clear(self):
+        if self.is_shut and not self.is_busy:
+            self.keeper.was_robbed = False
+            if self.order:
+                self.answer = (self.order[0], gates.CLEAR, "")
+
+    def _is_idle_to_ray(self):
+        return not (self.is_busy or self.has_objects or self.is_shut)
 
     def _exit(self, death):
         if self.is_alive:
             self.is_alive = self.is_busy = False
             self._tell_gcs(death, 0.01)
-            self._task.raylet_exited(None if self.has_joined else Cause.LAUNCH_FAILED)
+            self.keeper.raylet_exited(None if self.has_joined else Cause.LAUNCH_FAILED)
 
     def _tell_gcs(self, death, seconds):
         def note():
@@ -98,18 +137,20 @@ class Ray:
         self.dead_autoscaler = Outage(world.timeline)
         self.bounds = {}
         self.work = dict.fromkeys(world.plan.groups, 0)  # tasks that run until told otherwise
+        self.has_short_tasks = False  # each of which another follows at once
         self.raylets = {}
+        self._last_gate_call = -1
         self._world = world
         self._drain_answers = []
         self._requests = itertools.count()
         self._calls_under_way = set()
 
-    def boot(self, task):
+    def boot(self, keeper):
         world = self._world
-        world.invariants.note_boot(task.node_id)
-        self.raylets[task.node_id] = raylet = Raylet(world, task)
+        world.invariants.note_boot(keeper.node_id)
+        self.raylets[keeper.node_id] = raylet = Raylet(world, keeper)
         if world.take_trap("the next boot hangs"):
-            world.invariants.happened(task.node_id, Cause.LAUNCH_FAILED)
+            world.invariants.happened(keeper.node_id, Cause.LAUNCH_FAILED)
         else:
             world.timeline.after(world.random.uniform(1, 6), raylet.join, self.frozen_head)
         return raylet
@@ -122,25 +163,30 @@ class Ray:
     def publish(self, bounds):
         self.bounds = bounds
 
-    def look(self, drains, deaths_of):
+    def look(self, drains, deaths_of, gate_call):
         world = self._world
         world.invariants.require_reader("Ray")
         if self.frozen_head.is_on:
             if world.random.random() < 0.5:  # the call waits in the socket, and is made later
                 world.timeline.after(0, lambda: self._start_drains(drains), self.frozen_head)
+                late = world.random.uniform(0, 9)
+                world.timeline.after(late, lambda: self._follow(*gate_call), self.frozen_head)
             raise HeadUnavailable("No reply.")
         news = {"drain_answers": self._drain_answers, "broken_parts": {}, "autoscaler_deaths": []}
+        news |= {"has_gates": True, "gate_answers": {}}
         self._drain_answers = []
         self._start_drains(drains)
         deaths = {it: (it in self.raylets and self.raylets[it].death) or None for it in deaths_of}
         if self.unreadable_load.is_on:
             return news | {"deaths": deaths, "load": None, "error": "No load."}
+        self._follow(*gate_call)
+        news["gate_answers"] = {it.ray_node_id: it.answer for it in self._members() if it.answer}
         return news | {"deaths": deaths, "load": self._load(), "error": ""}
 
     # What happens in it
 
     def tick(self):
-        self._place_work()
+        self.place_work()
         if not self.dead_autoscaler.is_on and not self._world.frozen_driver.is_on:
             listed = [it for it in self._world.registry.listing() if it["state"] in LISTED]
             for group, (least, most) in self.bounds.items():
@@ -158,26 +204,39 @@ class Ray:
     def _pending(self, group):
         return max(0, self.work[group] - sum(it.is_busy for it in self._members(group)))
 
-    def _place_work(self):
+    def place_work(self):
         for group, wanted in self.work.items():
             members = self._members(group)
             missing = wanted - sum(it.is_busy for it in members)
             for raylet in members:
                 if not missing or not raylet.is_alive or raylet.suspension.is_on:
                     continue
-                if missing > 0 and not raylet.is_busy and not raylet.drain:
+                if missing > 0 and not (raylet.is_busy or raylet.drain or raylet.is_shut):
                     raylet.is_busy, missing = True, missing - 1
                 elif missing < 0 and raylet.is_busy:
-                    raylet.is_busy, missing = False, missing + 1
-                    raylet.idle_since = self._world.timeline.now
-                    raylet.leave_if_drained()
+                    missing += 1
+                    raylet.end_task()
+
+    def keep_objects(self, keep):
+        """On every worker that is there now, or on none."""
+        for raylet in self._members():
+            if raylet.has_objects != keep and raylet.is_alive and not (keep and raylet.drain):
+                raylet.has_objects, raylet.idle_since = keep, self._world.timeline.now
+                raylet.leave_if_drained()
+
+    def _follow(self, number, orders):
+        if number > self._last_gate_call:
+            self._last_gate_call = number
+            for raylet in self._members():
+                raylet.follow(orders.get(raylet.ray_node_id))
 
     def _idle_seconds(self, raylet):
-        return 0.0 if raylet.is_busy else self._world.timeline.now - raylet.idle_since
+        is_in_use = raylet.is_busy or raylet.has_objects
+        return 0.0 if is_in_use else self._world.timeline.now - raylet.idle_since
 
     def _load(self):
         def node(raylet):
-            total = {raylet.group: 1}
+            total = {raylet.group: 1, "CPU": 1}
             free = {} if raylet.is_busy else total
             idle = self._idle_seconds(raylet)
             return {"total": total, "available": free, "idle_seconds": idle, "labels": {}}
@@ -186,7 +245,7 @@ class Ray:
         return {
             "nodes": {it.ray_node_id: node(it) for it in self._members()},
             "requests": [
-                {"resources": {it: 1}, "count": n, "labels": []} for it, n in pending if n
+                {"resources": {it: 1, "CPU": 1}, "count": n, "labels": []} for it, n in pending if n
             ],
             "placement_groups": [],
             "constraints": [],
@@ -202,6 +261,8 @@ class Ray:
 
     def _scale(self, group, listed, least, most):
         registry, raylets = self._world.registry, self.raylets
+        # Above its maximum, Ray ends first the nodes that have not joined.
+        listed.sort(key=lambda it: it not in raylets or not raylets[it].has_joined)
         for node_id in listed[most:]:
             self._world.invariants.happened(node_id, Cause.GROUP_MAXIMUM, Cause.NO_DEMAND)
         for node_id in listed:
@@ -214,7 +275,7 @@ class Ray:
             request_id = str(next(self._requests))
             self._call(group, lambda: registry.create(group, count, request_id))
         timeout = self._world.rays_idle_timeout(group)
-        idle = [it for it in joined if self._idle_seconds(it) > timeout]
+        idle = [it for it in joined if self._idle_seconds(it) > timeout and not it.is_shut]
         for raylet in idle[: max(0, len(joined) - least)]:
             raylet.ask_to_drain(True, Cause.IDLE.value, lambda accepted: None)
 

@@ -3,14 +3,16 @@
 import itertools
 from dataclasses import dataclass, field
 
+from ray_on_spark_server.jobs import Executor as ExecutorFacts
 from ray_on_spark_server.jobs import SparkLoad
 from ray_on_spark_server.launcher import read_job_result
-from ray_on_spark_server.nodes import Cause
+from ray_on_spark_server.nodes import Cause, Claim, Ending
 from ray_on_spark_server.spark_errors import read_spark_error
 from tests.simulation.timeline import Outage
 from tests.simulation.worker import Task
 
 _TRIES = 4
+_SECONDS_OF_LOCALITY = 3
 _SECONDS_FOR_A_NEW_EXECUTOR = 5
 
 
@@ -19,6 +21,11 @@ class Job:
     node_id: str | None  # None: one of the user's
     unfinished: int
     seconds: float = 0.0
+    claim: Claim = field(default_factory=Claim)
+    turn: int = 0
+    is_return: bool = False
+    rank: int = 0
+    queued_at: float = 0.0
     text: str = ""
     errors: dict = field(default_factory=dict)  # by task id
 
@@ -26,6 +33,7 @@ class Job:
 @dataclass(eq=False)
 class Executor:
     slots: int
+    name: tuple
     tasks: list = field(default_factory=list)
     is_lost: bool = False
 
@@ -33,7 +41,9 @@ class Executor:
 class Spark:
     def __init__(self, world, executors, slots_each):
         self.pause = Outage(world.timeline)
-        self.executors = [Executor(slots_each) for _ in range(executors)]
+        self._names = (("host", str(it)) for it in itertools.count())
+        self.hosts = [Executor(slots_each, next(self._names)) for _ in range(executors)]
+        self.ring = lambda: None  # when a stage begins or ends
         self.jobs = {}  # of workers, by node id
         self.cancelling = set()
         self.tasks = {}  # every one that a worker's job ever had, by id
@@ -47,13 +57,15 @@ class Spark:
 
     def submit(self, node):
         self._world.invariants.note_submission(node.node_id)
-        tasks = self._world.plan.groups[node.group].tasks
-        self.jobs[node.node_id] = job = Job(node.node_id, tasks)
-        self._later(lambda: self._enqueue(job, tasks))
+        self.cancelling.discard(node.node_id)
+        facts = {"claim": node.claim, "turn": node.turn, "is_return": bool(node.slot_socket)}
+        self.jobs[node.node_id] = job = Job(node.node_id, node.claim.tasks, **facts)
+        self._later(lambda: self._enqueue(job, job.unfinished))
 
     def cancel(self, node):
         self.cancelling.add(node.node_id)
-        self._later(lambda: self.cancel_job(node.node_id))
+        job = self.jobs.get(node.node_id)
+        self._later(lambda: self.jobs.get(node.node_id) is job and self.cancel_job(node.node_id))
 
     # As its reader sees it
 
@@ -63,17 +75,31 @@ class Spark:
 
     def load(self):
         self._world.invariants.require_reader("Spark")
-        running = sum(isinstance(it, Job) for executor in self.executors for it in executor.tasks)
         waiting = sum(job.node_id is None for job in self._queue)
         if waiting:
             self.user_waited_at = self._world.timeline.now
-        slots = sum(it.slots for it in self.executors)
-        return SparkLoad(slots, running, waiting, bool(self._users_jobs))
+        slots = sum(it.slots for it in self.hosts)
+        return SparkLoad(slots, self.users_tasks(), waiting, bool(self._users_jobs))
 
     def task_failure(self, group_id, task_id):
         self._world.invariants.require_reader("Spark")
         error = self.tasks[task_id].job.errors.get(task_id)
         return error and read_spark_error(error, otherwise=Cause.TASK_KILLED)
+
+    def executor_loss(self, executor_id):
+        is_there = any(it.name[1] == executor_id for it in self.hosts)
+        return None if is_there else Ending(Cause.EXECUTOR_LOST)
+
+    def executors(self):
+        return [ExecutorFacts("host", it.slots, it.name[1]) for it in self.hosts]
+
+    def put_first(self, ranks):
+        self._world.invariants.require_reader("Spark")
+        ranks = {group.removeprefix("ray-on-spark-id-"): it for group, it in ranks.items()}
+        found = [job for name in ranks if (job := self.jobs.get(name)) and job.queued_at]
+        for job in found:
+            job.rank = ranks[job.node_id]
+        return len(found) == len(ranks)
 
     # What happens in it
 
@@ -85,6 +111,14 @@ class Spark:
         for job in list(self._users_jobs):
             self._drop(job)
 
+    def cancel_all_jobs(self):
+        self.cancel_users_jobs()
+        for job in list(self.jobs.values()):
+            keeper = self._world.keepers.get(job.node_id)
+            if not (keeper and self._world.registry.find(job.node_id).slot_socket):
+                self._world.invariants.happened(job.node_id, Cause.CANCELLED, Cause.TASK_KILLED)
+            self._end(job, error="Job 1 cancelled as part of cancellation of all jobs")
+
     def cancel_job(self, node_id):
         if job := self.jobs.get(node_id):
             self._end(job, error="Job 1 cancelled")
@@ -94,12 +128,15 @@ class Spark:
         if executor.is_lost:
             return
         executor.is_lost = True
+        for keeper in self._world.keepers.values():
+            if keeper.executor is executor:
+                keeper.die(Cause.EXECUTOR_LOST, with_its_node=whole)
         for task in executor.tasks:
             if isinstance(task, Task):
-                task.die(Cause.EXECUTOR_LOST, with_its_node=whole)
+                task.die(Cause.EXECUTOR_LOST)
 
         def notice():
-            self.executors.remove(executor)
+            self.hosts.remove(executor)
             for task in list(executor.tasks):
                 if isinstance(task, Task):
                     self.task_failed(task, "ExecutorLostFailure")
@@ -108,13 +145,13 @@ class Spark:
             self._later(replace, _SECONDS_FOR_A_NEW_EXECUTOR)
 
         def replace():
-            self.executors.append(Executor(executor.slots))
+            self.hosts.append(Executor(executor.slots, next(self._names)))
             self._schedule()
 
         self._later(notice, noticed_after)
 
     def kill_task(self, task):
-        task.die(Cause.TASK_KILLED, with_its_node=False)
+        task.die(Cause.TASK_KILLED)
         self._later(lambda: self.task_failed(task, "Python worker exited unexpectedly"))
 
     def task_failed(self, task, error):
@@ -130,28 +167,48 @@ class Spark:
         def finish():
             if not task.executor.is_lost and self._free(task):
                 task.job.unfinished -= 1
-                task.job.text += text
+                task.job.text = text or task.job.text
                 if not task.job.unfinished:
                     self._end(task.job)
                 self._schedule()
 
         self._later(finish)
 
+    def users_tasks(self):
+        return sum(isinstance(it, Job) for executor in self.hosts for it in executor.tasks)
+
     def free_slots(self):
-        return sum(it.slots - len(it.tasks) for it in self.executors)
+        return sum(it.slots - len(it.tasks) for it in self.hosts)
 
     def _later(self, action, seconds=0.05):
         self._world.timeline.after(seconds, action, self.pause)
 
     def _enqueue(self, job, tasks):
-        if job.node_id is None or job.node_id in self.jobs:
+        if job.node_id is None or self.jobs.get(job.node_id) is job:
+            job.queued_at = self._world.timeline.now or 1e-9
             self._queue += [job] * tasks
             self._schedule()
+            self.ring()
+            if job.claim.executor:
+                self._later(self._schedule, _SECONDS_OF_LOCALITY + 0.01)
 
     def _schedule(self):
-        for executor in self.executors:
-            while self._queue and len(executor.tasks) < executor.slots and not executor.is_lost:
-                self._start(self._queue.pop(0), executor)
+        self._queue.sort(key=lambda job: job.rank)
+        for executor in self.hosts:
+            while len(executor.tasks) < executor.slots and not executor.is_lost:
+                if not (
+                    job := next((it for it in self._queue if self._may_run(it, executor)), None)
+                ):
+                    break
+                self._queue.remove(job)
+                self._start(job, executor)
+
+    def _may_run(self, job, executor):
+        """A job that was put first waits for its executor, if that is still there."""
+        wanted = job.claim.executor
+        if wanted in (None, executor.name) or all(it.name != wanted for it in self.hosts):
+            return True
+        return not job.rank and self._world.timeline.now - job.queued_at > _SECONDS_OF_LOCALITY
 
     def _start(self, job, executor):
         if job.node_id:
@@ -166,6 +223,7 @@ class Spark:
                 job.unfinished -= 1
                 if not job.unfinished:
                     self._users_jobs.remove(job)
+                    self.ring()
                 self._schedule()
 
         executor.tasks.append(job)
@@ -179,12 +237,13 @@ class Spark:
     def _drop(self, job):
         self._queue = [it for it in self._queue if it is not job]
         self._users_jobs = [it for it in self._users_jobs if it is not job]
-        for task in self.tasks.values():
-            if task.job is job and self._free(task):
-                task.die(None, with_its_node=False)
-        for executor in self.executors:
+        for task in [it for executor in self.hosts for it in executor.tasks]:
+            if isinstance(task, Task) and task.job is job and self._free(task):
+                task.die(None)
+        for executor in self.hosts:
             executor.tasks[:] = [it for it in executor.tasks if it is not job]
         self._schedule()
+        self.ring()
 
     def _end(self, job, error=None):
         world = self._world

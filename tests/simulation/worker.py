@@ -1,4 +1,4 @@
-"""A worker's Spark task and its supervisor, as `ray_on_spark.node` has them behave."""
+"""A worker's Spark tasks, keeper and supervisor, as `ray_on_spark.node` has them behave."""
 
 from ray_on_spark_server.nodes import Cause
 from ray_on_spark_server.wire import CheckIn, ReportExit
@@ -6,52 +6,23 @@ from ray_on_spark_server.wire import CheckIn, ReportExit
 _SECONDS_FOR_GOODBYE = 3
 
 
-class Task:
-    def __init__(self, world, job, executor, task_id):
-        self.job = job
+class Caller:
+    """Checks in until it falls silent."""
+
+    def __init__(self, world, node_id, executor, task_id):
+        self.node_id = node_id
         self.executor = executor
         self.task_id = task_id
-        self.node_id = job.node_id
-        self.raylet = None
         self.silent_since = None  # since it died, returned or hung
         self.delivered_at = world.timeline.now
         self._world = world
-        self._is_ready = self._is_calling = self._was_woken = self._is_leaving = False
+        self._is_calling = self._was_woken = self._is_leaving = False
         self._rests = 0
-        world.timeline.after(world.random.uniform(0.05, 1.5), self._check_in)
-        if world.take_trap("the next task hangs"):
-            self.silent_since = world.timeline.now
-            world.invariants.happened(self.node_id, Cause.CONTACT_LOST)
 
     def wake(self):
         self._was_woken = True
         if self._rests:
             self._check_in()
-
-    def die(self, cause, with_its_node):
-        """`cause` is None when its job was cancelled."""
-        world = self._world
-        if self.silent_since is None:
-            self.silent_since = world.timeline.now
-        if cause:
-            world.invariants.happened(self.node_id, cause, Cause.CONTACT_LOST)
-        if self.raylet is None:
-            return
-        if with_its_node:
-            self._is_leaving = True
-            self.raylet.vanish()
-        elif not self._is_leaving:
-            self._is_leaving = True
-            world.timeline.after(0.2, lambda: self._leave_orphaned(cause or Cause.TASK_KILLED))
-
-    def raylet_is_up(self):
-        self._is_ready = True
-        self.wake()
-
-    def raylet_exited(self, cause):
-        if not self._is_leaving:
-            self._is_leaving = True
-            self._world.timeline.after(0.25, lambda: self._report(cause, self._return))
 
     def _check_in(self):
         if self.silent_since is not None or self._is_calling or self._is_leaving:
@@ -63,36 +34,162 @@ class Task:
             host="host",
             host_cores=1,
             wakeup_port=int(self.task_id),
-            ray_node_id=self.raylet.ray_node_id if self._is_ready else None,
+            executor=self.executor.name,
+            **self._news(),
         )
 
         def handle():
             self.delivered_at = self._world.timeline.now
             return self._world.registry.check_in(call, "")
 
-        self._world.network.request(handle, self._obey)
+        self._world.network.request(handle, self._hear)
 
-    def _obey(self, reply):
+    def _hear(self, reply):
         self._is_calling = False
-        if self.silent_since is not None or self._is_leaving:
+        if self.silent_since is not None or self._is_leaving or (reply and self._obey(reply)):
             return
-        if reply and reply.action == "stop":
-            self._stop()
-            return
-        if reply and reply.action == "run" and not self.raylet:
-            self.raylet = self._world.ray.boot(self)
         self._rests += 1
         rest = self._rests
         seconds = 0.001 if self._was_woken else reply.interval if reply else 1.0
         self._world.timeline.after(seconds, lambda: rest == self._rests and self._check_in())
 
-    def _stop(self):
-        self._is_leaving = True
-        if self.raylet is None:
-            self._return("")
+
+class Task(Caller):
+    def __init__(self, world, job, executor, task_id):
+        super().__init__(world, job.node_id, executor, task_id)
+        self.job = job
+        self.keeper = None  # the one that it holds a slot for
+        self.started = None  # the one that it started
+        self.has_gone = False
+        if world.take_trap("the next task hangs"):
+            self.silent_since = world.timeline.now
+            world.invariants.happened(self.node_id, Cause.CONTACT_LOST)
+        elif job.is_return and executor.name == job.claim.executor:
+            world.timeline.after(world.random.uniform(0.02, 0.2), self._connect)
         else:
+            world.timeline.after(world.random.uniform(0.05, 1.5), self._check_in)
+
+    @property
+    def speaker(self):
+        return self.started or self
+
+    def die(self, cause):
+        """`cause` is None when its job was cancelled."""
+        world, self.has_gone = self._world, True
+        if self.silent_since is None:
+            self.silent_since = world.timeline.now
+        if cause and not self.job.is_return:
+            world.invariants.happened(self.node_id, cause, Cause.CONTACT_LOST)
+        keeper, self.keeper = self.keeper, None
+        if keeper:
+            keeper.lose(self, cause or Cause.TASK_KILLED)
+
+    def finish(self, text):
+        if not self.has_gone:
+            self.has_gone, self.keeper = True, None
+            self.silent_since = self.silent_since or self._world.timeline.now
+            self._world.spark.task_returned(self, text)
+
+    def _news(self):
+        return {"turn": self.job.turn}
+
+    def _obey(self, reply):
+        if reply.action == "stop":
+            self.finish("")
+        elif reply.action == "run":
+            self._is_leaving = True
+            self.keeper = self.started = Keeper(self._world, self)
+        return reply.action != "wait"
+
+    def _connect(self):
+        if not self.has_gone:
+            self._world.keepers[self.node_id].admit(self)
+
+
+class Keeper(Caller):
+    def __init__(self, world, task):
+        super().__init__(world, task.node_id, task.executor, task.task_id)
+        self.holders = [task]
+        self.was_robbed = False  # of a slot, and Ray has yet to stop computing for it
+        self._outlives_task = world.plan.groups[task.node_id.partition("-")[0]].outlives_task
+        self._turn, self._needed = task.job.turn, 1
+        self._is_ready = self._has_lost_one = False
+        world.keepers[self.node_id] = self
+        self.raylet = world.ray.boot(self)
+        world.timeline.after(0.05, self._check_in)
+
+    @property
+    def has_slots(self):
+        return len(self.holders) >= self._needed
+
+    def admit(self, task):
+        if self.silent_since is not None:
+            task.finish("Its new Spark task cannot reach it.")
+            return
+        self._begin_turn(task.job.turn)
+        if task.job.turn < self._turn:
+            task.finish("")
+            return
+        self.holders.append(task)
+        task.keeper, self._needed = self, task.job.claim.tasks
+        if self.has_slots:
+            self.was_robbed = self.was_robbed and self._has_lost_one
+            self.wake()
+
+    def lose(self, task, cause):
+        self.holders.remove(task)
+        self.was_robbed = self._has_lost_one = True
+        if self._outlives_task:
+            self._world.timeline.after(0.2, self.wake)
+        else:
+            self.die(cause, with_its_node=False)
+
+    def die(self, cause, with_its_node):
+        world, self.was_robbed = self._world, True
+        if self.silent_since is None:
+            self.silent_since = world.timeline.now
+        if cause is not Cause.TASK_KILLED:
+            world.invariants.happened(self.node_id, cause, Cause.CONTACT_LOST)
+        if with_its_node:
+            self._is_leaving = True
+            self.raylet.vanish()
+        elif not self._is_leaving:
+            self._is_leaving = True
+            world.timeline.after(0.2, lambda: self._leave_orphaned(cause))
+
+    def raylet_is_up(self):
+        self._is_ready = True
+        self.wake()
+
+    def raylet_exited(self, cause):
+        if not self._is_leaving:
+            self._is_leaving = True
+            self._world.timeline.after(0.25, lambda: self._report(cause, self._exit))
+
+    def _news(self):
+        news = {"ray_node_id": self.raylet.ray_node_id if self._is_ready else None}
+        if self._outlives_task:
+            is_whole = self.has_slots and not self._has_lost_one
+            news |= {"slot_socket": "it", "has_slots": is_whole, "lost_slot": self._has_lost_one}
+        return news | {"turn": self._turn}
+
+    def _obey(self, reply):
+        if reply.action == "stop":
+            self._is_leaving = True
             self._world.invariants.note_obeyed_stop(self.raylet)
-            self._end_raylet(lambda: self._report(None, self._return))
+            self._end_raylet(lambda: self._report(None, self._exit))
+        elif reply.action == "run":
+            self._begin_turn(reply.turn)
+        return reply.action == "stop"
+
+    def _begin_turn(self, turn):
+        if turn > self._turn:
+            self._release("")
+            self._turn, self._has_lost_one = turn, False
+
+    def _release(self, text):
+        while self.holders:
+            self.holders.pop().finish(text)
 
     def _leave_orphaned(self, cause):
         """The cause goes first, since all that Ray will tell is that the raylet got SIGTERM."""
@@ -143,7 +240,7 @@ class Task:
             cleared=cleared,
         )
 
-    def _return(self, text):
+    def _exit(self, text):
         if self.silent_since is None:
             self.silent_since = self._world.timeline.now
-            self._world.spark.task_returned(self, text)
+            self._release(text)

@@ -1,6 +1,7 @@
 """Plays one history: the driver's real parts among the model's, and then a calm and a close."""
 
 import functools
+from collections import Counter
 from dataclasses import dataclass
 
 from ray_on_spark.control.loop import Loop
@@ -19,20 +20,18 @@ from tests.simulation.timeline import Outage, Timeline
 
 OUTAGES = ("network", "network", "head", "load", "autoscaler", "driver", "Spark")
 TRAPS = ("the next task hangs", "the next boot hangs")
-NODE_FAULTS = {
-    "machine lost": lambda spark, task: spark.lose_executor(task.executor, True, 1),
-    "machine cut off": lambda spark, task: spark.lose_executor(task.executor, True, 120),
-    "executor killed": lambda spark, task: spark.lose_executor(task.executor, False, 1),
-    "task killed": lambda spark, task: spark.kill_task(task),
-    "raylet killed": lambda _, task: task.raylet and task.raylet.crash(),
-    "raylet suspended": lambda _, task: task.raylet and task.raylet.suspend(70),
-    "raylet paused": lambda _, task: task.raylet and task.raylet.suspend(12),
-    "job cancelled": lambda spark, task: spark.cancel_job(task.node_id),
+_OF_EXECUTORS = {
+    "machine lost": (True, 1),
+    "machine cut off": (True, 120),
+    "executor killed": (False, 1),
 }
+_OF_RAYLETS = {"raylet killed": None, "raylet suspended": 70, "raylet paused": 12}
+NODE_FAULTS = (*_OF_EXECUTORS, *_OF_RAYLETS, "task killed", "job cancelled", "all jobs cancelled")
 _IDLE_TIMEOUTS = {"a": 6, "b": 12, "wide": 12}
 _SECONDS_OF_A_FAILED_CALL = 8
 _SECONDS_TO_COME_TO_REST = 1500
 _SECONDS_TO_CLOSE = 30
+_SECONDS_OF_A_CONTEST = 40
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,8 @@ class Setup:
     autoscaler: str
     reserve_for_spark: int
     pace: float  # seconds between readings, which a large cluster stretches to three
+    can_park: bool
+    ends_in_a_contest: bool
 
 
 class Thread:
@@ -51,13 +52,16 @@ class Thread:
 
     def __init__(self, world, work, period, delay=lambda: 0):
         self._world, self._work, self._period, self._delay = world, work, period, delay
-        self._round, self._is_woken = 0, False
+        self._round, self._is_woken, self._rest = 0, False, period
         self.wake()
 
     def wake(self):
         if not self._is_woken:
             self._is_woken = True
             self._run_after(self._world.random.uniform(0.001, 0.05))
+
+    def soon(self, seconds):
+        self._rest = max(seconds, self._period / 4)  # as in a cluster that is costly to read
 
     def _run_after(self, seconds):
         self._round += 1
@@ -72,16 +76,18 @@ class Thread:
             run = functools.partial(self._run, number, has_waited=True)
             self._world.timeline.after(delay, run, self._world.frozen_driver)
             return
-        self._is_woken = False
+        self._is_woken, self._rest = False, self._period
         self._work()
         if not self._is_woken:
-            self._run_after(self._period)
+            self._run_after(self._rest)
 
 
 class World:
     def __init__(self, setup, random, seen):
         self.random, self.seen = random, seen
         self.is_closing = False
+        self.keepers = {}  # by node id
+        self._ends_in_a_contest = setup.ends_in_a_contest
         self.plan = _plan(setup)
         self.settings = Settings(
             "name", setup.autoscaler, self.plan, reserve_for_spark=setup.reserve_for_spark
@@ -95,18 +101,22 @@ class World:
 
         loop_thread = Thread(self, lambda: self.loop.step(), setup.pace + 0.25)
         ray_thread = Thread(self, lambda: self._read("Ray", ray), setup.pace, self._wait_for_head)
-        Thread(self, lambda: self._read("Spark", spark), setup.pace, self._wait_for_spark)
+        spark_thread = Thread(
+            self, lambda: self._read("Spark", spark), setup.pace, self._wait_for_spark
+        )
+        self.spark.ring = spark_thread.wake
         wake = loop_thread.wake
         self.registry = Registry(
             "id",
             first_bounds(self.plan),
-            wake_task=lambda it: self.network.datagram(self.spark.tasks[str(it[1])].wake),
+            wake_task=lambda it: self.network.datagram(self.spark.tasks[str(it[1])].speaker.wake),
             wake_loop=wake,
             on_change=self._on_change,
+            on_handover=self._on_handover,
             clock=clock,
         )
-        ray = RayReader(self.ray, self.registry, self._tell, ray_thread.wake, wake, clock)
-        spark = SparkReader(self.spark, lambda: None, wake, clock)
+        ray = RayReader(self.ray, self.registry, self._tell, ray_thread, wake, clock)
+        spark = SparkReader(self.spark, lambda: None, spark_thread, wake, clock)
         self.observer = Observer(self.settings, self.registry, self.ray, ray, spark, clock)
         self.observer.reach(Phase.RUNNING)
         self.loop = Loop(
@@ -119,7 +129,6 @@ class World:
             self._tell,
             lambda picture: None,
             lambda why, failed: self._close(),
-            wake,
         )
         self._tick_ray()
 
@@ -133,6 +142,8 @@ class World:
             self._run_until(
                 "it reaches its bounds", self._why_not_at_rest, _SECONDS_TO_COME_TO_REST
             )
+        if self._ends_in_a_contest and not self.is_closing:
+            self._hold_a_contest()
         self._close()
         self._run_until("close leaves nothing", self.invariants.what_is_left, _SECONDS_TO_CLOSE)
 
@@ -149,8 +160,11 @@ class World:
 
         self.timeline.after(0, call, self.frozen_driver)
 
-    def set_work(self, group, tasks):
-        self.ray.work[group] = tasks
+    def set_work(self, group, tasks, are_short=False):
+        self.ray.work[group], self.ray.has_short_tasks = tasks, are_short
+
+    def keep_objects(self, keep):
+        self.ray.keep_objects(keep)
 
     def run_spark_job(self, tasks, seconds):
         self.spark.run_users_job(tasks, seconds)
@@ -190,24 +204,48 @@ class World:
 
     def _on_change(self, node):
         self.invariants.note_change(node)
+        self._strike_soon()
+
+    def _strike_soon(self):
         if self._strikes:
             self.timeline.after(self.random.choice([0.001, 0.08, 0.5, 2]), self._carry_out_strikes)
 
     def _carry_out_strikes(self):
         for fault, state in list(self._strikes):
-            tasks = (
-                task
-                for task in self.spark.tasks.values()
-                if task in task.executor.tasks
-                and task.silent_since is None
-                and self.registry.find(task.node_id).state == state
-            )
-            if task := next(tasks, None):
+            nodes = [it for it in self.registry.nodes() if state in (it.state, it.slot)]
+            if any(self._hit(node.node_id, fault) for node in nodes):
                 self._strikes.remove((fault, state))
                 self.seen[fault, state] += 1
-                if fault == "job cancelled":
-                    self.invariants.happened(task.node_id, Cause.CANCELLED, Cause.TASK_KILLED)
-                NODE_FAULTS[fault](self.spark, task)
+
+    def _hit(self, node_id, fault):
+        """False if nothing of the node is there to be hit."""
+        spark, keeper = self.spark, self.keepers.get(node_id)
+        tasks = [
+            it
+            for executor in spark.hosts
+            for it in executor.tasks
+            if it.node_id == node_id and it.silent_since is None
+        ]
+        alive = [*([keeper] if keeper and keeper.silent_since is None else []), *tasks]
+        if not alive:
+            return False
+        if fault in _OF_EXECUTORS:
+            spark.lose_executor(alive[0].executor, *_OF_EXECUTORS[fault])
+        elif fault in _OF_RAYLETS and keeper:
+            seconds = _OF_RAYLETS[fault]
+            keeper.raylet.suspend(seconds) if seconds else keeper.raylet.crash()
+        elif fault == "task killed" and tasks:
+            spark.kill_task(tasks[0])
+        elif fault == "job cancelled":
+            self.invariants.happened(node_id, Cause.CANCELLED, Cause.TASK_KILLED)
+            spark.cancel_job(node_id)
+        elif fault == "all jobs cancelled":
+            spark.cancel_all_jobs()
+        return True
+
+    def _on_handover(self, before, node):
+        self.seen["slots", f"{before.slot} to {node.slot}"] += 1
+        self._strike_soon()
 
     def _tick_ray(self):
         self.ray.tick()
@@ -236,7 +274,29 @@ class World:
             calm = max(calm, self.network.trouble.until + LATEST)
         self._run_for(calm - self.timeline.now)
         self.ray.work = dict.fromkeys(self.ray.work, 0)
+        self.ray.keep_objects(False)
         self.spark.cancel_users_jobs()
+
+    def _hold_a_contest(self):
+        """Both engines get long queues of one-second tasks, and either may come first."""
+        group = self.random.choice(list(self.plan.groups))
+        for name in self.plan.groups:
+            self.resize(name, 0, 3 * (name == group), False)
+        while any(it.is_lost for it in self.spark.hosts):
+            self._run_for(5)
+        self._run_for(20)
+        starts = [lambda: self.set_work(group, 99, True), lambda: self.run_spark_job(999, 1)]
+        for start in self.random.sample(starts, 2):
+            start()
+            self._run_for(15)
+        times = Counter()
+        for _ in range(_SECONDS_OF_A_CONTEST):
+            self._run_for(1)
+            times["Ray"] += sum(it.slots for it in self.ray.raylets.values() if it.is_busy)
+            times["Spark"] += self.spark.users_tasks()
+        self.invariants.check_contest(
+            {n: it / _SECONDS_OF_A_CONTEST for n, it in times.items()}, group
+        )
 
     def _why_not_at_rest(self):
         return not self.is_closing and self.invariants.why_not_at_rest()
@@ -260,9 +320,10 @@ class World:
 def _plan(setup):
     def group(name):
         tasks = 2 if name == "wide" else 1
-        shape = NodeShape(tasks, 0, 0, 0, {name: 1}, {})
+        shape = NodeShape(1, 0, 0, 0, {name: 1}, {})
         least = setup.minimum if name == "a" else 0
-        return GroupPlan(shape, least, 3, _IDLE_TIMEOUTS[name], tasks, tasks, None)
+        sharing = {"footprint": (tasks / setup.slots_each,), "outlives_task": setup.can_park}
+        return GroupPlan(shape, least, 3, _IDLE_TIMEOUTS[name], tasks, tasks, None, **sharing)
 
     groups = {name: group(name) for name in setup.groups}
     return ClusterPlan(NodeShape(0, 0, 0, 0, {}, {}), groups, None, None, (), ())

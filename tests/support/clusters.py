@@ -100,6 +100,17 @@ def supervisor_of(node_id):
     return supervisor
 
 
+def executor_of(node_id):
+    """By the folder that both run in: a worker whose first task was killed has no parent there."""
+    folder = supervisor_of(node_id).cwd()
+    (executor,) = [
+        it
+        for it in psutil.Process().children(recursive=True)
+        if it.name() == "java" and it.cwd() == folder
+    ]
+    return executor
+
+
 def node_id_task():
     return ray.remote(lambda: ray.get_runtime_context().get_node_id())
 

@@ -52,10 +52,10 @@ def job_server(max_nodes=3, spark=None):
     spark, clock, thread = spark or WaitingSpark(), time.monotonic, Repeater("loop", 1)
     settings = Settings("name", "v2", plan_for(min_workers=0, max_workers=max_nodes))
     registry = Registry("id", first_bounds(settings.plan), wake_loop=thread.wake)
-    head = SimpleNamespace(view=HeadView)
+    head, unread = SimpleNamespace(view=HeadView), Repeater("no reader", 1)
     readers = (
-        RayReader(head, registry, ignore, ignore, ignore, clock),
-        SparkReader(spark, ignore, ignore, clock),
+        RayReader(head, registry, ignore, unread, ignore, clock),
+        SparkReader(spark, ignore, unread, ignore, clock),
     )
     observer = Observer(settings, registry, head, *readers, clock)
     control = mock.Mock(
@@ -66,7 +66,7 @@ def job_server(max_nodes=3, spark=None):
         server = stack.enter_context(contextlib.closing(BackgroundServer(app, "127.0.0.1")))
         launcher = Launcher(registry, spark, lambda node: node.spark_job_group_id)
         stack.callback(launcher.close)
-        loop = Loop(observer, registry, *readers, launcher, *[ignore] * 4, thread.wake)
+        loop = Loop(observer, registry, *readers, launcher, *[ignore] * 4)
         stack.enter_context(thread.running(loop.step))
         stack.callback(launcher.stop_workers)
         yield SimpleNamespace(

@@ -24,6 +24,8 @@ QUIET_SPARK = SparkLoad(total_slots=8, running_tasks=0, waiting_tasks=0, busy=Fa
 
 def worker(state, number=1, since=NOW, group="worker", **facts):
     usual = {"heard_at": NOW, "check_in_interval": 2.0}
+    if state is not State.HELD:
+        usual["job_turn"] = 0
     if state not in (State.HELD, State.QUEUED):
         usual |= {"attempts": {"7": ("", 9)}, "boot_began_at": since}
     if state in (State.RUNNING, State.DRAINING, State.STOPPING):

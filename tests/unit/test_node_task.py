@@ -1,10 +1,11 @@
+import contextlib
 import socket
-import time
 from types import SimpleNamespace
 
 import pytest
 
-from ray_on_spark.node import checkin, task
+from ray_on_spark.node import checkin, keeper, slot
+from ray_on_spark.node.holders import Holders
 from ray_on_spark_server.wire import CheckIn
 from tests.support.job_server import job_server
 from tests.support.waiting import wait_until
@@ -30,28 +31,64 @@ def test_a_report_that_cannot_be_posted_comes_with_the_jobs_result(monkeypatch):
     )
 
 
+class Resting:
+    """A keeper on a fake clock, whose node has no news but `spilled`."""
+
+    def __init__(self, monkeypatch, spec, was_woken=False, spilled=0):
+        self.now = 0.0
+        monkeypatch.setattr(keeper, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(keeper, "readable", self._sleep)
+        self._keeper = keeper.Keeper(spec, SimpleNamespace(was_ever_woken=was_woken))
+        self._node = SimpleNamespace(
+            ready=hasattr(spec, "gcs_port"), wait=lambda *_: False, spilled=lambda: spilled
+        )
+
+    def rest(self, **reply):
+        self._keeper._rest(self._node, reply, {"turn": 0}, 0)
+
+    def _sleep(self, seconds, *_):
+        self.now += seconds
+
+
 def test_between_rare_check_ins_a_node_notices_that_the_head_is_gone(monkeypatch):
-    monkeypatch.setattr(task, "_SECONDS_BETWEEN_LOOKS", 0.01)
-    quiet_node = SimpleNamespace(ready=True, wait=lambda seconds, _: time.sleep(seconds))
     with socket.create_server(("127.0.0.1", 0)) as head:
-        spec = SimpleNamespace(server_host="127.0.0.1", gcs_port=head.getsockname()[1])
-        resting = task._Task(spec, wakeup=None)
-        resting._rest(quiet_node, {"interval": 0.05}, {})
+        spec = SimpleNamespace(turn=0, server_host="127.0.0.1", gcs_port=head.getsockname()[1])
+        resting = Resting(monkeypatch, spec)
+        resting.rest(interval=30)
     with pytest.raises(checkin.OwnerGone):
-        resting._rest(quiet_node, {"interval": 0.05}, {})
+        resting.rest(interval=30)
+    assert resting.now == 35
 
 
 @pytest.mark.parametrize(
     ("was_woken", "spilled_now", "seconds"), [(True, 0, 20), (True, 1, 5), (False, 0, 5)]
 )
-def test_a_task_rests_longer_only_without_news_and_if_wakeups_reach_it(
-    was_woken, spilled_now, seconds
+def test_a_keeper_rests_longer_only_without_news_and_if_wakeups_reach_it(
+    monkeypatch, was_woken, spilled_now, seconds
 ):
-    waits = []
-    node = SimpleNamespace(
-        ready=None, wait=lambda it, _: waits.append(it), spilled=lambda: {"bytes": spilled_now}
-    )
-    resting = task._Task(None, wakeup=None)
-    resting._was_ever_woken = was_woken
-    resting._rest(node, {"interval": 5, "quiet_interval": 20}, {"bytes": 0})
-    assert sum(waits) == seconds
+    resting = Resting(monkeypatch, SimpleNamespace(turn=0), was_woken, spilled_now)
+    resting.rest(interval=5, quiet_interval=20)
+    assert resting.now == seconds
+
+
+def test_holders_count_only_for_their_turn_and_leave_when_it_is_over(tmp_path):
+    def connect(turn, needed):
+        task = stack.enter_context(socket.socket(socket.AF_UNIX))
+        task.connect(str(tmp_path / "slots"))
+        task.sendall(f"{turn} {needed}".encode())
+        holders.tend()
+        return task
+
+    with contextlib.ExitStack() as stack:
+        first, keepers_end = map(stack.enter_context, socket.socketpair())
+        holders = Holders(tmp_path / "slots", keepers_end, turn=0)
+        stack.callback(lambda: [it.close() for it in holders.sockets()])
+        assert holders.are_all_here
+        connect(2, needed=2)
+        assert (slot.wait_for_release(first), holders.turn, holders.are_all_here) == ("", 2, False)
+        assert (slot.wait_for_release(connect(1, needed=1)), holders.are_all_here) == ("", False)
+        last = connect(2, needed=2)
+        assert (holders.are_all_here, holders.has_lost_one) == (True, False)
+        last.close()
+        holders.tend()
+        assert (holders.are_all_here, holders.has_lost_one) == (False, True)

@@ -129,7 +129,7 @@ def test_an_unknown_load_is_a_problem_and_not_idleness(is_known):
         idle_limit=60,
     )
     assert bool(decided(actions.CloseCluster, picture)) is is_known
-    assert bool(decided(actions.SetLending, picture)) is is_known
+    assert bool(decided(actions.Drain, picture)) is is_known
     assert ["No GCS." in it for it in status_of(picture).problems] == [True] * (not is_known)
 
 
@@ -139,7 +139,7 @@ def test_a_closing_cluster_submits_nothing_and_waits_for_no_explanation():
     assert (decided(actions.Submit, picture), causes(picture)) == ([], ["cluster closed"])
 
 
-@pytest.mark.parametrize(("idle_seconds", "kinds"), [(0, ["spark_blocked"]), (9, ["lending"])])
+@pytest.mark.parametrize(("idle_seconds", "kinds"), [(0, ["spark_blocked"]), (9, [])])
 def test_spark_is_not_called_blocked_when_a_slot_can_be_lent(idle_seconds, kinds):
     picture = picture_of(
         worker(State.RUNNING),

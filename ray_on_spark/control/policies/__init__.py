@@ -8,7 +8,18 @@ from __future__ import annotations
 
 from ..actions import Action
 from ..picture import Phase, Picture
-from . import admission, causes, closing, deadlines, idleness, lending, resizing
+from . import (
+    admission,
+    blockage,
+    causes,
+    claims,
+    closing,
+    deadlines,
+    idleness,
+    lending,
+    resizing,
+    sharing,
+)
 
 # In the order in which they are carried out. A node that is stopped is not also submitted.
 WHILE_CLOSING = (causes.explain_removals, deadlines.end_stopping_nodes)
@@ -22,8 +33,12 @@ WHILE_OPEN = (
     deadlines.repeat_drains,
     idleness.cancel_unwanted_nodes,
     idleness.remove_idle_nodes,
+    idleness.remove_idle_parked_nodes,
+    claims.end_old_jobs,
+    claims.replace_stranded_workers,
+    sharing.share_slots,
     lending.lend_slots,
-    lending.warn_of_blocked_spark,
+    blockage.warn_of_kept_slots,
     admission.submit_held_nodes,
     admission.make_room_for_own_executors,
     closing.close_if_it_cannot_go_on,

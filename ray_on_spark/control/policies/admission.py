@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
-from ray_on_spark_server.nodes import Node, State
+from ray_on_spark_server.bounds import Footprint, fit_on_one_executor
+from ray_on_spark_server.nodes import ExecutorName, Node, State
 
-from ..actions import Action, Hold, ReleaseUnusedExecutors, Submit
+from ..actions import Action, AskAboutExecutors, Hold, ReleaseUnusedExecutors, Submit
 from ..picture import Picture
+from .claims import claim_for, gathering_claim
+from .shares import Shares
 
+_SLOT_IS_LENT = "its slot is lent to Spark"
 _SECONDS_FOR_AN_EXECUTOR = 2.0
+_SECONDS_AFTER_A_WITHDRAWAL = 0.5
 
 
 def submit_held_nodes(picture: Picture) -> Iterator[Action]:
     if not (held := picture.nodes(State.HELD)):
         return
-    groups = picture.settings.plan.groups
-    slots_taken = sum(groups[it.group].slots for it in picture.nodes() if it.state != State.HELD)
+    groups, shares = picture.settings.plan.groups, Shares.of(picture)
+    placed = [it for it in picture.nodes() if it.state is not State.HELD]
+    slots_placed, taken = (
+        sum(groups[it.group].slots for it in placed),
+        shares.taken(with_queued=True),
+    )
+    rooms = _Rooms(picture, placed)
+    if any(rooms.must_choose_for(it) for it in held):
+        yield AskAboutExecutors()
     for node in held:
-        if not (why := _why_held(picture, node, slots_taken)):
-            slots_taken += groups[node.group].slots
-            yield Submit(node)
-        elif why != node.held_because:
+        why, executor = _why_held(picture, node, slots_placed), None
+        if not why and not shares.may_take(node, taken):
+            why = _SLOT_IS_LENT
+        if not why and rooms.must_choose_for(node) and not (executor := rooms.choose_for(node)):
+            why = rooms.why_not()
+        if why and why != node.held_because:
             yield Hold(node, why)
+        is_resting = node.turn and picture.now - node.slot_since < _SECONDS_AFTER_A_WITHDRAWAL
+        if not (why or node.has_job or is_resting):
+            slots_placed += groups[node.group].slots
+            taken += shares.size(node)
+            yield Submit(node, claim_for(picture, node, executor))
 
 
 def make_room_for_own_executors(picture: Picture) -> Iterator[Action]:
@@ -35,13 +55,47 @@ def make_room_for_own_executors(picture: Picture) -> Iterator[Action]:
         and picture.seconds_since(node.state_since) > _SECONDS_FOR_AN_EXECUTOR
         for node in picture.nodes(State.QUEUED)
     ):
-        yield ReleaseUnusedExecutors()
+        in_use = frozenset(it.executor[1] for it in picture.nodes() if it.executor)
+        yield ReleaseUnusedExecutors(but=in_use)
 
 
-def _why_held(picture: Picture, node: Node, slots_taken: int) -> str:
+class _Rooms:
+    """What the workers, parked or not, leave of each executor."""
+
+    def __init__(self, picture: Picture, placed: list[Node]) -> None:
+        self._picture = picture
+        self._groups = picture.settings.plan.groups
+        self._is_any_parked = any(it.is_parked for it in placed)
+        self._taken: dict[ExecutorName, list[Footprint]] = defaultdict(list)
+        for node in placed:
+            if executor := node.executor or node.claim.executor:
+                self._taken[executor].append(self._groups[node.group].footprint)
+
+    def must_choose_for(self, node: Node) -> bool:
+        """Left to Spark, it would get a parked worker's slot, or starve among small tasks."""
+        if self._groups[node.group].has_own_executors:
+            return False
+        return self._is_any_parked or gathering_claim(self._picture, node) is not None
+
+    def choose_for(self, node: Node) -> ExecutorName | None:
+        footprint = self._groups[node.group].footprint
+        for executor in self._picture.spark.executors or ():
+            if fit_on_one_executor([footprint, *self._taken[executor]]):
+                self._taken[executor].append(footprint)
+                return executor
+        return None
+
+    def why_not(self) -> str:
+        if self._picture.spark.executors is None:
+            return "Spark has not said which executors it has"
+        return "every executor has as many workers, parked or not, as it has room for"
+
+
+def _why_held(picture: Picture, node: Node, slots_placed: int) -> str:
     plan, reserved = picture.settings.plan, picture.settings.reserve_for_spark
-    if picture.memory.lending:
-        return "its slot is lent to Spark"
+    load, group = picture.ray_load, plan.groups[node.group]
+    if picture.has_lent(node.group) and not (load and load.most_nodes_for_demand(group.shape)):
+        return _SLOT_IS_LENT
     if picture.now < picture.registry.backoff_until[node.group]:
         return "backing off after failures"
     # In local mode, a wide worker that got only some of its slots would sit on them.
@@ -49,6 +103,6 @@ def _why_held(picture: Picture, node: Node, slots_taken: int) -> str:
         if (spark := picture.spark.load.value) is None:
             return "Spark has not said how many slots it has"
         limit = max(0, max(spark.total_slots, plan.max_slots or 0) - reserved)
-        if slots_taken + plan.groups[node.group].slots > limit:
-            return f"Ray may take {limit} of Spark's slots and has {slots_taken}"
+        if slots_placed + group.slots > limit:
+            return f"Ray may take {limit} of Spark's slots and has {slots_placed}"
     return ""

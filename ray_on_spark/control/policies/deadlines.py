@@ -37,14 +37,14 @@ def fail_tasks_that_never_come(picture: Picture) -> Iterator[Action]:
     lacking = [it for it in picture.nodes(State.QUEUED, State.STARTING) if not it.may_boot]
     if spark is None or spark.busy or not lacking:
         return
-    if spark.worker_jobs > sum(it.state is not State.HELD for it in picture.nodes()):
+    if spark.worker_jobs > picture.jobs_in_spark():
         return  # another notebook's cluster may have the slots that look free
     free = spark.total_slots - picture.slots_held()
     for node in lacking:
         group = picture.settings.plan.groups[node.group]
-        if (missing := group.tasks - len(node.attempts)) <= 0:
+        if (missing := node.claim.tasks - len(node.attempts)) <= 0:
             continue  # it waits for its turn to boot
-        if group.task_shape or (free := free - missing * group.slots // group.tasks) < 0:
+        if group.task_shape or (free := free - missing * group.slots // node.claim.tasks) < 0:
             return  # it, and those behind it, may be waiting for an executor
         condition = ("beside a free slot", node.node_id)
         yield Standing(condition)
@@ -111,8 +111,11 @@ def end_stopping_nodes(picture: Picture) -> Iterator[Action]:
         if node.unexplained:
             continue
         waited = picture.seconds_since(node.state_since)
-        if not node.job_cancelled:
-            if not node.attempts or waited >= SECONDS_TO_LEAVE:
+        if not node.has_job:
+            if waited >= SECONDS_TO_LEAVE:
+                yield Abandon(node)
+        elif not node.job_cancelled:
+            if not node.share_of_its_slots or waited >= SECONDS_TO_LEAVE:
                 yield CancelJob(node)
         elif waited >= SECONDS_TO_END_A_JOB:
             yield Abandon(node)

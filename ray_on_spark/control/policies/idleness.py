@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ray_on_spark_server.nodes import LISTED, WAITING, Cause, Ending, State
+from ray_on_spark_server.nodes import LISTED, WAITING, Cause, Ending, Node, Reason, Slot, State
 
 from ...sizing.plan import GroupPlan
 from ..actions import Action, Drain, Standing, Stop
 from ..load import Load
 from ..picture import Picture
 from .deadlines import awaits_drain_answer
+from .shares import may_lose_its_executor, needed_workers
 
 SECONDS_WITHOUT_DEMAND = 3.0
 
@@ -23,7 +24,7 @@ def cancel_unwanted_nodes(picture: Picture) -> Iterator[Action]:
     for name, group in picture.groups.items():
         listed = picture.nodes(*LISTED, group=name)
         waiting = [node for node in listed if node.state in WAITING]
-        short_of_floor = max(0, _floor(group, load) - (len(listed) - len(waiting)))
+        short_of_floor = max(0, floor(group, load) - (len(listed) - len(waiting)))
         surplus = waiting[short_of_floor + load.most_nodes_for_demand(group.shape) :]
         read_at = picture.ray.load.asked_at  # the demand for a newer node is not in it
         if surplus := [node for node in surplus if node.created_at < read_at]:
@@ -42,10 +43,39 @@ def remove_idle_nodes(picture: Picture) -> Iterator[Action]:
         if group.idle_timeout < longest:
             running = picture.nodes(State.RUNNING, group=name)
             staying = [it for it in running if not awaits_drain_answer(picture, it)]
-            idle = [it for it in staying if load.idle_seconds(it.ray_node_id) > group.idle_timeout]
-            for node in idle[: max(0, len(staying) - _floor(group, load))]:
+            holding = [it for it in staying if it.slot is Slot.HOLDING]
+            idle = [it for it in holding if load.idle_seconds(it.ray_node_id) > group.idle_timeout]
+            for node in idle[: max(0, len(staying) - floor(group, load))]:
                 yield Drain(node, Cause.IDLE, only_if_idle=True)
 
 
-def _floor(group: GroupPlan, load: Load) -> int:
+def remove_idle_parked_nodes(picture: Picture) -> Iterator[Action]:
+    """Ray takes a closed gate for work. Under dynamic allocation they go before their executor."""
+    load = picture.ray_load
+    if load is None or picture.registry.resizes:
+        return
+    for node in spare_workers(picture):
+        is_due = load.idle_seconds(node.ray_node_id) > picture.groups[node.group].idle_timeout
+        if is_due or may_lose_its_executor(picture, node):
+            yield Drain(node, Cause.IDLE, only_if_idle=False)
+
+
+def spare_workers(picture: Picture) -> list[Node]:
+    """Those that are parked, hold nothing, and are needed neither for work nor for a minimum."""
+    load = picture.ray_load
+    parked = [it for it in picture.nodes(State.RUNNING) if it.slot is Slot.PARKED]
+    if load is None or not parked:
+        return []
+    needed, spare = needed_workers(picture), []
+    for name, group in picture.groups.items():
+        running = picture.nodes(State.RUNNING, group=name)
+        staying = sum(not awaits_drain_answer(picture, it) for it in running)
+        idle = [it for it in parked if it.group == name and load.idle_seconds(it.ray_node_id)]
+        idle = [it for it in idle if it.node_id not in needed and it.reason is not Reason.LOST]
+        idle.sort(key=lambda it: -load.idle_seconds(it.ray_node_id))
+        spare += idle[: max(0, staying - floor(group, load))]
+    return spare
+
+
+def floor(group: GroupPlan, load: Load) -> int:
     return max(group.min_workers, load.most_nodes_for_constraints(group.shape))

@@ -4,23 +4,54 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ray_on_spark_server.nodes import LISTED, Cause, Ending, State
+from ray_on_spark_server.nodes import LISTED, Cause, Ending, Node, Reason, Slot, State
 
 from ..actions import Action, Drain, Publish, ReadRayNow, ResizesApplied, Stop
 from ..load import Load
 from ..picture import Picture
+from .idleness import floor
+from .shares import parked_can_serve
 
 SECONDS_TO_SEE_WHO_IS_IDLE = 1.0
+_SECONDS_TO_COUNT_ON_A_RETURN = 3.0
+_SECONDS_UNTIL_RAY_SEES_A_RETURN = 1.5
 
 
 def publish_bounds(picture: Picture) -> Iterator[Action]:
     """Ray force-stops nodes above its maximum, so that comes down only as they drain."""
     bounds = {
-        name: (it.min_nodes, max(it.max_nodes, len(picture.nodes(*LISTED, group=name))))
-        for name, it in picture.registry.bounds.groups.items()
+        name: (
+            it.min_workers,
+            max(_ceiling(picture, name), len(picture.nodes(*LISTED, group=name))),
+        )
+        for name, it in picture.groups.items()
     }
     if bounds != picture.memory.published:
         yield Publish(bounds)
+
+
+def _ceiling(picture: Picture, name: str) -> int:
+    """Ray takes a parked worker for a full one, so it may add none while one of those would do."""
+    group, load = picture.groups[name], picture.ray_load
+    parked = [it for it in picture.nodes(State.RUNNING) if _looks_full(picture, it)]
+    if not parked or load is None:
+        return group.max_workers
+    requests = [*load.requests, *(it for gang in load.placement_groups for it in gang.needs())]
+    if all(
+        parked_can_serve(picture, it, parked)
+        for it in requests
+        if it.copies_on_shape(group.shape) and not it.in_placement_group
+    ):
+        return min(group.max_workers, floor(group, load))
+    return group.max_workers
+
+
+def _looks_full(picture: Picture, node: Node) -> bool:
+    if node.slot is Slot.RETURNING:
+        return picture.now - node.slot_since < _SECONDS_TO_COUNT_ON_A_RETURN
+    if node.slot is Slot.PARKED or (node.slot is Slot.LEAVING and node.reason is Reason.SHARE):
+        return True
+    return node.has_returned_since(picture.now - _SECONDS_UNTIL_RAY_SEES_A_RETURN)
 
 
 def apply_resizes(picture: Picture) -> Iterator[Action]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from ..spec import join_address
 from .interfaces import Name
 from .kinds import require
 
@@ -15,7 +16,16 @@ _REQUEST = f"{_STATE}.pending_resource_requests"
 _GANG = f"{_STATE}.pending_gang_resource_requests"
 _INFO = "ray.core.generated.gcs_pb2:GcsNodeInfo"
 _NODE_FIELDS = ("node_id", "status", "total_resources", "available_resources", "idle_duration_ms")
-_INFO_FIELDS = ("instance_id", "state", "DEAD", "death_info.reason", "death_info.reason_message")
+_INFO_FIELDS = (
+    "instance_id",
+    "state",
+    "DEAD",
+    "death_info.reason",
+    "death_info.reason_message",
+    "node_id",
+    "node_manager_address",
+    "node_manager_port",
+)
 _LABELS_SINCE = (2, 49)
 INTERFACES = (
     Name("ray._raylet:GcsClient"),
@@ -52,6 +62,7 @@ class Gcs:
 
         self._client = GcsClient(address=address)
         self._messages = autoscaler_pb2
+        self._raylets: dict[str, str] = {}
         # Only a connected client shows its methods.
         require(
             Name(f"ray._raylet:GcsClient.{method}", call, of=self._client)
@@ -60,6 +71,14 @@ class Gcs:
 
     def has_nodes(self) -> bool:
         return bool(self._client.get_all_node_info(timeout=_RPC_SECONDS))
+
+    def raylet_address(self, ray_node_id: str) -> str:
+        if ray_node_id not in self._raylets:
+            self._raylets = {
+                it.node_id.hex(): join_address(it.node_manager_address, it.node_manager_port)
+                for it in self._client.get_all_node_info(timeout=_RPC_SECONDS).values()
+            }
+        return self._raylets[ray_node_id]
 
     def load(self, autoscaler: str) -> dict[str, Any]:
         """Usage and demand, as plain values. The same under either autoscaler."""
@@ -74,6 +93,7 @@ class Gcs:
                     "available": dict(node.available_resources),
                     "idle_seconds": node.idle_duration_ms / 1000,
                     "labels": dict(getattr(node, "labels", {})),
+                    "activity": list(getattr(node, "node_activity", ())),
                 }
                 for node in state.node_states
                 if node.status != status.DEAD

@@ -1,0 +1,59 @@
+"""What a worker's Spark job asks for, and what is done about one that comes to nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ray_on_spark_server.nodes import JOINED, Cause, Claim, ExecutorName, Node, Slot, State
+
+from ..actions import Action, CancelJob, Drain, Standing, Tell, Withdraw
+from ..picture import Picture
+
+SECONDS_TO_RETURN = 60.0  # while Spark has nothing else to do
+SECONDS_FOR_TASKS_TO_LEAVE = 1.0
+_CLAIMS_TO_TRY = 3
+
+
+def claim_for(picture: Picture, node: Node, executor: ExecutorName | None) -> Claim:
+    group = picture.settings.plan.groups[node.group]
+    if executor and (narrow := gathering_claim(picture, node)):
+        return Claim(narrow.tasks, narrow.shape, executor)
+    return Claim(group.tasks, group.task_shape, executor)
+
+
+def gathering_claim(picture: Picture, node: Node) -> Claim | None:
+    """A busy Spark gives each core that comes free to a small task, so a wide one never starts."""
+    group, spark = picture.settings.plan.groups[node.group], picture.spark_load
+    # Only a task of the worker's own shape tells a new worker which GPUs it has.
+    if spark and spark.busy and picture.is_sharing and (node.slot_socket or not group.shape.gpus):
+        return group.narrow_claim
+    return None
+
+
+def end_old_jobs(picture: Picture) -> Iterator[Action]:
+    """Tasks that run leave by themselves. Those still in Spark's queue must be cancelled."""
+    for node in picture.nodes():
+        is_old = node.has_job and node.job_turn != node.turn and not node.job_cancelled
+        if is_old and node.state is not State.STOPPING:
+            has_run = node.slot is Slot.PARKED and node.got_turn == node.job_turn
+            if not has_run or picture.now - node.slot_since >= SECONDS_FOR_TASKS_TO_LEAVE:
+                yield CancelJob(node)
+
+
+def replace_stranded_workers(picture: Picture) -> Iterator[Action]:
+    """One that cannot get its slots back would hold up Ray's work for ever."""
+    spark = picture.spark_load
+    is_alone = spark and not spark.busy and spark.worker_jobs <= picture.jobs_in_spark()
+    for node in picture.nodes(State.STARTING, *JOINED):
+        if node.slot is Slot.RETURNING and is_alone:
+            yield Standing(condition := ("cannot return", node.node_id, node.turn))
+            if picture.seconds_standing(condition) >= SECONDS_TO_RETURN:
+                problem = f"Spark ran no task for it on its executor in {SECONDS_TO_RETURN:g} s."
+                yield Withdraw(node, problem)
+        if len(node.failed_claims) >= _CLAIMS_TO_TRY and node.state is State.RUNNING:
+            yield Tell(
+                "degraded",
+                f"Ray worker {node.node_id} cannot get its Spark slots back, so it is replaced. "
+                f"It stays until its objects and actors have gone. {node.failed_claims[-1]}",
+            )
+            yield Drain(node, Cause.LENT, only_if_idle=False)
