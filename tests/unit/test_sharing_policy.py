@@ -1,0 +1,193 @@
+"""Who parks and who returns, from pictures made by hand."""
+
+import dataclasses
+from collections import Counter
+
+import pytest
+
+from ray_on_spark.autoscaler.request import Request
+from ray_on_spark.control import actions
+from ray_on_spark.control.load import Load, PlacementGroup, RayNode
+from ray_on_spark.control.picture import Reading, SparkView
+from ray_on_spark.control.policies import decide
+from ray_on_spark.control.policies.shares import BESIDE_FREE_SLOTS, QUIET, ROOM, WAITING
+from ray_on_spark.reporting.events import EventLog
+from ray_on_spark.reporting.handovers import HandoverEvents
+from ray_on_spark_server.jobs import SparkLoad
+from ray_on_spark_server.nodes import Claim, Reason, Slot, State, TaskShape
+from tests.support.pictures import NOW, picture_of, worker
+from tests.support.plans import plan_for
+
+NARROW = plan_for(min_workers=0, max_workers=8, cpus=1)
+WIDE = plan_for(min_workers=0, max_workers=2, cpus=4)
+ONE_CPU = Request((("CPU", 1),))
+
+
+def node(number, slot=Slot.HOLDING, **facts):
+    usual = {"slot_socket": "it", "slot": slot, "executor": ("host", "1")}
+    if slot is Slot.PARKED:
+        usual |= {"turn": 1, "job_turn": None, "gate_order": 1}
+    return worker(State.RUNNING, number, **usual | facts)
+
+
+def situation(*nodes, busy=(), empty=(), spark=(4, 0, 0), demand=0, gangs=(), plan=NARROW, **rest):
+    """`spark` is its slots, running and waiting tasks. Workers hold objects unless `empty`."""
+    cpus = plan.groups["worker"].shape.cpus
+    ray_nodes = {
+        f"ray-{n}": RayNode({"CPU": cpus}, {"CPU": cpus * (n not in busy)}, 99 * (n in empty), {})
+        for n in range(1, len(nodes) + 1)
+    }
+    load = Load(ray_nodes, {ONE_CPU: demand} if demand else {}, list(gangs))
+    view = SparkView(Reading(SparkLoad(*spark, busy=any(spark[1:])), NOW))
+    standing = {("no task", it.node_id): 0.0 for it in nodes} | rest.pop("standing", {})
+    return picture_of(*nodes, load=load, spark=view, plan=plan, standing=standing, **rest)
+
+
+def decided(kind, picture):
+    return [it for it in decide(picture) if isinstance(it, kind)]
+
+
+def count(kind, picture):
+    return len(decided(kind, picture))
+
+
+FOUR = [node(n) for n in (1, 2, 3, 4)]
+FOUR_PARKED = [node(n, Slot.PARKED) for n in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize(("waiting", "leaving"), [(0, 0), (1, 1), (3, 3), (99, 4)])
+def test_as_many_idle_workers_leave_as_spark_has_tasks_for(waiting, leaving):
+    assert count(actions.Leave, situation(*FOUR, spark=(4, 0, waiting))) == leaving
+
+
+def test_none_leaves_with_lending_off_or_for_tasks_that_free_slots_are_about_to_take():
+    assert not count(actions.Leave, situation(*FOUR, spark=(4, 0, 9), lend_to_spark=False))
+    assert not count(actions.Leave, situation(*FOUR, spark=(6, 0, 2)))
+    stuck = {BESIDE_FREE_SLOTS: NOW - 1}
+    assert count(actions.Leave, situation(*FOUR, spark=(6, 0, 2), standing=stuck)) == 2
+
+
+@pytest.mark.parametrize(("share", "rays"), [(0, 0), (0.25, 1), (0.5, 2), (0.75, 3), (1, 4)])
+def test_when_both_want_everything_ray_ends_up_with_its_share_from_either_side(share, rays):
+    both = {"demand": 99, "ray_share": share}
+    from_all = situation(*FOUR, busy=(1, 2, 3, 4), spark=(4, 0, 99), **both)
+    from_none = situation(*FOUR_PARKED, spark=(4, 4, 99), **both)
+    assert (4 - count(actions.Leave, from_all), count(actions.Reclaim, from_none)) == (rays, rays)
+
+
+def test_ray_has_what_spark_leaves_and_only_the_workers_that_its_work_needs():
+    assert count(actions.Reclaim, situation(*FOUR_PARKED, spark=(4, 1, 0), demand=99)) == 3
+    assert count(actions.Reclaim, situation(*FOUR_PARKED, spark=(4, 1, 0), demand=1)) == 1
+    assert count(actions.Reclaim, situation(node(1), node(2, Slot.PARKED), demand=1)) == 0
+
+
+@pytest.mark.parametrize(("overrun", "turn"), [(0, 6), (30, 36)])
+def test_a_worker_as_wide_as_spark_takes_turns_and_an_overrun_is_made_up_for(overrun, turn):
+    both = {"demand": 99, "plan": WIDE}
+
+    def leaves(after):
+        it = node(1, got_slots_at=NOW - after, handover_seconds=overrun)
+        return count(actions.Leave, situation(it, busy=[1], spark=(4, 0, 99), **both))
+
+    def returns(after):
+        facts = {"slot_since": NOW - after, "reason": Reason.SHARE, "handover_seconds": overrun}
+        return count(
+            actions.Reclaim, situation(node(1, Slot.PARKED, **facts), spark=(4, 4, 99), **both)
+        )
+
+    assert [it(turn + off) for it in (leaves, returns) for off in (-0.1, 0)] == [0, 1, 0, 1]
+
+
+def test_a_wide_worker_gathers_its_cores_from_a_busy_spark_and_takes_them_whole_from_an_idle_one():
+    def claim(spark):
+        picture = situation(node(1, Slot.PARKED), spark=spark, demand=1, plan=WIDE)
+        return decided(actions.Reclaim, picture)[0].claim
+
+    assert claim((4, 4, 9)) == Claim(4, None, ("host", "1"))
+    assert claim((4, 0, 0)) == Claim(1, TaskShape(4, 0), ("host", "1"))
+
+
+def test_a_placement_group_may_go_beyond_the_share_but_many_small_ones_may_not():
+    def returning(*sizes):
+        gangs = [PlacementGroup("PACK", {ONE_CPU: it}) for it in sizes]
+        return count(actions.Reclaim, situation(*FOUR_PARKED, spark=(4, 4, 99), gangs=gangs))
+
+    assert (returning(3), returning(1, 1, 1, 1), returning(5)) == (3, 2, 2)
+
+
+def test_another_worker_is_asked_when_the_first_has_a_long_task():
+    def asked(waited):
+        first = node(1, Slot.LEAVING, reason=Reason.SHARE, slot_since=NOW - waited)
+        return count(actions.Leave, situation(first, node(2), busy=(1, 2), spark=(2, 0, 9)))
+
+    assert (asked(1), asked(3)) == (0, 1)
+
+
+@pytest.mark.parametrize(("times_kept", "patience"), [(0, 30), (2, 120)])
+def test_a_wide_worker_stops_idling_its_cores_for_a_long_task(times_kept, patience):
+    def gives_up(waited):
+        facts = {"reason": Reason.SHARE, "slot_since": NOW - waited, "times_kept": times_kept}
+        picture = situation(node(1, Slot.LEAVING, **facts), busy=[1], spark=(4, 0, 9), plan=WIDE)
+        return [it.kept_by for it in decided(actions.Stay, picture)]
+
+    assert (gives_up(patience - 1), gives_up(patience)) == ([], ["a long task"])
+
+
+def test_once_spark_is_quiet_a_worker_returns_unless_it_is_only_waiting_to_end():
+    picture = situation(*FOUR_PARKED[:2], empty=[1], standing={QUIET: NOW - 5})
+    assert [it.node.node_id for it in decided(actions.Reclaim, picture)] == ["worker-2"]
+    assert not count(actions.Reclaim, situation(*FOUR_PARKED[:2], standing={QUIET: NOW - 4}))
+
+
+def test_before_an_executor_would_be_taken_a_worker_with_state_returns_and_one_without_ends():
+    group = dataclasses.replace(NARROW.groups["worker"], idle_timeout=3600)
+    plan = dataclasses.replace(NARROW, groups={"worker": group}, executor_idle_timeout=60)
+
+    def after(seconds):
+        facts = {"empty": [1], "spark": (4, 1, 0), "standing": {ROOM: NOW - seconds}}
+        picture = situation(*FOUR_PARKED[:2], plan=plan, **facts)
+        return [
+            (type(it), it.node.node_id) for it in decided(actions.Drain | actions.Reclaim, picture)
+        ]
+
+    assert after(29) == []
+    assert after(30) == [(actions.Drain, "worker-1"), (actions.Reclaim, "worker-2")]
+
+
+def test_the_autoscaler_may_add_a_worker_only_if_no_parked_one_will_do():
+    def most(*nodes):
+        (published,) = decided(actions.Publish, situation(*nodes, demand=9))
+        return published.bounds["worker"][1]
+
+    assert most(node(1, Slot.PARKED)) == most(node(1, Slot.RETURNING, slot_since=NOW - 2)) == 1
+    assert most(node(1)) == most(node(1, Slot.RETURNING, slot_since=NOW - 3)) == 8
+
+
+def test_a_worker_that_cannot_get_its_slots_back_is_drained_and_the_user_told():
+    picture = situation(node(1, Slot.PARKED, failed_claims=("No way in.",) * 3))
+    assert [it.only_if_idle for it in decided(actions.Drain, picture)] == [False]
+    assert "No way in." in decided(actions.Tell, picture)[0].message
+
+
+@pytest.mark.parametrize(("running", "kind"), [(0, "spark_blocked"), (1, "slots_kept")])
+def test_what_keeps_a_slot_is_told_once_however_many_queries_wait(running, kind):
+    kept, told, standing = node(1, kept_by="actor Model", kept_at=NOW), [], {}
+    for is_waiting in (True, True, False, True):
+        standing |= {WAITING: 0.0, "Spark is blocked": 0.0} if is_waiting else {QUIET: 0.0}
+        spark = (1 + running, running, 1) if is_waiting else (1, 0, 0)
+        picture = situation(kept, busy=[1], spark=spark, standing=standing)
+        told += decided(actions.Tell, picture)
+        standing = {it.condition: 0.0 for it in decided(actions.Standing, picture)}
+    assert [(it.kind, "worker-1 (actor Model)" in it.message) for it in told] == [(kind, True)]
+
+
+def test_an_hour_of_hand_overs_every_second_makes_eighteen_events():
+    log = EventLog("name", [])
+    handovers, before = HandoverEvents(log), node(1)
+    for second in range(3600):
+        after = node(1, Slot.HOLDING if second % 2 else Slot.PARKED, slot_since=second)
+        handovers.note(before, after)
+        handovers.tell(now=second + 1)
+        before = after
+    assert Counter(it.kind for it in log.all()) == {"lending": 6, "returning": 6, "handovers": 6}
+    assert log.all()[-1].details == {"parked": 300, "returned": 300}
