@@ -49,7 +49,7 @@ def dataset_from(df: Any) -> ray.data.Dataset:
 
 @contextlib.contextmanager
 def _receivers(transfer: Transfer) -> Iterator[tuple[dict[str, Any], list[Address]]]:
-    """Started before the Spark job, since from then on every idle worker may be lent."""
+    """Started before the Spark job, for which an idle worker that cannot park would be ended."""
     for _ in range(_START_ATTEMPTS):
         actors = {node: on_node(Receiver, node).remote() for node in _choose_nodes(transfer)}
         try:
@@ -73,7 +73,7 @@ def _receivers(transfer: Transfer) -> Iterator[tuple[dict[str, Any], list[Addres
 
 def _choose_nodes(transfer: Transfer) -> list[str]:
     cluster = transfer.cluster
-    if not placement.workers(cluster.status()) or _cpus_are_taken():
+    if not placement.workers(status := cluster.status()) or placement.cpus_are_taken(status):
         node_id = transfer.wait_for_cpu()
         status = cluster.status()
         if not placement.workers(status) and node_id == placement.head(status).ray_node_id:
@@ -135,14 +135,10 @@ def _cancellable(spark: Any) -> Iterator[Callable[[], None]]:
 def _assemble(transfer: Transfer, blocks: list[ray.ObjectRef], schema: pa.Schema) -> Any:
     if not blocks:
         return ray.data.from_blocks([schema.empty_table()])
-    if _cpus_are_taken():
+    if placement.cpus_are_taken(transfer.cluster.status()):
         transfer.wait_for_cpu()  # Ray Data measures each block in a task, and would wait forever
     transfer.report(f"registering {len(blocks):,} blocks with Ray Data")
     try:
         return ray.data.from_arrow_refs(blocks)
     except ray.exceptions.RayError as error:
         raise transfer.explain(error) from None
-
-
-def _cpus_are_taken() -> bool:
-    return bool(ray.available_resources().get("CPU", 0) < 1)

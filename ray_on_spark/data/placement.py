@@ -1,7 +1,7 @@
 """Which Ray nodes a transfer may occupy, so that Spark is still left a slot to run it in.
 
-Pure functions of `cluster.status()`. A node with an actor or a block on it is not idle, and only
-an idle worker's slot can be lent to Spark.
+Pure functions of `cluster.status()`. A worker that can park may hold anything. One that cannot
+lends its slot only while it is idle, and a node with an actor or a block on it is not.
 """
 
 from collections import Counter
@@ -36,15 +36,24 @@ def occupied(status: ClusterStatus) -> set[str]:
 
 
 def worker_is_coming(status: ClusterStatus) -> bool:
-    return bool(_in_state(status, "held", "queued", "starting"))
+    is_any_parked = any(node.parked for node in workers(status))
+    return is_any_parked or bool(_in_state(status, "held", "queued", "starting"))
+
+
+def cpus_are_taken(status: ClusterStatus) -> bool:
+    """Those of a parked worker are not, though `ray.available_resources()` leaves them out."""
+    cpus = (node.resources.get("CPU") for node in (head(status), *workers(status)))
+    return sum(it.total - it.used for it in cpus if it) < 1
 
 
 def spark_has_slot(status: ClusterStatus) -> bool:
     """Whether Spark has a slot, or will soon, with every running worker occupied."""
-    leaving = _in_state(status, "draining", "stopping")
-    lendable_on_arrival = status.lend_to_spark and _in_state(status, "starting")
+    drained = [node for node in _in_state(status, "draining") if node.idle_seconds != 0]
+    leaving = drained or _in_state(status, "stopping")
+    will_park = any(node.can_park and not node.kept_by for node in status.nodes)
+    will_lend = status.lend_to_spark and (will_park or _in_state(status, "starting"))
     not_rays = (status.slots.total or 0) - (status.slots.held_by_ray or 0)
-    return bool(not_rays > 0 or leaving or lendable_on_arrival)
+    return bool(not_rays > 0 or leaving or will_lend)
 
 
 def spark_can_run(status: ClusterStatus) -> bool:
@@ -80,6 +89,13 @@ def choose_homes(copies: Sequence[Collection[str]], status: ClusterStatus) -> li
     and an idle one is not. A block with no copy is small and in the driver, next to the head.
     """
     head_id = ray_id(head(status))
+    # A draining node starts no server, but gives its blocks to one elsewhere.
+    draining = {node.ray_node_id for node in _in_state(status, "draining")}
+    others = [ray_id(node) for node in workers(status)] or [head_id]
+    copies = [
+        set(nodes) - draining or {others[number % len(others)]} if nodes else ()
+        for number, nodes in enumerate(copies)
+    ]
     pinned = {next(iter(nodes)) for nodes in copies if len(nodes) == 1}
     idle = {node.ray_node_id for node in idle_workers(status)}
 
@@ -95,6 +111,11 @@ def why_spark_cannot_run(status: ClusterStatus) -> str:
         return (
             f"{situation} needs one, but lend_to_spark is off. "
             "Turn it on, or lower max_workers to leave Spark a slot."
+        )
+    if kept := [f"{node.node_id} by {node.kept_by}" for node in status.nodes if node.kept_by]:
+        return (
+            f"{situation} needs one, but they are kept: {'; '.join(kept)}. End those, "
+            "give actors num_cpus=0, or start the cluster with reserve_for_spark=1."
         )
     if len(workers(status)) < 2:
         return (

@@ -5,11 +5,13 @@ import gc
 import pytest
 import ray
 import ray.data
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_on_spark import start_cluster, to_ray, to_spark
+from ray_on_spark.control.picture import Picture
 from ray_on_spark.data import placement, transfer_context
 from ray_on_spark.errors import TransferError
+from tests.support.clusters import workers
+from tests.support.sharing import take_slots
 from tests.support.sparks import spark_session
 from tests.support.waiting import wait_until
 
@@ -35,6 +37,7 @@ def running(cluster):
 def hold_both_slots(cluster):
     gc.collect()
     cluster.adapt(minimum=2, maximum=2)
+    take_slots(cluster, 2)
     wait_until(lambda: len(placement.idle_workers(cluster.status())) == 2, "two idle workers")
     assert cluster.status().slots.free == 0
 
@@ -63,35 +66,41 @@ def test_a_transfer_is_silent_on_a_cluster_without_progress(spark, cluster, monk
     assert "to_ray:" not in capsys.readouterr().err
 
 
-def test_a_round_trip_works_when_ray_holds_every_slot(spark, cluster):
-    hold_both_slots(cluster)
-    df = spark.range(0, 100, 1, 2)
-    assert to_spark(to_ray(df)).collect() == [(n,) for n in range(100)]
-
-
-def test_blocks_on_every_worker_are_moved_to_free_a_slot(cluster):
+def test_transfers_and_queries_run_beside_a_dataset_that_is_kept_on_every_worker(spark, cluster):
     def where_made(batch):
         node = ray.get_runtime_context().get_node_id()
         return {"id": batch["id"], "node": [node] * len(batch["id"])}
 
     hold_both_slots(cluster)
-    df = to_spark(ray.data.range(120_000, override_num_blocks=6).map_batches(where_made))
-    makers = df.coalesce(1).groupBy("node").count().collect()
+    kept = ray.data.range(120_000, override_num_blocks=6).map_batches(where_made).materialize()
+    assert spark.range(10).count() == 10
+    makers = to_spark(kept).groupBy("node").count().collect()
     assert (len(makers), sum(row["count"] for row in makers)) == (2, 120_000)
+    assert to_spark(to_ray(spark.range(0, 100, 1, 2))).collect() == [(n,) for n in range(100)]
+
+    cluster.scale(1)
+    wait_until(lambda: workers(cluster, "draining"), "a worker that drains")
+    assert to_ray(spark.range(0, 100, 1, 2)).count() == 100
+    assert to_spark(kept).count() == 120_000
 
 
-def test_when_no_worker_can_be_lent_the_transfer_says_so(spark, cluster, monkeypatch):
-    @ray.remote(num_cpus=0)
+def test_when_actors_keep_every_slot_to_ray_names_them(spark, cluster, monkeypatch):
+    @ray.remote(num_cpus=1)
     class Squatter: ...
 
     hold_both_slots(cluster)
-    squatters = [
-        Squatter.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote()
-        for node in running(cluster)
-    ]
-    wait_until(lambda: len(placement.occupied(cluster.status())) == len(squatters), "the actors")
     monkeypatch.setattr(placement, "PATIENCE_SECONDS", 1)
-    with pytest.raises(TransferError, match=r"to_ray: .* no worker can be lent"):
+    monkeypatch.setattr(placement, "cpus_are_taken", lambda status: False)  # which fails sooner
+    squatters = [Squatter.remote() for _ in range(2)]
+    wait_until(lambda: len(placement.occupied(cluster.status())) == len(squatters), "the actors")
+    with pytest.raises(TransferError, match=r"to_ray: .* worker-\d+ by actor .*Squatter"):
         to_ray(spark.range(1))
-    with pytest.raises(TransferError, match=r"to_spark: .* no worker can be lent"):
-        to_spark(ray.data.from_items([1]))
+
+
+@pytest.mark.slow
+def test_blocks_on_workers_that_cannot_park_are_moved_to_free_a_slot(cluster, monkeypatch):
+    monkeypatch.setattr(Picture, "can_park", lambda picture, node: False)
+    hold_both_slots(cluster)
+    df = to_spark(ray.data.range(120_000, override_num_blocks=6).map_batches(lambda it: it))
+    assert df.coalesce(1).count() == 120_000
+    assert cluster.status().ended_nodes[-1].cause == "lent to Spark"

@@ -5,10 +5,11 @@ import pytest
 from ray_on_spark.data import placement
 
 
-def node(name, idle=True, host="h", state="running", group="worker"):
-    return SimpleNamespace(
-        ray_node_id=name, group=group, state=state, host=host, idle_seconds=5.0 if idle else None
-    )
+def node(name, idle=True, host="h", state="running", group="worker", **parking):
+    """One that cannot park, unless it is said to."""
+    facts = {"node_id": name, "ray_node_id": name, "group": group, "state": state, "host": host}
+    parking = {"can_park": False, "kept_by": ""} | parking
+    return SimpleNamespace(**facts, **parking, idle_seconds=5.0 if idle else 0.0)
 
 
 def status(*workers, free=0, lend=True):
@@ -32,6 +33,10 @@ def test_a_worker_that_is_arriving_or_leaving_is_sparks_slot(state):
     assert receivers(status(node("a"), node("b", state=state))) == ["a"]
 
 
+def test_a_worker_that_can_park_receives_though_it_has_the_only_slot():
+    assert receivers(status(node("a", idle=False, can_park=True))) == ["a"]
+
+
 def test_the_idle_worker_is_the_one_left_for_spark():
     assert receivers(status(node("a"), node("b", idle=False))) == ["b"]
 
@@ -48,6 +53,8 @@ def test_half_the_workers_are_left_for_spark_and_each_host_keeps_a_receiver():
         (status(node("a"), node("b", state="queued")), "at least two smaller workers"),
         (status(node("a"), node("b"), lend=False), "lend_to_spark is off"),
         (status(node("a", idle=False), node("b", idle=False)), "no worker can be lent"),
+        (status(node("a", idle=False), node("b", False, state="draining")), "two smaller workers"),
+        (status(node("a", can_park=True, kept_by="actor Model")), "a by actor Model"),
     ],
 )
 def test_an_impossible_arrangement_is_explained(cluster, advice):
@@ -59,3 +66,9 @@ def test_blocks_are_served_from_nodes_that_are_pinned_anyway():
     cluster = status(node("a"), node("b", idle=False), node("c"))
     copies = [["c"], ["a", "c"], ["a", "b", "head"], ["a", "head"], []]
     assert placement.choose_homes(copies, cluster) == ["c", "c", "b", "head", "head"]
+
+
+def test_a_draining_nodes_blocks_are_served_from_elsewhere():
+    draining = node("a", idle=False, state="draining")
+    assert placement.choose_homes([["a"]], status(draining, node("b"))) == ["b"]
+    assert placement.choose_homes([["a"]], status(draining)) == ["head"]

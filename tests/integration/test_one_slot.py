@@ -1,0 +1,29 @@
+"""Spark has one executor with a single slot, and every setting is a default."""
+
+import pytest
+import ray
+
+from ray_on_spark import start_cluster, to_ray, to_spark
+from ray_on_spark.control.policies import shares
+from tests.support.leaks import nothing_left
+from tests.support.sharing import assert_both_got_on, contest
+from tests.support.sparks import spark_session
+
+pytestmark = pytest.mark.slow
+
+
+def test_data_goes_both_ways_beside_a_kept_dataset_and_queues_take_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr(shares, "SECONDS_FOR_BOTH_TURNS", 2)
+    with (
+        spark_session("local-cluster[1,1,1024]", executors=1) as spark,
+        nothing_left(spark),
+        start_cluster(spark) as cluster,
+    ):
+        kept = to_ray(spark.range(0, 400_000, 1, 2)).materialize()
+        doubled = to_ray(spark.range(100)).map_batches(lambda it: {"id": it["id"] * 2})
+        assert [row.id for row in to_spark(doubled).collect()] == list(range(0, 200, 2))
+        assert to_spark(kept).count() == 400_000
+        assert_both_got_on(contest(spark, tmp_path, enough=15), slots=1)
+        assert not cluster.status().ended_nodes
+        del kept, doubled
+        ray.shutdown()
