@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import socket
+import time
 
 import numpy as np
 import pytest
@@ -73,6 +75,52 @@ def test_dynamic_allocation_starts_on_the_executor_there_then_follows_ray(site):
             assert queued.reason == "waiting for 1 Spark slot: of 4, Ray holds 4 and 0 are free"
             cluster.scale(0)
             wait_for(cluster, lambda: not executor_ids(spark), "Spark to let its executors go")
+
+
+def test_an_executor_is_kept_for_a_parked_workers_objects_and_let_go_without(site):
+    conf = {**DYNAMIC, "spark.dynamicAllocation.executorIdleTimeout": "4s"}
+    with (
+        application(site, conf | {"spark.executor.cores": "2"}, executors=0) as spark,
+        small_cluster(spark, max_workers=4, idle_timeout="1h") as cluster,
+    ):
+        nodes = settle(cluster, 4)
+        made = run_on(nodes[0], lambda: np.arange(1 << 20), max_retries=0)
+        ray.wait([made], fetch_local=False)
+        cluster.adapt(minimum=0)
+
+        def stay_busy_on_the_other_host(_, holder=nodes[0].host):
+            time.sleep(3 if socket.gethostname() == holder else 15)
+
+        spark.sparkContext.parallelize(range(4), 4).foreach(stay_busy_on_the_other_host)
+        wait_for(cluster, lambda: len(executor_ids(spark)) == 1, "the other executor to go")
+        assert {ending_of(cluster, it).cause for it in nodes[1:]} == {"idle"}
+        assert ray.get(made)[-1] == (1 << 20) - 1
+
+
+def test_wide_gpu_workers_on_two_hosts_take_turns_with_spark_and_return_to_their_own(site):
+    with (
+        application(site, GPUS, executors=2) as spark,
+        small_cluster(spark, cpus=None) as cluster,
+    ):
+        nodes = settle(cluster, 2)
+        made = [run_on(it, lambda: np.arange(1 << 20), max_retries=0) for it in nodes]
+        ray.wait(made, num_returns=2, fetch_local=False)
+
+        def host(_):
+            time.sleep(0.3)
+            return socket.gethostname()
+
+        for node, other in (nodes, nodes[::-1]):
+            assert len(set(spark.sparkContext.parallelize(range(8), 8).map(host).collect())) == 2
+            # While one worker has a task, Spark's queue gets the other host and no more.
+            busy = run_on(node, time.sleep, 600)
+            wait_for(cluster, lambda: cluster.status().resources["CPU"].used, "the task")
+            hosts = spark.sparkContext.parallelize(range(6), 6).map(host).collect()
+            assert set(hosts) == {other.host}
+            ray.cancel(busy, force=True)
+            assert visible_devices(other) in GPU_ADDRESSES[other.host]
+        assert [ray.get(it)[-1] for it in made] == [(1 << 20) - 1] * 2
+        assert not cluster.status().ended_nodes
 
 
 def test_under_dynamic_allocation_a_wide_gpu_worker_does_not_wait_for_idle_executors(site):

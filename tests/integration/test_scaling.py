@@ -1,5 +1,7 @@
 """The same scaling, under both of Ray's autoscalers."""
 
+import time
+
 import pytest
 import ray
 from ray.autoscaler.sdk import request_resources
@@ -21,6 +23,7 @@ from tests.support.clusters import (
     workers,
 )
 from tests.support.leaks import active_job_groups
+from tests.support.sharing import all_parked
 from tests.support.sparks import spark_session
 
 GROUPS = {
@@ -169,6 +172,29 @@ def test_a_restarted_autoscaler_keeps_a_constraints_node_and_replaces_it_when_it
         assert int(successor.node_id.split("-")[1]) == int(node.node_id.split("-")[1]) + 1
     finally:
         request_resources(bundles=[])
+
+
+def test_nothing_is_launched_beside_a_parked_worker_which_ends_when_idle(
+    spark, cluster, tmp_path, capsys
+):
+    made = ray.remote(lambda: bytes(1 << 20)).options(max_retries=0, **ON_CPU_GROUP).remote()
+    ray.wait([made], fetch_local=False)
+    (node,), ended = settle(cluster, 1), len(cluster.status().ended_nodes)
+    with all_parked(spark, cluster, tmp_path) as tasks:
+        result = node_id_task().remote()
+        (demand,) = wait_for(cluster, lambda: cluster.status().demand, "the task to wait")
+        # No group has this resource, but the parked node does.
+        on_its_host = node_id_task().options(resources={"node:127.0.0.1": 0.01}).remote()
+        assert (demand.verdict, "which is parked" in demand.reason) == ("scaling", True)
+        time.sleep(1.5)  # a round of the autoscaler
+        tasks.let_go(0)
+        assert ray.get([result, on_its_host]) == [node.ray_node_id] * 2
+        assert (len(workers(cluster, None)), len(cluster.status().ended_nodes)) == (1, ended)
+    with all_parked(spark, cluster, tmp_path):
+        del made
+        assert ending_of(cluster, node).cause == "idle"
+        wait_for(cluster, lambda: not processes_of(node.node_id), "its processes to go")
+    assert "infeasible" not in "".join(capsys.readouterr()).lower()
 
 
 def test_what_nothing_fits_is_told_once_with_the_group_that_would(cluster, capsys):
