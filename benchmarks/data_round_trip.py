@@ -173,16 +173,12 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--scale", type=int, nargs="*", default=[200, 2000])
     parser.add_argument("--routes", nargs="+", default=["direct", "parquet", "toArrow", "toPandas"])
-    # Lent while the frame is cached, the workers then start again within some routes' times.
-    parser.add_argument("--lend", action="store_true")
     options = parser.parse_args()
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     with (
         tempfile.TemporaryDirectory() as folder,
         spark_session("local-cluster[2,2,3072]", SPARK_SETTINGS, executors=2) as spark,
-        start_cluster(
-            spark, max_workers=2, cpus=1, object_store_memory="2g", lend_to_spark=options.lend
-        ) as cluster,
+        start_cluster(spark, max_workers=2, cpus=1, object_store_memory="2g") as cluster,
     ):
         ray.init(address=cluster.address)
         known = routes(spark, folder)

@@ -21,14 +21,15 @@ import ray
 
 from ray_on_spark import RayCluster
 from tests.support.clusters import (
+    executor_of,
     processes_of,
     raylet_of,
-    settle,
     small_cluster,
     supervisor_of,
     workers,
 )
 from tests.support.leaks import active_job_groups
+from tests.support.sharing import parked, take_slots
 from tests.support.sparks import spark_session
 
 BATCH = 20
@@ -54,22 +55,50 @@ def troubles(spark: Any, cluster: RayCluster, rng: random.Random) -> dict[str, C
         return rng.choice(workers(cluster)).node_id
 
     def executor() -> psutil.Process:
-        return next(it for it in supervisor_of(victim()).parents() if it.name() == "java")
+        return executor_of(victim())
 
     def query() -> None:
         assert spark.range(0, 1000, 1, 4).selectExpr("sum(id)").first()[0] == 499_500
 
+    def long_queue() -> None:
+        tasks = spark.sparkContext.parallelize(range(40), 40)
+        assert tasks.map(lambda number: time.sleep(0.5) or number).sum() == 780
+
+    def while_parked(trouble: Callable[[str], Any]) -> None:
+        """Spark's queue lasts through the trouble, so that it can meet any step of a hand-over."""
+        cluster.scale(3)
+        with ThreadPoolExecutor() as pool:
+            queue = pool.submit(long_queue)
+            while not (queue.done() or (found := parked(cluster))):
+                time.sleep(0.05)
+            if not queue.done():
+                trouble(found[0].node_id)
+        queue.result()
+
+    def kill_a_holder() -> None:
+        rng.choice([it for it in executor().children(recursive=True) if _holds_a_slot(it)]).kill()
+
     return {
         "kill a raylet": lambda: raylet_of(victim()).kill(),
         "kill a supervisor": lambda: supervisor_of(victim()).kill(),
-        "kill a task's Python": lambda: supervisor_of(victim()).parent().kill(),
+        "kill a keeper": lambda: supervisor_of(victim()).parent().kill(),
+        "kill a task's Python": kill_a_holder,
         "kill an executor": lambda: executor().kill(),
         "kill the autoscaler": lambda: processes_of("head", "--autoscaling-config")[0].kill(),
         "cancel all jobs": spark.sparkContext.cancelAllJobs,
         "scale": lambda: cluster.scale(rng.randint(1, 3), force=rng.random() < 0.5),
         "adapt": lambda: cluster.adapt(minimum=0, maximum=rng.randint(1, 3)),
         "a Spark query": query,
+        "a long Spark queue": long_queue,
+        "kill a parked raylet": lambda: while_parked(lambda it: raylet_of(it).kill()),
+        "shrink while parked": lambda: while_parked(lambda _: cluster.scale(1)),
     }
+
+
+def _holds_a_slot(process: psutil.Process) -> bool:
+    """A task is connected to its worker's keeper by a local socket."""
+    is_a_task = "pyspark.daemon" in process.cmdline() and process.parent().name() != "java"
+    return is_a_task and bool(process.net_connections("unix"))
 
 
 def sizes() -> dict[str, float]:
@@ -99,7 +128,11 @@ def soak(spark: Any, cluster: RayCluster, minutes: float, rng: random.Random) ->
         finally:
             done.set()
         print(f"{load.result()} right answers through {made.total()} troubles: {dict(made)}")
-    assert {node.spark_job_group_id for node in settle(cluster, 2)} == active_job_groups(spark)
+    assert {node.spark_job_group_id for node in take_slots(cluster, 2)} == active_job_groups(spark)
+    kinds = Counter(it.kind for it in cluster.events())
+    parkings = sum(it.details["parked"] for it in cluster.events() if it.kind == "handovers")
+    told = kinds["lending"] + kinds["returning"] + kinds["handovers"]
+    print(f"{parkings} parkings were counted, in {told} events")
     ended = [it.details["cause"] for it in cluster.events() if it.kind in ("removed", "failed")]
     print(f"{len(ended)} nodes ended: {dict(Counter(ended))}")
     quarter = len(samples) // 4

@@ -98,11 +98,15 @@ def record(results: Results, name: str, figures: Figures) -> None:
         print(f"# {name}: {measure}: {value:.2f}", file=sys.stderr, flush=True)
 
 
-def report(results: Results, names: list[str]) -> None:
+def report(results: Results, names: list[str], digits: int = 1) -> None:
     print(f"| Median (range) | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
     for measure, found in results.items():
         cells = [
-            f"{statistics.median(it):.1f} ({min(it):.1f} to {max(it):.1f})" if it else ""
+            "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(
+                statistics.median(it), min(it), max(it), n=digits
+            )
+            if it
+            else ""
             for it in (found[name] for name in names)
         ]
         print(f"| {measure} | {' | '.join(cells)} |")
