@@ -4,6 +4,6 @@ min_workers: 0
 max_workers: 8
 cpus: 4
 idle_timeout: 2m
-# Idle workers lend their slots when Spark has tasks waiting; busy ones do not.
-# This slot is never taken, so that a Spark query always makes progress.
+# Workers share their slots with Spark, unless an actor or a placement group keeps them.
+# This slot is never taken, so that a Spark query makes progress even then.
 reserve_for_spark: 1
