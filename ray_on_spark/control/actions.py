@@ -50,6 +50,7 @@ class Withdraw:
 
     node: Node
     problem: str = ""
+    pause: float = 0
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,9 @@ class Publish:
 
 @dataclass(frozen=True)
 class WatchRay:
-    """Has Ray read many times a second, until the next pass."""
+    """Has Ray read this often, until the next pass."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)

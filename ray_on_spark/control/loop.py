@@ -56,7 +56,8 @@ class Loop:
         since = picture.memory.standing_since
         standing = (it.condition for it in decided if isinstance(it, actions.Standing))
         self._remember(standing_since={it: since.get(it, picture.now) for it in standing})
-        self.ray.watch(actions.WatchRay() in decided)
+        watches = (it.seconds for it in decided if isinstance(it, actions.WatchRay))
+        self.ray.watch(min(watches, default=float("inf")))
         for action in decided:
             self._act(action)
         self.ray.look_after_gates()
@@ -87,8 +88,8 @@ class Loop:
             case actions.Reclaim(node, claim):
                 if returning := registry.reclaim(node.node_id, claim):
                     self.jobs.submit(returning)
-            case actions.Withdraw(node, problem):
-                registry.withdraw(node.node_id, problem)
+            case actions.Withdraw(node, problem, pause):
+                registry.withdraw(node.node_id, problem, pause)
             case actions.PutFirst(ranks):
                 self.spark.put_first(ranks)
             case actions.Drain(node, cause, only_if_idle):

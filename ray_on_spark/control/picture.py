@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import cached_property
@@ -139,6 +139,11 @@ class Picture:
         """By the tasks of Ray's workers."""
         groups = self.settings.plan.groups
         return round(sum(groups[it.group].slots * it.share_of_its_slots for it in self.nodes()))
+
+    def shared_slots(self, nodes: Iterable[Node]) -> int:
+        """Those of the nodes' slots that Spark's own tasks could use."""
+        groups = (self.settings.plan.groups[it.group] for it in nodes)
+        return sum(it.slots for it in groups if not it.has_own_executors)
 
     def can_park(self, node: Node) -> bool:
         """So that Spark has use of its slots."""

@@ -18,7 +18,6 @@ from .load import Load
 from .picture import HeadView, RayView, Reading
 from .repeater import Pace
 
-_SECONDS_BETWEEN_LOOKS_WHEN_WATCHING = 0.08
 # After a new order, whose answer is a few milliseconds away.
 _SECONDS_TO_A_GATES_ANSWER = 0.02
 
@@ -57,7 +56,7 @@ class RayReader:
         self._lock = threading.Lock()
         self._drains: dict[str, DrainCall] = {}
         self._deaths_of: dict[str, None] = {}
-        self._is_watching = False
+        self._seconds_between_looks = float("inf")
         self._calls = itertools.count()
         self._orders_given: dict[str, tuple[int, str]] = {}
 
@@ -76,9 +75,9 @@ class RayReader:
         if not self.view.load.error:  # each failure wakes the loop, which would ask again
             self._pace.wake()
 
-    def watch(self, closely: bool) -> None:
-        was_watching, self._is_watching = self._is_watching, closely
-        if closely and not was_watching:
+    def watch(self, seconds_between_looks: float) -> None:
+        before, self._seconds_between_looks = self._seconds_between_looks, seconds_between_looks
+        if seconds_between_looks < before:
             self.hurry()
 
     def look_after_gates(self) -> None:
@@ -102,8 +101,8 @@ class RayReader:
             self._take_in_gates(news["gate_answers"], nodes)
             if self._orders_given.items() - before.items():
                 self._pace.soon(_SECONDS_TO_A_GATES_ANSWER)
-            elif self._is_watching:
-                self._pace.soon(_SECONDS_BETWEEN_LOOKS_WHEN_WATCHING)
+            else:
+                self._pace.soon(self._seconds_between_looks)
         except Exception as error:
             text = str(error) if isinstance(error, HeadUnavailable) else repr(error)
             self.view = dataclasses.replace(self.view, load=self._failed(text), deaths={})

@@ -17,6 +17,7 @@ from .repeater import Pace
 _SECONDS_FOR_A_STAGE_TO_QUEUE = 0.015
 _SECONDS_BETWEEN_LOOKS_WHEN_BUSY = 0.25  # and always, where Spark rings no bell
 _SECONDS_TO_KEEP_ASKING = 3.0
+_SECONDS_THAT_EXECUTORS_HOLD = 2.0
 _TASKS_TO_ASK_ABOUT = 20  # in one poll, since each takes a dozen calls to the JVM
 _CANNOT_PUT_FIRST = (
     "This Spark does not let a worker's task go first (%s), so a parked worker waits until the "
@@ -45,7 +46,7 @@ class SparkReader:
         self._silent_nodes: dict[str, Node] = {}
         self._wants_user_activity = self._has_bell = self._cannot_put_first = False
         self._executors_to_keep: Collection[str] | None = None  # None: none are to be released
-        self._executors_asked_at = float("-inf")
+        self._executors_asked_at = self._executors_hold_until = float("-inf")
         self._ranks: Mapping[str, int] = {}
         self._ranks_given: Mapping[str, int] = {}
 
@@ -140,6 +141,9 @@ class SparkReader:
     def _executors(self) -> tuple[ExecutorName, ...] | None:
         if self._clock() - self._executors_asked_at > _SECONDS_TO_KEEP_ASKING:
             return None
+        if self.view.executors is not None and self._clock() < self._executors_hold_until:
+            return self.view.executors
+        self._executors_hold_until = self._clock() + _SECONDS_THAT_EXECUTORS_HOLD
         return tuple(
             LOCAL_EXECUTOR if it.executor_id == LOCAL_EXECUTOR[1] else (it.host, it.executor_id)
             for it in self._spark.executors() or ()

@@ -194,6 +194,8 @@ class Node:
     has_queue: bool = False  # while parked: tasks wait at its raylet
     parked_rashly: bool = False  # the last time, it was needed again at once
     failed_claims: tuple[str, ...] = ()  # in a row
+    times_short: int = 0  # in a row: it stopped waiting for the last of its slots
+    may_ask_at: float = float("-inf")
     kept_by: str = ""  # what kept it from leaving, when it was last asked to
     kept_at: float = float("-inf")
     times_kept: int = 0  # in a row, by tasks that did not end

@@ -23,7 +23,7 @@ from .nodes import (
     State,
     WakeupAddress,
 )
-from .slot_table import SlotTable
+from .slot_table import SECONDS_AFTER_A_MISS, SlotTable
 from .snapshot import Snapshot
 from .wire import CheckIn, Instruction, ReportExit
 
@@ -326,7 +326,7 @@ class Registry(SlotTable):
         if call.turn != node.turn:
             return False
         if node.slot is Slot.RETURNING or not (node.may_boot or self._may_start(node, call)):
-            self._withdraw(node, "")
+            self._withdraw(node, pause=SECONDS_AFTER_A_MISS)
             return False
         return True
 
@@ -347,7 +347,7 @@ class Registry(SlotTable):
         if node.slot_socket:
             self._lost_slots(node, "" if ending == ALL_JOBS_CANCELLED else ending.detail)
         elif ending == ALL_JOBS_CANCELLED and not node.may_boot:
-            self._withdraw(node, "")
+            self._withdraw(node)
         else:
             return False
         return True

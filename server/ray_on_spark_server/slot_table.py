@@ -7,6 +7,7 @@ from typing import Any
 from .node_table import NodeTable
 from .nodes import JOINED, SLOT_TRANSITIONS, Claim, Node, Reason, Slot, State
 
+SECONDS_AFTER_A_MISS = 1.0  # before a node whose task failed, or ran elsewhere, asks again
 _SECONDS_THAT_MAKE_A_PARKING_RASH = 1.0
 
 
@@ -45,11 +46,14 @@ class SlotTable(NodeTable):
             job = self._new_job(node, claim)
             return self._shift(node, Slot.RETURNING, parked_rashly=was_rash, **job)
 
-    def withdraw(self, node_id: str, problem: str = "") -> None:
-        """Takes back a request for slots that has not been met. A `problem` counts against it."""
+    def withdraw(self, node_id: str, problem: str = "", pause: float = 0) -> None:
+        """Takes back a request for slots that has not been met.
+
+        A `problem` counts against the node, and a `pause` as having come short.
+        """
         with self._changed:
             if node := self._live.get(node_id):
-                self._withdraw(node, problem)
+                self._withdraw(node.but(times_short=node.times_short + bool(pause)), problem, pause)
 
     # Facts, from Ray
 
@@ -79,7 +83,7 @@ class SlotTable(NodeTable):
         now = self._clock()
         took = now - node.slot_since
         got = {"got_slots_at": now, "got_turn": node.turn, "handover_seconds": took}
-        self._shift(node, Slot.HOLDING, failed_claims=(), has_queue=False, **got)
+        self._shift(node, Slot.HOLDING, failed_claims=(), times_short=0, has_queue=False, **got)
 
     def _lost_slots(self, node: Node, problem: str = "") -> None:
         """Through no decision of ours. The worker is unharmed."""
@@ -88,7 +92,9 @@ class SlotTable(NodeTable):
         elif node.slot is not Slot.PARKED:
             self._park(node, reason=Reason.LOST, gate_order=node.gate_order + 1)
 
-    def _withdraw(self, node: Node, problem: str) -> None:
+    def _withdraw(self, node: Node, problem: str = "", pause: float = 0) -> None:
+        pause = pause or SECONDS_AFTER_A_MISS * bool(problem)
+        node = node.but(may_ask_at=self._clock() + pause)
         if node.state is State.QUEUED or (node.state is State.STARTING and not node.may_boot):
             unplaced: dict[str, Any] = {
                 "attempts": {},
@@ -96,7 +102,7 @@ class SlotTable(NodeTable):
                 "executor": None,
                 "heard_at": None,
             }
-            self._move(node, State.HELD, turn=node.turn + 1, slot_since=self._clock(), **unplaced)
+            self._move(node, State.HELD, turn=node.turn + 1, **unplaced)
             self._wake_tasks(node)
         elif node.slot is Slot.RETURNING and node.state is not State.STOPPING:
             self._park(node, failed_claims=node.failed_claims + (problem,) * bool(problem))

@@ -26,7 +26,7 @@ ONE_CPU = Request((("CPU", 1),))
 def node(number, slot=Slot.HOLDING, **facts):
     usual = {"slot_socket": "it", "slot": slot, "executor": ("host", "1")}
     if slot is Slot.PARKED:
-        usual |= {"turn": 1, "job_turn": None, "gate_order": 1}
+        usual |= {"turn": 1, "got_turn": 0, "job_turn": None, "gate_order": 1}
     return worker(State.RUNNING, number, **usual | facts)
 
 
@@ -112,7 +112,39 @@ def test_a_placement_group_may_go_beyond_the_share_but_many_small_ones_may_not()
         gangs = [PlacementGroup("PACK", {ONE_CPU: it}) for it in sizes]
         return count(actions.Reclaim, situation(*FOUR_PARKED, spark=(4, 4, 99), gangs=gangs))
 
-    assert (returning(3), returning(1, 1, 1, 1), returning(5)) == (3, 2, 2)
+    assert (returning(3), returning(1, 1, 1, 1), returning(99)) == (3, 2, 0)
+
+
+def test_what_keeps_slots_leaves_room_for_a_group_and_for_the_tasks_that_it_may_wait_for():
+    def returning(kept, **wants):
+        nodes = [node(n, kept_by="actor A") for n in range(1, kept + 1)] + FOUR_PARKED[kept:]
+        facts = {"busy": range(1, kept + 1), "spark": (4, 4 - kept, 99), **wants}
+        return count(actions.Reclaim, situation(*nodes, **facts))
+
+    pair = [PlacementGroup("PACK", {ONE_CPU: 2})]
+    assert [returning(kept, gangs=pair) for kept in (1, 2)] == [2, 0]
+    assert [returning(kept, demand=99) for kept in (1, 2, 3)] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("spark", [(2, 1, 0), (2, 2, 9)], ids=["a straggler", "long tasks"])
+def test_a_second_worker_asks_too_when_the_firsts_executor_is_busy(spark):
+    def changes(waited):
+        first = node(1, Slot.RETURNING, slot_since=NOW - waited)
+        picture = situation(first, node(2, Slot.PARKED), spark=spark, demand=1)
+        return [type(it) for it in decided(actions.Reclaim | actions.Withdraw, picture)]
+
+    assert (changes(0.9), changes(1)) == ([], [actions.Reclaim])
+
+
+@pytest.mark.parametrize(("times_short", "patience"), [(0, 30), (2, 120)])
+def test_a_wide_worker_does_not_sit_for_ever_on_some_of_its_cores(times_short, patience):
+    def pauses(waited, waiting=9):
+        facts = {"slot_since": NOW - waited, "times_short": times_short, "claim": Claim(4)}
+        it = node(1, Slot.RETURNING, **facts)
+        picture = situation(it, spark=(4, 1, waiting), demand=9, plan=WIDE)
+        return [it.pause for it in decided(actions.Withdraw, picture)]
+
+    assert (pauses(patience - 1), pauses(patience), pauses(999, 0)) == ([], [patience / 2], [])
 
 
 def test_another_worker_is_asked_when_the_first_has_a_long_task():

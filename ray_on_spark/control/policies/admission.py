@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from ray_on_spark_server.bounds import Footprint, fit_on_one_executor
@@ -11,11 +11,11 @@ from ray_on_spark_server.nodes import ExecutorName, Node, State
 from ..actions import Action, AskAboutExecutors, Hold, ReleaseUnusedExecutors, Submit
 from ..picture import Picture
 from .claims import claim_for, gathering_claim
+from .needs import is_pausing
 from .shares import Shares
 
 _SLOT_IS_LENT = "its slot is lent to Spark"
 _SECONDS_FOR_AN_EXECUTOR = 2.0
-_SECONDS_AFTER_A_WITHDRAWAL = 0.5
 
 
 def submit_held_nodes(picture: Picture) -> Iterator[Action]:
@@ -38,8 +38,7 @@ def submit_held_nodes(picture: Picture) -> Iterator[Action]:
             why = rooms.why_not()
         if why and why != node.held_because:
             yield Hold(node, why)
-        is_resting = node.turn and picture.now - node.slot_since < _SECONDS_AFTER_A_WITHDRAWAL
-        if not (why or node.has_job or is_resting):
+        if not (why or node.has_job or is_pausing(picture, node)):
             slots_placed += groups[node.group].slots
             taken += shares.size(node)
             yield Submit(node, claim_for(picture, node, executor))
@@ -67,6 +66,7 @@ class _Rooms:
         self._groups = picture.settings.plan.groups
         self._is_any_parked = any(it.is_parked for it in placed)
         self._taken: dict[ExecutorName, list[Footprint]] = defaultdict(list)
+        self._untried: dict[str, deque[ExecutorName]] = {}  # by group
         for node in placed:
             if executor := node.executor or node.claim.executor:
                 self._taken[executor].append(self._groups[node.group].footprint)
@@ -79,10 +79,15 @@ class _Rooms:
 
     def choose_for(self, node: Node) -> ExecutorName | None:
         footprint = self._groups[node.group].footprint
-        for executor in self._picture.spark.executors or ():
-            if fit_on_one_executor([footprint, *self._taken[executor]]):
-                self._taken[executor].append(footprint)
-                return executor
+        if node.group not in self._untried:
+            self._untried[node.group] = deque(self._picture.spark.executors or ())
+            self._untried[node.group].rotate(-node.turn)  # not the one that it waited for in vain
+        untried = self._untried[node.group]
+        while untried:
+            if fit_on_one_executor([footprint, *self._taken[untried[0]]]):
+                self._taken[untried[0]].append(footprint)
+                return untried[0]
+            untried.popleft()
         return None
 
     def why_not(self) -> str:

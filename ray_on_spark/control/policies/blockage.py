@@ -12,8 +12,7 @@ from ..actions import Action, Standing, Tell
 from ..load import Load
 from ..picture import Phase, Picture
 from .lending import is_being_lent, lenders
-from .shares import WAITING
-from .sharing import spark_is_done
+from .shares import WAITING, spark_is_done
 
 SECONDS_BEFORE_WARNING = 8.0
 _SECONDS_BETWEEN_WARNINGS = 300.0  # of new actors and placement groups, while Spark gets on

@@ -30,6 +30,10 @@ def gathering_claim(picture: Picture, node: Node) -> Claim | None:
     return None
 
 
+def is_stranded(node: Node) -> bool:
+    return len(node.failed_claims) >= _CLAIMS_TO_TRY
+
+
 def end_old_jobs(picture: Picture) -> Iterator[Action]:
     """Tasks that run leave by themselves. Those still in Spark's queue must be cancelled."""
     for node in picture.nodes():
@@ -50,7 +54,7 @@ def replace_stranded_workers(picture: Picture) -> Iterator[Action]:
             if picture.seconds_standing(condition) >= SECONDS_TO_RETURN:
                 problem = f"Spark ran no task for it on its executor in {SECONDS_TO_RETURN:g} s."
                 yield Withdraw(node, problem)
-        if len(node.failed_claims) >= _CLAIMS_TO_TRY and node.state is State.RUNNING:
+        if is_stranded(node) and node.state is State.RUNNING:
             yield Tell(
                 "degraded",
                 f"Ray worker {node.node_id} cannot get its Spark slots back, so it is replaced. "

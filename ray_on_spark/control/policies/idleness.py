@@ -11,7 +11,8 @@ from ..actions import Action, Drain, Standing, Stop
 from ..load import Load
 from ..picture import Picture
 from .deadlines import awaits_drain_answer
-from .shares import may_lose_its_executor, needed_workers
+from .needs import needed_workers
+from .shares import may_lose_its_executor
 
 SECONDS_WITHOUT_DEMAND = 3.0
 

@@ -10,8 +10,7 @@ from ..actions import Action, Drain, Standing
 from ..load import Load
 from ..picture import LENT, Picture
 from .deadlines import awaits_drain_answer
-from .shares import WAITING
-from .sharing import spark_is_done
+from .shares import WAITING, spark_is_done
 
 SECONDS_BEFORE_LENDING = 3.0
 _IDLE_SECONDS = 2.0  # a worker is also idle between two tasks, and before its first

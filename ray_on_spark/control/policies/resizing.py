@@ -10,7 +10,7 @@ from ..actions import Action, Drain, Publish, ReadRayNow, ResizesApplied, Stop
 from ..load import Load
 from ..picture import Picture
 from .idleness import floor
-from .shares import parked_can_serve
+from .needs import is_pausing, parked_can_serve
 
 SECONDS_TO_SEE_WHO_IS_IDLE = 1.0
 _SECONDS_TO_COUNT_ON_A_RETURN = 3.0
@@ -49,6 +49,8 @@ def _ceiling(picture: Picture, name: str) -> int:
 def _looks_full(picture: Picture, node: Node) -> bool:
     if node.slot is Slot.RETURNING:
         return picture.now - node.slot_since < _SECONDS_TO_COUNT_ON_A_RETURN
+    if is_pausing(picture, node):
+        return False
     if node.slot is Slot.PARKED or (node.slot is Slot.LEAVING and node.reason is Reason.SHARE):
         return True
     return node.has_returned_since(picture.now - _SECONDS_UNTIL_RAY_SEES_A_RETURN)
