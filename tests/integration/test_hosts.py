@@ -113,7 +113,7 @@ def test_wide_gpu_workers_on_two_hosts_take_turns_with_spark_and_return_to_their
         for node, other in (nodes, nodes[::-1]):
             assert len(set(spark.sparkContext.parallelize(range(8), 8).map(host).collect())) == 2
             # While one worker has a task, Spark's queue gets the other host and no more.
-            busy = run_on(node, time.sleep, 600)
+            busy = run_on(node, lambda: time.sleep(600))
             wait_for(cluster, lambda: cluster.status().resources["CPU"].used, "the task")
             hosts = spark.sparkContext.parallelize(range(6), 6).map(host).collect()
             assert set(hosts) == {other.host}

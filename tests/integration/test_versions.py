@@ -27,7 +27,6 @@ from tests.support.sharing import (
     contest,
     on,
     spark_tasks,
-    take_slots,
 )
 from tests.support.sparks import spark_session
 
@@ -97,7 +96,7 @@ class TestOneCluster:
         process_id = ray.get(actor.process_id.remote())
         spark.sparkContext.cancelAllJobs()
         wait_for(cluster, lambda: "cancelled" in events(cluster, "lending")[-1].message, "a loss")
-        take_slots(cluster, 2)
+        wait_for(cluster, lambda: cluster.status().slots.held_by_ray == 2, "new tasks")
         with spark_tasks(spark, 2, tmp_path):
             told = wait_for(cluster, lambda: events(cluster, "slots_kept"), "word of the actor")
         assert f"Model (pid {process_id})" in told[0].message

@@ -62,7 +62,7 @@ def _step(random, groups):
         ("set_work", group, random.randint(0, 4), random.random() < 0.5): 4,
         ("keep_objects", random.random() < 0.7): 1,
         ("run_spark_job", random.randint(1, 6), random.choice([1, 5, 15])): 3,
-        ("strike", random.choice(list(NODE_FAULTS)), random.choice(STATES)): 12,
+        ("strike", random.choice(NODE_FAULTS), random.choice((*STATES, "stopping"))): 12,
         ("outage", random.choice(OUTAGES), random.choice([3, 9, 9, 20, 20, 40, 150])): 5,
         ("set_trap", random.choice(TRAPS)): 0.2,
     }

@@ -61,7 +61,8 @@ class Thread:
             self._run_after(self._world.random.uniform(0.001, 0.05))
 
     def soon(self, seconds):
-        self._rest = max(seconds, self._period / 4)  # as in a cluster that is costly to read
+        # No sooner than in a cluster that is costly to read.
+        self._rest = min(max(seconds, self._period / 4), self._period)
 
     def _run_after(self, seconds):
         self._round += 1

@@ -23,7 +23,9 @@ def parked(cluster):
 def take_slots(cluster, count):
     """Until just so many workers run, each with its slots. Work brings a parked one back."""
     wait_for(cluster, lambda: len(workers(cluster, None)) == len(workers(cluster)) == count, "them")
-    ray.get([ray.remote(lambda: 0).options(**on(it)).remote() for it in parked(cluster)])
+    ray.get(
+        [ray.remote(lambda: 0).options(**on(it)).remote() for it in parked(cluster)], timeout=60
+    )
     wait_for(cluster, lambda: not parked(cluster), "the workers to return")
     return workers(cluster)
 
