@@ -1,6 +1,7 @@
 """What happens to a cluster, from a seed, and how a history that fails is shrunk."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from random import Random
 
@@ -9,6 +10,7 @@ from tests.simulation.world import NODE_FAULTS, OUTAGES, TRAPS, Setup, World
 
 SLOT_STATES = ("leaving", "parked", "returning")
 STATES = ("queued", "starting", "running", "draining", "stopping", *SLOT_STATES)
+_AIMS = list(itertools.product(NODE_FAULTS, STATES))
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,18 @@ def history_from(seed):
         ends_in_a_contest=can_park and random.random() < 0.08,
     )
     steps = [_step(random, groups) for _ in range(random.randint(3, 12))]
-    if random.random() < 0.5:  # chance alone would seldom drain a busy worker
-        steps.insert(0, Step(0, "set_work", ("a", 3)))
-        steps.insert(random.randint(1, len(steps)), Step(12, "resize", ("a", 0, 1, False)))
-    if random.random() < 0.4:  # or have both engines want a worker's slots
-        strike = Step(0, "strike", (random.choice(NODE_FAULTS), random.choice(SLOT_STATES)))
-        steps[:0] = Step(0, "set_work", ("a", 3, True)), Step(9, "run_spark_job", (8, 2)), strike
+    # Chance alone would seldom drain a busy worker, or strike one in a state that is soon over.
+    fault, state = _AIMS[seed % len(_AIMS)]
+    strike = Step(0, "strike", (fault, state))
+    if state in SLOT_STATES:
+        query, work = Step(9, "run_spark_job", (8, 2)), Step(0, "set_work", ("a", 3, True))
+        idle_then_busy = [Step(0, "resize", ("a", 2, 3, False)), query, strike]
+        idle_then_busy.append(dataclasses.replace(work, after=3))
+        steps[:0] = random.choice([idle_then_busy, [work, query, strike]])
+    elif random.random() < 0.8:
+        shrink = Step(12, "resize", ("a", 0, 1, state == "stopping"))
+        steps.insert(random.randint(0, len(steps)), shrink)
+        steps[:0] = Step(0, "set_work", ("a", 3)), strike
     return History(seed, setup, (*steps, Step(10, "wait", ())))
 
 
@@ -62,7 +70,7 @@ def _step(random, groups):
         ("set_work", group, random.randint(0, 4), random.random() < 0.5): 4,
         ("keep_objects", random.random() < 0.7): 1,
         ("run_spark_job", random.randint(1, 6), random.choice([1, 5, 15])): 3,
-        ("strike", random.choice(NODE_FAULTS), random.choice((*STATES, "stopping"))): 12,
+        ("strike", random.choice(NODE_FAULTS), random.choice(STATES)): 12,
         ("outage", random.choice(OUTAGES), random.choice([3, 9, 9, 20, 20, 40, 150])): 5,
         ("set_trap", random.choice(TRAPS)): 0.2,
     }
