@@ -100,8 +100,9 @@ class ClassicJobs:
         return StageBell.if_possible(self._context)
 
     def executor_loss(self, executor_id: str) -> Ending | None:
-        reason = self._jvm.why_executor_went(executor_id)
-        return None if reason is None else Ending(Cause.EXECUTOR_LOST, reason)
+        if (reason := self._jvm.why_executor_went(executor_id)) is None:
+            return None
+        return Ending(Cause.EXECUTOR_LOST, f"Spark lost executor {executor_id}. {reason}".strip())
 
     def task_failure(self, group_id: str, task_id: str) -> Ending | None:
         error = self._jvm.task_error(group_id, int(task_id))

@@ -123,7 +123,7 @@ def test_a_worker_whose_whole_executor_goes_while_it_starts_is_replaced(spark, c
     assert [it.node_id for it in workers(cluster, "starting")] == [node.node_id]
 
     ending = ending_of(cluster, node)
-    assert (ending.cause, "ExecutorLostFailure" in ending.detail) == ("executor lost", True)
+    assert (ending.cause, "Spark lost executor" in ending.detail) == ("executor lost", True)
     (successor,) = settle(cluster, 1)
     assert ray.get(node_id_task().remote()) == successor.ray_node_id
     assert active_job_groups(spark) == {successor.spark_job_group_id}

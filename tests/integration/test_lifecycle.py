@@ -212,6 +212,8 @@ def test_it_goes_on_when_a_cleaner_empties_its_folders(spark, tmp_path):
         wait_until(find_records, "the cluster's record")
         ray.init()
         assert answer() == 42
+        spark.sparkContext.cancelAllJobs()  # a new task must find the worker's keeper
+        wait_until(lambda: "returning" in [it.kind for it in cluster.events()], "its slot")
         attach().scale(2)
         cluster.wait_for_workers(2, timeout=60)
         assert not cluster.status().ended_nodes
