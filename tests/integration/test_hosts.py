@@ -117,6 +117,7 @@ def test_wide_gpu_workers_on_two_hosts_take_turns_with_spark_and_return_to_their
             wait_for(cluster, lambda: cluster.status().resources["CPU"].used, "the task")
             hosts = spark.sparkContext.parallelize(range(6), 6).map(host).collect()
             assert set(hosts) == {other.host}
+            assert ray.available_resources()["GPU"] == 2, "the parked worker's are out of use"
             ray.cancel(busy, force=True)
             assert visible_devices(other) in GPU_ADDRESSES[other.host]
         assert [ray.get(it)[-1] for it in made] == [(1 << 20) - 1] * 2

@@ -267,6 +267,21 @@ def test_a_reserved_slot_no_lending_and_an_upscaling_speed_are_honoured(spark):
 
 
 @pytest.mark.slow
+def test_with_a_share_of_zero_ray_gets_only_what_spark_leaves(spark, tmp_path):
+    with small_cluster(spark, max_workers=2, ray_share=0) as cluster:
+        gate = Gate(tmp_path)
+        with spark_tasks(spark, 3, tmp_path) as tasks:
+            wait_for(cluster, lambda: tasks.started() == 2, "Spark to get both slots")
+            gate.task()
+            wait_for(cluster, lambda: cluster.status().demand, "the Ray task to wait")
+            tasks.let_go(0)
+            wait_for(cluster, lambda: tasks.started() == 3, "Spark's last task")
+            assert not gate.nodes()
+            tasks.let_go(1)
+            wait_for(cluster, gate.nodes, "the Ray task")
+
+
+@pytest.mark.slow
 def test_on_a_ray_without_gates_idle_workers_end_to_lend_their_slots(spark, tmp_path, caplog):
     calls = "core/generated/node_manager_pb2_grpc.py"
     env = changed_ray(tmp_path, (calls, "PrepareBundleResources", "ReserveBundles"))
