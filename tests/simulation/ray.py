@@ -108,10 +108,10 @@ class Raylet:
                 self._world.timeline.after(self._world.random.random(), self.end_task)
 
     def _answer_if_clear(self):
-        if self.is_shut and not self.is_busy:
-            self.keeper.was_robbed = False
-            if self.order:
-                self.answer = (self.order[0], gates.CLEAR, "")
+        if self.is_shut and self.order and not self.is_busy:
+            self.answer = (self.order[0], gates.CLEAR, "")
+            if self.order[1] == gates.REGARDLESS:  # any other may be about to be taken back
+                self.keeper.was_robbed = False
 
     def _is_idle_to_ray(self):
         return not (self.is_busy or self.has_objects or self.is_shut)
