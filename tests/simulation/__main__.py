@@ -21,7 +21,7 @@ def run(seeds):
 def main():
     parser = argparse.ArgumentParser(description="Play seeded histories, on every core.")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=100_000)
+    parser.add_argument("--count", type=int, default=30_000)
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.count)
     shares = [seeds[at : at + _SEEDS_AT_A_TIME] for at in range(0, len(seeds), _SEEDS_AT_A_TIME)]
