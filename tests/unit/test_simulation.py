@@ -8,7 +8,7 @@ import pytest
 from ray_on_spark.control import policies
 from ray_on_spark.control.policies import admission, deadlines, sharing
 from ray_on_spark.control.policies.shares import Shares
-from ray_on_spark_server import registry
+from ray_on_spark_server import check_ins
 from ray_on_spark_server.nodes import Cause
 from ray_on_spark_server.registry import Registry
 from tests.simulation.histories import STATES, first_failure, history_from
@@ -67,7 +67,7 @@ def a_worker_parks_while_its_task_runs(patch):
 
 
 def a_parked_workers_room_counts_as_free(patch):
-    for module in (admission, registry):
+    for module in (admission, check_ins):
         patch.setattr(module, "fit_on_one_executor", lambda footprints: True)
 
 
