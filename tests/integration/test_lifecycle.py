@@ -192,14 +192,20 @@ def test_parts_that_the_work_can_do_without_are_named_when_they_are_killed_later
         assert answer() == 42
 
 
+def agents_have_started(session):
+    # The dashboard agent's port file is no sign: the node writes it before the agent runs.
+    log = session / "logs" / "dashboard_agent.log"
+    is_serving = log.exists() and "Monitor events logs" in log.read_text()
+    return is_serving and any(session.glob("runtime_env_agent_port_*"))
+
+
 def test_it_goes_on_when_a_cleaner_empties_its_folders(spark, tmp_path):
     with small_cluster(spark, connect=False, max_workers=1, temp_root=tmp_path) as cluster:
         folders = list(tmp_path.iterdir())
         # A cleaner takes nothing of a node that is still starting.
         assert cluster.client_address
         sessions = [folder / "ray" / "session_latest" for folder in folders]
-        for last in ("dashboard_agent_listen_port_*", "logs/runtime_env_agent.log"):
-            wait_until(lambda last=last: all(any(it.glob(last)) for it in sessions), last)
+        wait_until(lambda: all(map(agents_have_started, sessions)), "each node's agents")
         needed = [it for session in sessions for it in session.glob("sockets/*")]
         files = [it for session in sessions for it in session.glob("*_port_*")] + needed
         wait_until(lambda: all(it.stat().st_mtime < time.time() - 2 for it in files), "old age")
