@@ -37,6 +37,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.many_workers
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.data_round_trip
+	$(BIN)/python -m benchmarks.data_round_trip --routes toPandas --scale
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -172,7 +172,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--scale", type=int, nargs="*", default=[200, 2000])
-    parser.add_argument("--routes", nargs="+", default=["direct", "parquet", "toArrow", "toPandas"])
+    # toPandas is run alone: once the others have grown the heaps, it needs more than 23 GB.
+    parser.add_argument("--routes", nargs="+", default=["direct", "parquet", "toArrow"])
     options = parser.parse_args()
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     with (
