@@ -18,6 +18,7 @@ _BYTES = {"b": 1} | {
 _SECONDS = {
     spelling: seconds
     for spellings, seconds in (
+        ("us", Fraction(1, 1_000_000)),
         ("ms", Fraction(1, 1000)),
         ("s sec secs second seconds", Fraction(1)),
         ("m min mins minute minutes", Fraction(60)),

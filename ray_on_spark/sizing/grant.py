@@ -10,9 +10,7 @@ from dataclasses import dataclass
 
 from ray_on_spark_server.jobs import Executor
 
-from ..units import GIB, MIB, parse_size
-
-_SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+from ..units import GIB, MIB, parse_duration, parse_size
 
 
 @dataclass(frozen=True)
@@ -108,9 +106,7 @@ def read_grant(conf: Mapping[str, str], executors: Sequence[Executor] | None, ho
 
 
 def _executor_idle_timeout(conf: Mapping[str, str]) -> float:
-    text = conf.get("spark.dynamicAllocation.executorIdleTimeout", "60")
-    match = re.fullmatch(r"(\d+)([a-z]*)", text.strip().lower())
-    return int(match[1]) * _SECONDS_IN[match[2]] if match else 60
+    return parse_duration(conf.get("spark.dynamicAllocation.executorIdleTimeout", "60s"))
 
 
 def _idle_kill(conf: Mapping[str, str], over_connect: bool) -> tuple[str, str] | None:

@@ -29,6 +29,15 @@ def test_the_room_for_workers_is_unknown_while_more_executors_may_join(conf, roo
     assert plan_for(conf).groups["worker"].room == room
 
 
+@pytest.mark.parametrize("text", ["120", "120s", "2MIN", " 2m ", "120000ms", "120000000us"])
+def test_the_executors_idle_timeout_is_read_as_spark_reads_it(text):
+    conf = {
+        "spark.dynamicAllocation.enabled": "true",
+        "spark.dynamicAllocation.executorIdleTimeout": text,
+    }
+    assert plan_for(conf).executor_idle_timeout == 120
+
+
 def test_with_no_settings_each_executor_gets_one_worker_and_the_head_no_cpus():
     plan = plan_for()
     group = plan.groups["worker"]
