@@ -12,6 +12,8 @@ from ..sizing.plan import NodeShape
 from ..terminal import one_line
 from ..units import format_size
 
+# The resources that go with a Spark slot.
+COMPUTE = ("CPU", "GPU")
 # What a placement group, or a limit on actors per node, adds to the nodes that it lands on.
 _SYNTHETIC = re.compile(r".+_group_(\d+_)?[0-9a-f]{36}|node:__internal_implicit_resource_.*")
 
@@ -69,7 +71,7 @@ class Request:
     @property
     def needs_compute(self) -> bool:
         """Whether it takes a CPU or a GPU that no placement group has reserved for it."""
-        return any(amount and name in ("CPU", "GPU") for name, amount in self.resources)
+        return any(amount and name in COMPUTE for name, amount in self.resources)
 
     @property
     def in_placement_group(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..autoscaler.request import Request
+from ..autoscaler.request import COMPUTE, Request
 from ..sizing.plan import NodeShape
 
 Requests = dict[Request, int]
@@ -40,7 +40,7 @@ class RayNode:
 
     @property
     def is_computing(self) -> bool:
-        return any(self.available.get(it, 0) < self.total.get(it, 0) for it in ("CPU", "GPU"))
+        return any(self.available.get(it, 0) < self.total.get(it, 0) for it in COMPUTE)
 
 
 @dataclass(frozen=True)

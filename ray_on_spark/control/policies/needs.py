@@ -8,7 +8,7 @@ from typing import Any
 
 from ray_on_spark_server.nodes import LISTED, Node, Slot, State
 
-from ...autoscaler.request import Request
+from ...autoscaler.request import COMPUTE, Request
 from ...sizing.plan import NodeShape
 from ..load import Load, PlacementGroup, RayNode
 from ..picture import Picture
@@ -94,7 +94,7 @@ def _could_ever_fit(picture: Picture, gang: PlacementGroup) -> bool:
 
 
 def _compute_of(ray_node: RayNode) -> dict[str, float]:
-    return {name: ray_node.total.get(name, 0) for name in ("CPU", "GPU")}
+    return {name: ray_node.total.get(name, 0) for name in COMPUTE}
 
 
 def _empty_room(name: Any, shape: NodeShape) -> _Room:
