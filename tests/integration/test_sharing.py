@@ -220,6 +220,7 @@ class TestWhenRayHoldsBothSlots:
         assert queued.reason in told.message
         with all_parked(spark, cluster, tmp_path) as tasks:
             tasks.let_go(0)
+            wait_for(cluster, lambda: cluster.status().slots.free == 1, "Spark's task to end")
             full = "every executor has as many workers, parked or not, as it has room for"
             wait_for(
                 cluster, lambda: [it.reason for it in workers(cluster, "held")] == [full], "it"
