@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import inspect
 import os
 import re
-from collections.abc import Collection, Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import (
     AfterValidator,
@@ -54,6 +56,31 @@ _OWN_OPTIONS = {
     "include_dashboard": "dashboard",
     "dashboard_host": "dashboard_host",
 }
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in given:
+        if name not in known:
+            name = str(name)[:_LONGEST_LINE]
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The settings: {', '.join(known)}."
+            raise ConfigError(f"Unknown setting {name!r}. {hint}")
+
+
+def refusing_unknown(function: _Function) -> _Function:
+    """Makes an unknown keyword a `ConfigError`, where Python would raise a `TypeError`."""
+    parameters = inspect.signature(function).parameters.values()
+    known = [it.name for it in parameters if it.kind is not it.POSITIONAL_ONLY]
+
+    @functools.wraps(function)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        refuse_unknown(keywords, known)
+        return function(*args, **keywords)
+
+    return cast(_Function, checked)
 
 
 def _size(value: object) -> int:
@@ -112,20 +139,8 @@ Labels = Annotated[dict[str, str], AfterValidator(_labels)]
 LocalPath = Annotated[str, BeforeValidator(_path)]
 
 
-class _Settings(BaseModel):
+class _WorkerSettings(BaseModel):
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
-
-    def __init__(self, /, **settings: Any) -> None:
-        refuse_unknown(settings, type(self).model_fields)
-        try:
-            super().__init__(**settings)
-        except ValidationError as invalid:
-            errors = invalid.errors(include_url=False)[:_MISTAKES_SHOWN]
-            raise ConfigError("\n".join(map(_describe, errors))) from None
-
-
-class WorkerGroup(_Settings):
-    """One shape of Ray worker, and how many of it. What is left out follows from Spark's grant."""
 
     cpus: Annotated[int, Field(ge=1)] | None = None
     gpus: Annotated[int, Field(ge=0)] | None = None
@@ -137,8 +152,16 @@ class WorkerGroup(_Settings):
     max_workers: Count | None = None
     idle_timeout: Duration | None = None
 
+    def __init__(self, /, **settings: Any) -> None:
+        refuse_unknown(settings, type(self).model_fields)
+        try:
+            super().__init__(**settings)
+        except ValidationError as invalid:
+            errors = invalid.errors(include_url=False)[:_MISTAKES_SHOWN]
+            raise ConfigError("\n".join(map(_describe, errors))) from None
+
     @model_validator(mode="after")
-    def _minimum_within_maximum(self) -> WorkerGroup:
+    def _minimum_within_maximum(self) -> _WorkerSettings:
         if self.max_workers is not None and (self.min_workers or 0) > self.max_workers:
             raise ValueError(
                 f"min_workers={self.min_workers} is above max_workers={self.max_workers}. "
@@ -147,7 +170,33 @@ class WorkerGroup(_Settings):
         return self
 
 
-class ClusterConfig(WorkerGroup):
+class WorkerGroup(_WorkerSettings):
+    """One shape of Ray worker, and how many of it, for `start_cluster(groups=...)`.
+
+    The keywords mean what those of `start_cluster` do. What is left out is the cluster's setting,
+    or else follows from Spark's grant. Sizes are kept as bytes, and durations as seconds.
+    """
+
+    @refusing_unknown
+    def __init__(
+        self,
+        /,
+        *,
+        min_workers: int | None = None,
+        max_workers: int | None = None,
+        cpus: int | None = None,
+        gpus: int | None = None,
+        memory: float | str | None = None,
+        object_store_memory: float | str | None = None,
+        resources: Mapping[str, float] | None = None,
+        labels: Mapping[str, str | float] | None = None,
+        idle_timeout: float | str | None = None,
+    ) -> None:
+        given = {name: it for name, it in locals().items() if name in _WorkerSettings.model_fields}
+        super().__init__(**{name: it for name, it in given.items() if it is not None})
+
+
+class ClusterConfig(_WorkerSettings):
     """Beside `groups`, a worker setting is each group's default, and `max_workers` caps the sum."""
 
     name: Name | None = None
@@ -252,16 +301,6 @@ class ClusterConfig(WorkerGroup):
 
     def node_variables(self) -> dict[str, str]:
         return {name: os.environ[name] if it is None else it for name, it in self.env.items()}
-
-
-def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
-    known = list(known)
-    for name in given:
-        if name not in known:
-            name = str(name)[:_LONGEST_LINE]
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The settings: {', '.join(known)}."
-            raise ConfigError(f"Unknown setting {name!r}. {hint}")
 
 
 def check_wait(timeout: object, group: str | None, groups: Collection[str]) -> float | None:

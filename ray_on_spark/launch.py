@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 from . import rays_own_calls
 from .cluster import RayCluster
-from .config import ClusterConfig
+from .config import ClusterConfig, WorkerGroup, refusing_unknown
 from .config_sources import load_config
 from .errors import StartupError
 from .node.ray_private import ray_connection
@@ -27,23 +27,104 @@ _last: Launched | None = None
 _starting = threading.RLock()
 
 
+@refusing_unknown
 def start_cluster(
     spark: Any = None,
     *,
+    min_workers: int | None = None,
+    max_workers: int | None = None,
+    cpus: int | None = None,
+    gpus: int | None = None,
+    memory: float | str | None = None,
+    object_store_memory: float | str | None = None,
+    resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str | float] | None = None,
+    idle_timeout: float | str | None = None,
+    groups: Mapping[str, WorkerGroup | Mapping[str, Any]] | None = None,
+    name: str | None = None,
+    autoscaler: Literal["v1", "v2"] | None = None,
+    upscaling_speed: float | None = None,
+    lend_to_spark: bool | None = None,
+    ray_share: float | None = None,
+    reserve_for_spark: int | None = None,
+    env: Mapping[str, str | float | None] | list[Any] | tuple[Any, ...] | set[str] | None = None,
+    dashboard: bool | None = None,
+    dashboard_host: str | None = None,
+    startup_timeout: float | str | None = None,
+    progress: bool | None = None,
+    temp_root: str | os.PathLike[str] | None = None,
+    stable_dir: str | os.PathLike[str] | None = None,
+    collect_log_to_path: str | os.PathLike[str] | None = None,
+    event_log: str | os.PathLike[str] | None = None,
+    head_cpus: int | None = None,
+    head_gpus: int | None = None,
+    head_memory: float | str | None = None,
+    head_object_store_memory: float | str | None = None,
+    head_resources: Mapping[str, float] | None = None,
+    head_labels: Mapping[str, str | float] | None = None,
+    head_host: str | None = None,
+    head_node_options: Mapping[str, Any] | None = None,
+    worker_node_options: Mapping[str, Any] | None = None,
     config: str | os.PathLike[str] | None = None,
     replace: bool = False,
-    **settings: Any,
 ) -> RayCluster:
-    """Start Ray in a Spark session, by default the active one, and wait for its minimum workers.
+    """Start Ray in a Spark session and wait for its minimum workers. `ray.init()` then finds it.
 
-    The usual settings are `min_workers`, `max_workers`, `cpus`, `gpus`, `memory`,
-    `object_store_memory`, `idle_timeout` and `groups`; docs/configuration.md has them all.
-    `config` names a YAML file of them. A bare `ray.init()` then connects to the cluster.
+    If this process has a cluster with the same settings, that one is returned.
 
-    If this process has a cluster with the same settings, that one is returned. `replace` closes
-    it and starts anew.
+    A setting that is left out, or None, comes from the variable `RAY_ON_SPARK_<NAME>`, then from
+    the `config` file, then from its default. Sizes are bytes or text such as "4g". Durations are
+    seconds or text such as "5m".
+
+    Args:
+        spark: A classic or Connect session. Default: the active one.
+        min_workers: Workers to wait for and to keep. Default: `max_workers`.
+        max_workers: The most workers, of all groups together. Required over Spark Connect.
+            Default: what fits Spark.
+        cpus: Of each worker. Default: a whole executor's, but one task's in local mode, under
+            dynamic allocation and over Connect.
+        gpus: Of each worker. Default: found as `cpus` is, but none if `cpus` is given.
+        memory: What each worker may promise to tasks. Default: the rest of its share.
+        object_store_memory: Of each worker, at least 75 MiB. Default: 30% of its share.
+        resources: Each worker's custom resources, in whole numbers.
+        labels: Each worker's labels, for label selectors.
+        idle_timeout: After this, an idle worker above the minimum goes. Default: 60 s.
+        groups: Several shapes of worker, by name. The settings from `cpus` to `idle_timeout` are
+            then each group's defaults. Default: one group, named "worker".
+        name: Shown in the Spark UI, and taken by `attach`. Default: `ray-<id>`.
+        autoscaler: Which of Ray's autoscalers runs. Default: "v2", but "v1" before Ray 2.47.
+        upscaling_speed: New nodes at a time, as a multiple of those running. Default: unlimited.
+        lend_to_spark: Workers hand their slots to Spark when it has tasks waiting. Default: True.
+        ray_share: The part of the slots that Ray gets while both engines want more. Default: 0.5.
+        reserve_for_spark: Task slots that Ray never takes. Default: 0.
+        env: Variables for every node: a mapping, or a list of "NAME=value". A name with no value
+            forwards the driver's.
+        dashboard: Run Ray's dashboard, with its Jobs and state APIs. Default: True.
+        dashboard_host: Where it listens. Default: loopback, or everywhere behind a platform's
+            proxy.
+        startup_timeout: For the head and the minimum workers together. Default: 5 min.
+        progress: Show progress on standard error. Default: True.
+        temp_root: Where each node keeps logs and spilled objects. Default: /tmp.
+        stable_dir: A fixed folder on each host, with links to the logs and metrics settings.
+        collect_log_to_path: Each node copies its logs here when it ends. Use a shared mount.
+        event_log: A JSON Lines file that events are added to.
+        head_cpus: CPUs that the head offers to tasks. Default: 0.
+        head_gpus: GPUs that the head offers to tasks. Default: 0.
+        head_memory: Default: 1 GiB, or from the driver's memory if the head has CPUs or GPUs.
+        head_object_store_memory: Default: as for `head_memory`.
+        head_resources: The head's custom resources.
+        head_labels: The head's labels.
+        head_host: The address at which executors reach this process. Default: `spark.driver.host`.
+        head_node_options: Further `ray start` options, as `{"node_name": "a"}`. None is a flag.
+        worker_node_options: The same, for workers.
+        config: A YAML file of these settings. Default: the one that `RAY_ON_SPARK_CONFIG` names.
+        replace: Close this process's running cluster, and start anew.
+
+    Raises:
+        ConfigError: A setting is unknown or wrong, or cannot work on this Spark application.
+        StartupError: The cluster did not start, or one with other settings is running.
     """
-    wanted = load_config(settings, config)
+    wanted = _config_from(locals())
     with _starting:
         running = _running()
         if running and replace:
@@ -54,11 +135,51 @@ def start_cluster(
         return launch(spark, wanted).cluster
 
 
+@refusing_unknown
 def plan_cluster(
-    spark: Any = None, *, config: str | os.PathLike[str] | None = None, **settings: Any
+    spark: Any = None,
+    *,
+    min_workers: int | None = None,
+    max_workers: int | None = None,
+    cpus: int | None = None,
+    gpus: int | None = None,
+    memory: float | str | None = None,
+    object_store_memory: float | str | None = None,
+    resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str | float] | None = None,
+    idle_timeout: float | str | None = None,
+    groups: Mapping[str, WorkerGroup | Mapping[str, Any]] | None = None,
+    name: str | None = None,
+    autoscaler: Literal["v1", "v2"] | None = None,
+    upscaling_speed: float | None = None,
+    lend_to_spark: bool | None = None,
+    ray_share: float | None = None,
+    reserve_for_spark: int | None = None,
+    env: Mapping[str, str | float | None] | list[Any] | tuple[Any, ...] | set[str] | None = None,
+    dashboard: bool | None = None,
+    dashboard_host: str | None = None,
+    startup_timeout: float | str | None = None,
+    progress: bool | None = None,
+    temp_root: str | os.PathLike[str] | None = None,
+    stable_dir: str | os.PathLike[str] | None = None,
+    collect_log_to_path: str | os.PathLike[str] | None = None,
+    event_log: str | os.PathLike[str] | None = None,
+    head_cpus: int | None = None,
+    head_gpus: int | None = None,
+    head_memory: float | str | None = None,
+    head_object_store_memory: float | str | None = None,
+    head_resources: Mapping[str, float] | None = None,
+    head_labels: Mapping[str, str | float] | None = None,
+    head_host: str | None = None,
+    head_node_options: Mapping[str, Any] | None = None,
+    worker_node_options: Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | None = None,
 ) -> ClusterPlan:
-    """What `start_cluster` would start with these arguments, and why. Runs one short Spark task."""
-    return plan_only(spark, load_config(settings, config))
+    """What `start_cluster` would start with these arguments, and why. Runs one short Spark task.
+
+    Each argument is explained at `start_cluster`.
+    """
+    return plan_only(spark, _config_from(locals()))
 
 
 def active_cluster() -> RayCluster | None:
@@ -113,6 +234,11 @@ def set_aside() -> Iterator[None]:
             ray.init(cluster.address)
         least = sum(group.min_workers for group in groups)
         cluster.wait_for_workers(least, runtime.config.startup_timeout)
+
+
+def _config_from(arguments: Mapping[str, Any]) -> ClusterConfig:
+    settings = {name: arguments[name] for name in ClusterConfig.model_fields}
+    return load_config(settings, arguments["config"])
 
 
 def _running() -> Launched | None:
