@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
+from ray_on_spark_server.cancels import Cancels
 from ray_on_spark_server.jobs import Job, SparkJobs
 
 from ..errors import ConfigError, StartupError
@@ -17,6 +18,7 @@ from ..node.packaging import portable
 from .host import Host
 
 _PATIENCE = 5.0
+_SECONDS_TO_END_THE_JOB = 10.0
 
 
 def this_host() -> Host:
@@ -67,11 +69,10 @@ def _run(spark: SparkJobs, job: Job, timeout: float, say: Callable[[str], None])
                     "hold every slot. Free a slot, or raise startup_timeout."
                 )
     finally:
-        for _ in range(50):
-            if answer.done():
-                break
-            spark.cancel(job.group_id)
-            thread.join(0.2)
+        if not answer.done():
+            cancels = Cancels(spark)
+            cancels.add(job.group_id, thread)
+            cancels.see_through(_SECONDS_TO_END_THE_JOB)
     thread.join()
     if error := answer.exception():
         raise _explain(str(error)) from error

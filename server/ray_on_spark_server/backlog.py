@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .cancels import Cancels
 from .jobs import Job, SparkJobs
 from .nodes import TaskShape
 
@@ -35,7 +36,7 @@ class Backlog:
     def __init__(self, spark: SparkJobs) -> None:
         self._spark = spark
         self._waiting: list[_Submitted] = []
-        self._unwanted: list[_Submitted] = []
+        self._cancels = Cancels(spark)
         self._paused_until: dict[TaskShape | None, float] = {}
 
     def keep(self, wanted: Wanted) -> None:
@@ -48,18 +49,15 @@ class Backlog:
                 lacking[it.job.shape] -= it.job.tasks
                 self._waiting.append(it)
             else:
-                self._unwanted.append(it)
+                self._cancels.add(it.job.group_id, it.thread)
         for shape, tasks in lacking.items():
             if tasks and time.monotonic() >= self._paused_until.get(shape, 0):
                 self._submit(shape, tasks)
-        self._cancel_unwanted()
+        self._cancels.send()
 
     def close(self) -> None:
-        deadline = time.monotonic() + _SECONDS_TO_END_JOBS
         self.keep({})
-        while self._unwanted and time.monotonic() < deadline:
-            self._unwanted[0].thread.join(0.2)
-            self._cancel_unwanted()
+        self._cancels.see_through(_SECONDS_TO_END_JOBS)
 
     def _submit(self, shape: TaskShape | None, tasks: int) -> None:
         group_id = f"ray-on-spark-backlog-{uuid.uuid4().hex[:8]}"
@@ -75,12 +73,3 @@ class Backlog:
             self._spark.run(job)
         except Exception:  # being cancelled is its usual end
             _log.debug("%s did not run through", job.group_id, exc_info=True)
-
-    def _cancel_unwanted(self) -> None:
-        """Each until its thread ends: Spark forgets a cancel that precedes the job."""
-        self._unwanted = [it for it in self._unwanted if it.thread.is_alive()]
-        for it in self._unwanted:
-            try:
-                self._spark.cancel(it.job.group_id)
-            except Exception:
-                _log.debug("Could not cancel %s", it.job.group_id, exc_info=True)

@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 
+from .cancels import SECONDS_BETWEEN_CANCELS, Cancels
 from .jobs import Job, SparkJobs
 from .nodes import Cause, Ending, Node
 from .registry import Registry
 from .spark_errors import read_spark_error
 from .wire import ReportExit
 
-_SECONDS_BETWEEN_CANCELS = 0.25
 _SECONDS_TO_END_JOBS = 30.0
 _SECONDS_TO_CLEAR = 6.0
 
@@ -33,7 +33,7 @@ class Launcher:
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # Only this object's own thread uses these two, which go by job group.
         self._job_threads: dict[str, threading.Thread] = {}
-        self._next_cancel: dict[str, float] = {}
+        self._cancels = Cancels(spark)
         self._thread = threading.Thread(target=self._run, name="ray-on-spark launcher", daemon=True)
         self._thread.start()
 
@@ -41,7 +41,7 @@ class Launcher:
         self._orders.put(lambda: self._start_job(node))
 
     def cancel(self, node: Node) -> None:
-        self._orders.put(lambda: self._next_cancel.update({node.spark_job_group_id: 0.0}))
+        self._orders.put(lambda: self._cancel_job(node.spark_job_group_id))
 
     def stop_workers(self) -> None:
         """Returns when every job has ended, or Spark has had ample time to end them."""
@@ -71,22 +71,22 @@ class Launcher:
     def _run(self) -> None:
         while True:
             try:
-                order = self._orders.get(
-                    timeout=_SECONDS_BETWEEN_CANCELS if self._next_cancel else None
-                )
+                order = self._orders.get(timeout=SECONDS_BETWEEN_CANCELS if self._cancels else None)
             except queue.Empty:
                 pass
             else:
                 if order is None:  # jobs are left if Ctrl-C cut `stop_workers` short
-                    self._next_cancel = dict.fromkeys(self._job_threads, 0.0)
-                    self._cancel_jobs()
+                    for group, thread in self._job_threads.items():
+                        self._cancels.add(group, thread)
+                    self._cancels.send()
                     return
                 order()
             if self._orders.empty():
-                self._cancel_jobs()
+                self._forget_ended_jobs()
+                self._cancels.send()
 
     def _start_job(self, node: Node) -> None:
-        self._next_cancel.pop(node.spark_job_group_id, None)  # that was for its last job
+        self._cancels.withdraw(node.spark_job_group_id)  # that was for its last job
         # A plain thread inherits none of the user's job group, tags or pool.
         thread = threading.Thread(
             target=self._run_job, args=(node,), name=f"ray-on-spark {node.node_id}", daemon=True
@@ -98,18 +98,12 @@ class Launcher:
         else:
             self._job_threads[node.spark_job_group_id] = thread
 
-    def _cancel_jobs(self) -> None:
-        """Each until its thread ends: Spark forgets a cancel that precedes the job."""
+    def _cancel_job(self, group: str) -> None:
+        if thread := self._job_threads.get(group):
+            self._cancels.add(group, thread)
+
+    def _forget_ended_jobs(self) -> None:
         self._job_threads = {group: it for group, it in self._job_threads.items() if it.is_alive()}
-        for group, due in list(self._next_cancel.items()):
-            if group not in self._job_threads:
-                del self._next_cancel[group]
-            elif time.monotonic() >= due:
-                try:
-                    self._spark.cancel(group)
-                except Exception:
-                    _log.debug("Could not cancel %s", group, exc_info=True)
-                self._next_cancel[group] = time.monotonic() + _SECONDS_BETWEEN_CANCELS
 
     def _run_job(self, node: Node) -> None:
         try:

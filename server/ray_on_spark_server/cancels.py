@@ -1,0 +1,57 @@
+"""Cancels each job until its thread ends, since Spark forgets a cancel that precedes the job."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from dataclasses import dataclass
+
+from .jobs import SparkJobs
+
+SECONDS_BETWEEN_CANCELS = 0.25
+
+_log = logging.getLogger("ray_on_spark.server")
+
+
+@dataclass
+class _Unwanted:
+    thread: threading.Thread
+    due: float = 0.0
+
+
+class Cancels:
+    """For one thread at a time. It is true while a job is left."""
+
+    def __init__(self, spark: SparkJobs) -> None:
+        self._spark = spark
+        self._jobs: dict[str, _Unwanted] = {}  # by job group
+
+    def __bool__(self) -> bool:
+        return bool(self._jobs)
+
+    def add(self, group: str, thread: threading.Thread) -> None:
+        """`thread` runs the group's job. Nothing is sent before `send`."""
+        self._jobs[group] = _Unwanted(thread)
+
+    def withdraw(self, group: str) -> None:
+        self._jobs.pop(group, None)
+
+    def send(self) -> None:
+        """Those that are due."""
+        self._jobs = {group: it for group, it in self._jobs.items() if it.thread.is_alive()}
+        for group, job in self._jobs.items():
+            if time.monotonic() >= job.due:
+                try:
+                    self._spark.cancel(group)
+                except Exception:
+                    _log.debug("Could not cancel %s", group, exc_info=True)
+                job.due = time.monotonic() + SECONDS_BETWEEN_CANCELS
+
+    def see_through(self, seconds: float) -> None:
+        """Returns when every job has ended, or after so long."""
+        deadline = time.monotonic() + seconds
+        self.send()
+        while self._jobs and time.monotonic() < deadline:
+            next(iter(self._jobs.values())).thread.join(SECONDS_BETWEEN_CANCELS)
+            self.send()

@@ -1,0 +1,34 @@
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from ray_on_spark_server.cancels import Cancels
+
+
+@pytest.fixture
+def job():
+    end = threading.Event()
+    thread = threading.Thread(target=end.wait, daemon=True)
+    thread.start()
+    yield SimpleNamespace(thread=thread, end=end.set)
+    end.set()
+
+
+def test_a_job_is_cancelled_again_after_a_cancel_that_failed_and_one_that_was_forgotten(job):
+    answers = [lambda: 1 / 0, lambda: None, job.end]
+    cancels = Cancels(SimpleNamespace(cancel=lambda group: answers.pop(0)()))
+    cancels.add("a", job.thread)
+    cancels.see_through(30)
+    assert not (answers or cancels or job.thread.is_alive())
+
+
+def test_a_job_that_stays_is_given_up_on_and_a_withdrawn_one_is_left_alone(job):
+    sent = []
+    cancels = Cancels(SimpleNamespace(cancel=sent.append))
+    cancels.add("stays", job.thread)
+    cancels.add("wanted again", job.thread)
+    cancels.withdraw("wanted again")
+    cancels.see_through(0)
+    assert sent == ["stays"]
+    assert cancels
