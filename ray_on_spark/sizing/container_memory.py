@@ -7,15 +7,7 @@ from .container import Container
 from .findings import Finding
 from .host import Host
 from .room import AMPLE_MEMORY, Limit, Room
-from .wish import (
-    IDLE_HEAD_MEMORY,
-    USEFUL_MEMORY,
-    USEFUL_STORE,
-    Wish,
-    goes_to_disk,
-    largest_store,
-    small_size,
-)
+from .wish import USEFUL_MEMORY, USEFUL_STORE, Wish, goes_to_disk, small_size
 
 _IDLE_HEADS_AMPLE_MEMORY = 256 * MIB  # it runs no tasks, so this is the driver's to grow into
 _MEASURES = {
@@ -55,13 +47,10 @@ class ContainerMemory:
         """Task memory, the object store, and whether that is on disk."""
         room = Room(self._container, wish, self._cores, self._host.cores, self._has_dashboard)
         shared = self._shared * wish.share * 0.95  # what Ray is willing to use of it
-        most = largest_store(shared)
-        memory, store = room.split(most if wish.runs_tasks else min(most, IDLE_HEAD_MEMORY))
+        memory, store = room.split(shared)
         if wish.runs_tasks and not self._container.is_enforced:  # so being too small helps no one
             memory = wish.memory or max(memory, USEFUL_MEMORY)
             store = wish.store or max(store, USEFUL_STORE)
-        if not wish.runs_tasks:
-            memory = wish.memory or min(memory, IDLE_HEAD_MEMORY)
         self.arithmetic += [self._explain(wish, room, it) for it in room.limits]
         if misfit := self._misfit(wish, room, memory, store):
             self._findings.append(misfit)

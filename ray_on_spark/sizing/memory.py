@@ -11,13 +11,10 @@ from .findings import Finding
 from .grant import Grant
 from .host import Host
 from .wish import (
-    IDLE_HEAD_MEMORY,
-    LEAST_TASK_MEMORY,
     OBJECT_STORE_SHARE,
     USEFUL_MEMORY,
     Wish,
     goes_to_disk,
-    largest_store,
     small_size,
     too_little_memory,
     whole_mib,
@@ -43,16 +40,14 @@ class Budget:
         usable = int(self.usable * fraction)
         return replace(self, memory=memory, shared_memory=shared, usable=usable)
 
-    def split(self, memory: int | None, object_store: int | None) -> tuple[int, int]:
+    def split(self, wish: Wish) -> tuple[int, int]:
         """Task memory and object store. What the user gave stands."""
-        if object_store is None:
-            wanted = min(self.memory * OBJECT_STORE_SHARE, largest_store(self.shared_memory))
-            if memory is not None:
-                wanted = min(wanted, max(self.memory, self.usable) - memory)
-            object_store = max(SMALLEST_OBJECT_STORE, whole_mib(wanted))
-        if memory is None:
-            memory = max(LEAST_TASK_MEMORY, whole_mib(self.memory - object_store))
-        return memory, object_store
+        if (store := wish.store) is None:
+            wanted = min(self.memory * OBJECT_STORE_SHARE, wish.largest_store(self.shared_memory))
+            if wish.memory is not None:
+                wanted = min(wanted, max(self.memory, self.usable) - wish.memory)
+            store = max(SMALLEST_OBJECT_STORE, whole_mib(wanted))
+        return wish.task_memory(self.memory - store), store
 
 
 class HostMemory:
@@ -72,7 +67,13 @@ class HostMemory:
 
     def size(self, wish: Wish) -> tuple[int, int, bool]:
         """Task memory, the object store, and whether that is on disk."""
-        memory, store = self._size_worker(wish) if self._grant else self._size_head(wish)
+        budget = self._budget.share(wish.share)
+        memory, store = budget.split(wish)
+        self._check_memory(wish, budget, store)
+        if self._grant:
+            self._check_usefulness(wish, budget, memory, store)
+            beside = round((memory + store) / wish.share)
+            self._most_beside_an_executor = max(self._most_beside_an_executor, beside)
         its_part = self._budget.shared_memory * wish.share
         return memory, store, goes_to_disk(wish, store, its_part, float("inf"))
 
@@ -80,23 +81,6 @@ class HostMemory:
         grant, rays = self._grant, self._most_beside_an_executor
         overlap = grant and _overlap_with_heap(grant, self._budget, rays)
         return [Finding(it) for it in (*self._warnings, overlap) if it]
-
-    def _size_head(self, wish: Wish) -> tuple[int, int]:
-        memory, store = self._budget.split(wish.memory, wish.store)
-        if not wish.runs_tasks:
-            memory = wish.memory or min(memory, IDLE_HEAD_MEMORY)
-            store = wish.store or min(store, IDLE_HEAD_MEMORY)
-        self._check_memory(wish, self._budget, store)
-        return memory, store
-
-    def _size_worker(self, wish: Wish) -> tuple[int, int]:
-        budget = self._budget.share(wish.share)
-        memory, store = budget.split(wish.memory, wish.store)
-        self._check_memory(wish, budget, store)
-        self._check_usefulness(wish, budget)
-        beside = round((memory + store) / wish.share)
-        self._most_beside_an_executor = max(self._most_beside_an_executor, beside)
-        return memory, store
 
     def _check_memory(self, wish: Wish, budget: Budget, store: int) -> None:
         who, given = wish.who, wish.given
@@ -118,9 +102,9 @@ class HostMemory:
                 "which is slow. Enlarge /dev/shm."
             )
 
-    def _check_usefulness(self, wish: Wish, budget: Budget) -> None:
-        memory, store = budget.split(wish.memory, wish.store)
-        if not wish.memory and max(memory, budget.split(None, None)[0]) < USEFUL_MEMORY:
+    def _check_usefulness(self, wish: Wish, budget: Budget, memory: int, store: int) -> None:
+        by_default, _ = budget.split(replace(wish, memory=None, store=None))
+        if not wish.memory and max(memory, by_default) < USEFUL_MEMORY:
             fix = f"Use fewer and wider workers, or {budget.setting}"
             self._warnings.append(too_little_memory(wish, memory, fix))
         elif warning := small_size(wish, memory, store):

@@ -10,7 +10,6 @@ from . import costs
 from .container import Container
 from .costs import Cost, Measure
 from .wish import (
-    LEAST_TASK_MEMORY,
     OBJECT_STORE_SHARE,
     USEFUL_MEMORY,
     USEFUL_STORE,
@@ -60,7 +59,7 @@ class Room:
         if container.virtual_ratio:
             self.limits.append(limit("mapped", container.virtual_ratio))
 
-    def split(self, largest_store: float) -> tuple[int, int]:
+    def split(self, shared_memory: float) -> tuple[int, int]:
         """Task memory and object store. What the user gave stands."""
         memory, store = self._wish.memory, self._wish.store
         if store is None:
@@ -73,11 +72,10 @@ class Room:
                 wanted = max(wanted, min(USEFUL_STORE, self._store_beside(USEFUL_MEMORY)))
             else:
                 wanted = min(wanted, self._store_beside(memory))
-            store = max(SMALLEST_OBJECT_STORE, whole_mib(min(wanted, largest_store)))
-        if memory is None:
-            left = min(self._left(it) - store * it.store_copies for it in self.limits)
-            memory = max(LEAST_TASK_MEMORY, whole_mib(left))
-        return memory, store
+            wanted = min(wanted, self._wish.largest_store(shared_memory))
+            store = max(SMALLEST_OBJECT_STORE, whole_mib(wanted))
+        left = min(self._left(it) - store * it.store_copies for it in self.limits)
+        return self._wish.task_memory(left), store
 
     def broken_limit(self, memory: int, store: int) -> Limit | None:
         """With the heap full, the store full and all of `memory` in use."""

@@ -8,10 +8,10 @@ from ..config import SMALLEST_OBJECT_STORE
 from ..units import GIB, MIB, format_size
 
 OBJECT_STORE_SHARE = 0.3  # Ray's own default
-LEAST_TASK_MEMORY = 64 * MIB
 USEFUL_MEMORY = GIB // 2  # about what a Python process takes that loads a few libraries
 USEFUL_STORE = 300 * MIB  # two of Ray Data's blocks
-IDLE_HEAD_MEMORY = GIB  # for a head that runs no tasks, and for its object store
+_LEAST_TASK_MEMORY = 64 * MIB
+_IDLE_HEAD_MEMORY = GIB  # for a head that runs no tasks, and for its object store
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,20 @@ class Wish:
     def runs_tasks(self) -> bool:
         return bool(self.cpus or self.gpus)
 
+    def task_memory(self, left: float) -> int:
+        """What the user gave, or else what is `left` beside the store."""
+        memory = max(_LEAST_TASK_MEMORY, whole_mib(left))
+        return self.memory or (memory if self.runs_tasks else min(memory, _IDLE_HEAD_MEMORY))
+
+    def largest_store(self, shared_memory: float) -> float:
+        """By default. A store on disk is better than one that a container's /dev/shm can hold."""
+        most = shared_memory if shared_memory >= USEFUL_STORE else float("inf")
+        return most if self.runs_tasks else min(most, _IDLE_HEAD_MEMORY)
+
 
 def goes_to_disk(wish: Wish, store: int, its_part: float, shared_memory: float) -> bool:
     """Ray would put each store in /dev/shm that fits there alone, and together they fill it."""
     return store > (shared_memory if wish.store else its_part)
-
-
-def largest_store(shared_memory: float) -> float:
-    """By default. A store on disk is better than one that a container's /dev/shm can hold."""
-    return shared_memory if shared_memory >= USEFUL_STORE else float("inf")
 
 
 def small_size(wish: Wish, memory: int, store: int) -> str | None:
