@@ -15,7 +15,7 @@ from .container_memory import ContainerMemory
 from .findings import warnings_from
 from .grant import Grant
 from .host import Host
-from .memory import HostMemory, driver_budget, executor_budget
+from .host_memory import HostMemory, driver_budget, executor_budget
 from .plan import ClusterPlan, GroupPlan, NodeShape
 from .wish import Wish
 
