@@ -1,16 +1,16 @@
 """DataFrame to Dataset: Spark tasks push blocks to a receiver on each chosen Ray node."""
 
 import functools
-import time
 from typing import Any
 
 import pyarrow as pa
 import ray
 import ray.data
 
-from ray_on_spark.data import leases, placement
+from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import Block
 from ray_on_spark.data.desk import desk_of
+from ray_on_spark.data.room_for_spark import choose_receiving_nodes
 from ray_on_spark.data.row_order import in_repeatable_order
 from ray_on_spark.data.schemas import arrow_schema, plainly_named
 from ray_on_spark.data.source import Source
@@ -18,7 +18,6 @@ from ray_on_spark.data.spark_jobs import run_watched
 from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer, WorkerWatch, begin, why_gone
 from ray_on_spark.data.typed_dataset import Lineage, adopt
 from ray_on_spark.node.ray_private.ray_data.optional_shortcuts import dataset_of_measured
-from ray_on_spark.reporting.status import NodeStatus
 
 BLOCK_BYTES = 32 << 20
 _START_SECONDS = 60
@@ -63,7 +62,7 @@ def _fill(transfer: Transfer, source: Source) -> list[str]:
         transfer.report(f"{source.rows_offered:,} rows, {source.bytes_offered >> 20:,} MiB sent")
         source.check_receivers()
 
-    nodes = _choose_nodes(transfer)
+    nodes = choose_receiving_nodes(transfer)
     source.start_receivers([placement.ray_id(it) for it in nodes])
     if not all(it.can_park for it in nodes):  # idle, such a worker would be ended for the job
         source.wait_for_receivers(_START_SECONDS)
@@ -76,33 +75,6 @@ def _fill(transfer: Transfer, source: Source) -> list[str]:
         transfer.report("waiting for Ray to store the last blocks")
         source.check_receivers()
     return names
-
-
-def _choose_nodes(transfer: Transfer) -> list[NodeStatus]:
-    cluster = transfer.cluster
-    status = cluster.last_status()
-    if (chosen := placement.workers(status)) and placement.spark_has_slot(status):
-        return chosen
-    deadline = time.monotonic() + placement.PATIENCE_SECONDS
-    swept = False
-    while True:
-        status = cluster.status()
-        chosen = placement.choose_receivers(status)
-        if not chosen and transfer.spark_can_grow(status):
-            chosen = placement.workers(status)
-        if chosen:
-            return chosen
-        if not placement.workers(status):
-            if transfer.wait_for_cpu() == (head := placement.head(status)).ray_node_id:
-                return [head]  # a head that was given CPUs is meant to do work
-            deadline = time.monotonic() + placement.PATIENCE_SECONDS
-        elif not placement.can_spare_a_worker(status) or time.monotonic() > deadline:
-            raise transfer.error(placement.why_spark_cannot_run(status))
-        elif not swept:
-            leases.sweep()
-            swept = True
-        transfer.report("waiting for a Ray worker to fall idle, so that Spark can have its slot")
-        time.sleep(POLL_SECONDS)
 
 
 def _assemble(transfer: Transfer, blocks: list[Block], schema: pa.Schema) -> Any:

@@ -11,7 +11,7 @@ from pyspark.sql import functions
 from pyspark.sql.types import StructType
 
 from ray_on_spark.data import leases, placement
-from ray_on_spark.data.blocks import Block, execute, make_room_for_spark
+from ray_on_spark.data.blocks import Block, execute
 from ray_on_spark.data.declared import Declared, declare, inferred
 from ray_on_spark.data.desk import desk_of
 from ray_on_spark.data.labels import relabelled
@@ -19,6 +19,7 @@ from ray_on_spark.data.remote.arrow_types import natural_schema
 from ray_on_spark.data.remote.block_tasks import Target, describe
 from ray_on_spark.data.remote.reading import read_blocks
 from ray_on_spark.data.remote_calls import for_spark
+from ray_on_spark.data.room_for_spark import make_room_for_spark
 from ray_on_spark.data.schemas import (
     common_schema,
     refuse,
