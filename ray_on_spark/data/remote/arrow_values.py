@@ -1,6 +1,6 @@
 """Rewrites Arrow data into the crossing types, sharing buffers wherever the layout allows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,16 @@ from ray_on_spark.data.remote.arrow_types import is_ragged_tensor, is_tensor
 
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 _SPARSE = 0
+
+
+def crossing_batches(
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, most_bytes: int
+) -> Iterator[pa.RecordBatch]:
+    """Spark's batches, whose columns are in the order of `schema`, with its names and types."""
+    for batch in batches:
+        named = pa.RecordBatch.from_arrays(batch.columns, names=schema.names)
+        for piece in pieces(named, most_bytes):
+            yield conform_batch(piece, schema)
 
 
 def conform_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
 
+from ray_on_spark.data.remote.arrow_values import crossing_batches
 from ray_on_spark.data.remote.channel import Address, Channel, connect
 from ray_on_spark.data.remote.intake import Intake
-from ray_on_spark.data.remote.sending import crossing_batches
 from ray_on_spark.data.remote.ticket import Ticket
 
 # Quick batches travel together, up to this many bytes and this much work.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from ray_on_spark.data.remote.arrow_values import conform_batch, pieces
+from ray_on_spark.data.remote.arrow_values import crossing_batches
 from ray_on_spark.data.remote.channel import Address, Channel, connect, digest, is_local
 from ray_on_spark.data.remote.column_facts import tensor_width
 from ray_on_spark.data.remote.ticket import Ticket
@@ -79,16 +79,6 @@ def cut_blocks(
         size += ready.nbytes
     if gathered:
         yield pa.Table.from_batches(gathered)
-
-
-def crossing_batches(
-    batches: Iterable[pa.RecordBatch], schema: pa.Schema, most_bytes: int
-) -> Iterator[pa.RecordBatch]:
-    """Spark's batches, whose columns are in the order of `schema`, with its names and types."""
-    for batch in batches:
-        named = pa.RecordBatch.from_arrays(batch.columns, names=schema.names)
-        for piece in pieces(named, most_bytes):
-            yield conform_batch(piece, schema)
 
 
 def connect_nearest(receivers: Sequence[Address], key: bytes, turn: int) -> Channel:
