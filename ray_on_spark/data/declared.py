@@ -10,7 +10,12 @@ from pyspark.sql import types as spark_types
 from pyspark.sql.types import ArrayType, DataType, MapType, StringType, StructField, StructType
 
 from ray_on_spark.data.labels import grain
-from ray_on_spark.data.remote.arrow_types import is_variant, natural_type, repeated
+from ray_on_spark.data.remote.arrow_types import (
+    is_variant,
+    natural_type,
+    repeated,
+    repeated_columns,
+)
 from ray_on_spark.data.remote.fitting import GRAIN, MAX_LENGTH, SPARK_NAME
 from ray_on_spark.data.schemas import arrow_type, spark_type
 from ray_on_spark.errors import ColumnError
@@ -44,7 +49,7 @@ def declare(function: str, spark: Any, schema: str | StructType) -> Declared:
     if not parsed.fields:
         raise ColumnError(f"{function}: the schema has no columns. {_EXAMPLE}")
     fields, crossing, columns = [], StructType(), StructType()
-    refused = dict.fromkeys(repeated(parsed.names), "more than one column has this name")
+    refused = repeated_columns(parsed.names)
     for plain_name, it in zip(_plain_names(parsed.names), parsed, strict=True):
         is_vector = _is_vector(it.dataType)
         kind = ArrayType(spark_types.DoubleType(), False) if is_vector else it.dataType

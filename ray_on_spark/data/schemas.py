@@ -6,7 +6,13 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import types as spark_types
 
-from ray_on_spark.data.remote.arrow_types import VARIANT_IN_RAY, is_variant, natural_type, repeated
+from ray_on_spark.data.remote.arrow_types import (
+    VARIANT_IN_RAY,
+    is_variant,
+    natural_type,
+    repeated_columns,
+    require_distinct_fields,
+)
 from ray_on_spark.data.remote.column_facts import is_number
 from ray_on_spark.errors import ColumnError
 
@@ -43,7 +49,7 @@ def arrow_schema(function: str, schema: spark_types.StructType) -> pa.Schema:
     if not schema.fields:
         raise ColumnError(f"{function} needs a DataFrame with at least one column.")
     fields = []
-    refused = dict.fromkeys(repeated(schema.names), "more than one column has this name")
+    refused = repeated_columns(schema.names)
     for field in schema:
         try:
             fields.append((field.name, arrow_type(field.dataType)))
@@ -123,8 +129,7 @@ def arrow_type(source: spark_types.DataType) -> pa.DataType:
     if isinstance(source, spark_types.MapType):
         return pa.map_(arrow_type(source.keyType), arrow_type(source.valueType))
     if isinstance(source, spark_types.StructType):
-        if names := repeated(source.names):
-            raise TypeError(f"its struct has more than one field named {names[0]!r}")
+        require_distinct_fields(source.names)
         return pa.struct([(field.name, arrow_type(field.dataType)) for field in source])
     for spark_class, plain in _PLAIN:
         if isinstance(source, spark_class):

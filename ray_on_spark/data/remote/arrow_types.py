@@ -64,8 +64,7 @@ def natural_type(source: pa.DataType) -> pa.DataType:
     if is_variant(source):
         return _VARIANT_IN_SPARK
     if pa.types.is_struct(source):
-        if names := repeated(field.name for field in source):
-            raise TypeError(f"its struct has more than one field named {names[0]!r}")
+        require_distinct_fields(field.name for field in source)
         return pa.struct([(field.name, natural_type(field.type)) for field in source])
     if hasattr(source, "value_field"):  # every kind of list
         return pa.list_(natural_type(source.value_type))
@@ -126,13 +125,23 @@ def is_ragged_tensor(source: pa.DataType) -> bool:
 def natural_schema(source: pa.Schema) -> tuple[pa.Schema, dict[str, str]]:
     """The columns that can cross, and for each of the others the reason why not."""
     fields = []
-    refused = dict.fromkeys(repeated(source.names), "more than one column has this name")
+    refused = repeated_columns(source.names)
     for field in source:
         try:
             fields.append((field.name, natural_type(field.type)))
         except TypeError as error:
             refused[field.name] = str(error)
     return pa.schema(fields), refused
+
+
+def repeated_columns(names: Iterable[str]) -> dict[str, str]:
+    """Each with the reason why it is refused."""
+    return dict.fromkeys(repeated(names), "more than one column has this name")
+
+
+def require_distinct_fields(names: Iterable[str]) -> None:
+    if twice := repeated(names):
+        raise TypeError(f"its struct has more than one field named {twice[0]!r}")
 
 
 def repeated(names: Iterable[_Name]) -> list[_Name]:
