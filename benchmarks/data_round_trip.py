@@ -8,18 +8,17 @@ import contextlib
 import gc
 import logging
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import pyarrow as pa
 import ray
 import ray.data
 from pyspark.sql import DataFrame, SparkSession, functions
 
+from benchmarks.data_trials import driver_growth, read_every_value
 from ray_on_spark import start_cluster, to_ray, to_spark
 from tests.support.sparks import spark_session
 
@@ -107,27 +106,6 @@ def fingerprint(df: DataFrame) -> Any:
     return df.select(functions.count("*"), functions.bit_xor(functions.xxhash64("*"))).first()
 
 
-@contextlib.contextmanager
-def driver_growth() -> Iterator[list[float]]:
-    """Peak rise in resident megabytes, of this process and of Spark's driver JVM."""
-    python = psutil.Process()
-    processes = [python, next(child for child in python.children() if child.name() == "java")]
-    before = [process.memory_info().rss for process in processes]
-    growth, done = [0.0, 0.0], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.05):
-            for place, process in enumerate(processes):
-                rise = (process.memory_info().rss - before[place]) / 1e6
-                growth[place] = max(growth[place], rise)
-
-    threading.Thread(target=sample, daemon=True).start()
-    try:
-        yield growth
-    finally:
-        done.set()
-
-
 def measure(route: Route, df: DataFrame, check: bool = True) -> Result:
     gc.collect()
     with driver_growth() as growth:
@@ -135,7 +113,7 @@ def measure(route: Route, df: DataFrame, check: bool = True) -> Result:
         dataset = route.into_ray(df)
         arrived = time.monotonic()
         back = route.into_spark(dataset)
-        back.write.format("noop").mode("overwrite").save()  # reads every value
+        read_every_value(back)
         returned = time.monotonic()
     intact = check and tuple(fingerprint(back)) == tuple(fingerprint(df))
     return Result(arrived - began, returned - arrived, growth[0], growth[1], intact)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import ray
 from pyspark.sql import DataFrame, SparkSession
 
-from benchmarks.data_round_trip import driver_growth
+from benchmarks.data_trials import driver_growth, read_every_value
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
 from tests.support.sparks import spark_session
 
@@ -60,7 +60,7 @@ def measure(route: str, df: DataFrame) -> tuple[float, float, float]:
     try:
         with driver_growth() as growth:
             began = time.monotonic()
-            ROUTES[route](df).write.format("noop").mode("overwrite").save()  # reads every value
+            read_every_value(ROUTES[route](df))
             return time.monotonic() - began, growth[0], growth[1]
     except Exception:
         if not alarm.finished.is_set():
