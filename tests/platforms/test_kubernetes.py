@@ -10,8 +10,14 @@ import pytest
 import ray
 
 from ray_on_spark.units import GIB, MIB
+from tests.platforms.containers import (
+    DEFAULT_HEAPS_FULL,
+    ROOMY,
+    assert_answered_without_a_cure,
+    wait_until_nothing_is_left,
+)
 from tests.support import in_driver
-from tests.support.applications import PROJECT, RECIPES_ANSWER, as_options, puppet, recipe
+from tests.support.applications import PROJECT, as_options, puppet, recipe
 from tests.support.clusters import Gate, ending_of, events, node_id_task, wait_for, workers
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.plans import pasted
@@ -21,7 +27,6 @@ pytestmark = pytest.mark.platform
 
 ONE_EXECUTOR = {"spark.kubernetes.container.image": "ours", "spark.executor.instances": 1}
 RECOVERY_MODE = "spark.kubernetes.allocation.recoveryMode.enabled"
-ROOMY = {f"spark.{role}.memoryOverhead": "3g" for role in ("driver", "executor")}
 SMALL = in_driver.full_heap("executor", "2g") | {"spark.executor.memoryOverhead": "3g"}
 
 
@@ -44,10 +49,6 @@ def application(site, conf, mode="client"):
     wait_until_nothing_is_left(site)
 
 
-def wait_until_nothing_is_left(site):
-    wait_until(lambda: not site.pods(), lambda: f"these to go: {site.pods()}")
-
-
 @pytest.mark.parametrize("mode", ["cluster", "client"])
 def test_the_recipe(site, mode):
     words = recipe("Kubernetes", API_SERVER=site.api.url, IMAGE="ours", PROJECT=PROJECT)
@@ -58,8 +59,7 @@ def test_the_recipe(site, mode):
         driver = [it for it in site.ended if it.role == "driver"][-1]
         code, output = driver.exit_code, driver.log()
     assert code == 0, output[-6000:]
-    assert RECIPES_ANSWER in output
-    assert "--conf" not in output, "the recipe needs no cure"
+    assert_answered_without_a_cure(output)
 
 
 def test_default_pods_are_warned_of_and_the_pasted_cure_survives_full_use(site):
@@ -67,8 +67,7 @@ def test_default_pods_are_warned_of_and_the_pasted_cure_survives_full_use(site):
         verdict, message = app.run(in_driver.complaint)
     assert verdict == "warned"
     assert "The head has too little room in the driver's container" in message
-    conf = in_driver.full_heap("driver", "1g") | in_driver.full_heap("executor", "1g")
-    with application(site, conf | pasted(message), "cluster") as app:
+    with application(site, DEFAULT_HEAPS_FULL | pasted(message), "cluster") as app:
         assert app.run(in_driver.start()).warnings == ()
         app.run(in_driver.use_everything)
 

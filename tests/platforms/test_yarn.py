@@ -13,8 +13,15 @@ import pytest
 import ray
 
 from ray_on_spark.units import GIB, MIB
+from tests.platforms.containers import (
+    DEFAULT_HEAPS_FULL,
+    ROOMY,
+    assert_answered_without_a_cure,
+    overheads,
+    wait_until_nothing_is_left,
+)
 from tests.support import in_driver
-from tests.support.applications import PROJECT, RECIPES_ANSWER, TOOLS, as_options, puppet, recipe
+from tests.support.applications import PROJECT, TOOLS, as_options, puppet, recipe
 from tests.support.clusters import events, settle, wait_for, workers
 from tests.support.plans import pasted
 from tests.support.waiting import wait_until
@@ -23,7 +30,6 @@ from tests.support.yarn import yarn_cluster
 pytestmark = pytest.mark.platform
 
 ONE_EXECUTOR = {"spark.pyspark.python": sys.executable, "spark.executor.instances": 1}
-ROOMY = {f"spark.{role}.memoryOverhead": "3g" for role in ("driver", "executor")}
 
 
 @contextlib.contextmanager
@@ -44,10 +50,6 @@ def executors(site):
     return processes(site, "ExecutorBackend", "java")
 
 
-def wait_until_nothing_is_left(site):
-    wait_until(lambda: not site.leftovers(), lambda: f"these to go: {site.leftovers()}")
-
-
 class TestWithBothChecks:
     @pytest.fixture(scope="class")
     @classmethod
@@ -64,14 +66,12 @@ class TestWithBothChecks:
         code = submission.exit_code()
         output = site.container_output() if mode == "cluster" else submission.output()
         assert code == 0, f"{submission.output()[-3000:]}\n{output[-6000:]}"
-        assert RECIPES_ANSWER in output
-        assert "--conf" not in output, "the recipe needs no cure"
+        assert_answered_without_a_cure(output)
         wait_until_nothing_is_left(site)
 
     def test_default_containers_are_refused_and_the_pasted_cure_survives_full_use(self, site):
-        conf = in_driver.full_heap("driver", "1g") | in_driver.full_heap("executor", "1g")
         # With less, YARN kills plain PySpark.
-        conf |= {"spark.driver.memoryOverhead": "1g", "spark.executor.memoryOverhead": "1g"}
+        conf = DEFAULT_HEAPS_FULL | overheads("1g")
         with application(site, conf, "cluster") as app:
             verdict, message = app.run(in_driver.complaint)
         assert verdict == "refused"

@@ -36,6 +36,9 @@ class KubernetesCluster:
         """Those that run, oldest first. `role` is "driver" or "executor"."""
         return [pod for pod in self._node.running() if role in (None, pod.role)]
 
+    def leftovers(self):
+        return self.pods()
+
     @property
     def ended(self):
         return self._node.ended()
