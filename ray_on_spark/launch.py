@@ -78,7 +78,8 @@ def start_cluster(
 
     Args:
         spark: A classic or Connect session. Default: the active one.
-        min_workers: Workers to wait for and to keep. Default: `max_workers`.
+        min_workers: Workers to wait for and to keep. Default: `max_workers` if that is given, or
+            else what fits Spark now.
         max_workers: The most workers, of all groups together. Required over Spark Connect.
             Default: what fits Spark.
         cpus: Of each worker. Default: a whole executor's, but one task's in local mode, under
@@ -104,14 +105,15 @@ def start_cluster(
             proxy.
         startup_timeout: For the head and the minimum workers together. Default: 5 min.
         progress: Show progress on standard error. Default: True.
-        temp_root: Where each node keeps logs and spilled objects. Default: /tmp.
+        temp_root: Where each node keeps logs and spilled objects. Default: /tmp, or the platform's.
         stable_dir: A fixed folder on each host, with links to the logs and metrics settings.
         collect_log_to_path: Each node copies its logs here when it ends. Use a shared mount.
         event_log: A JSON Lines file that events are added to.
         head_cpus: CPUs that the head offers to tasks. Default: 0.
         head_gpus: GPUs that the head offers to tasks. Default: 0.
-        head_memory: Default: 1 GiB, or from the driver's memory if the head has CPUs or GPUs.
-        head_object_store_memory: Default: as for `head_memory`.
+        head_memory: What the head may promise to tasks. Default: 1 GiB at most, or from the
+            driver's memory if the head has CPUs or GPUs.
+        head_object_store_memory: The head's object store. Default: as for `head_memory`.
         head_resources: The head's custom resources.
         head_labels: The head's labels.
         head_host: The address at which executors reach this process. Default: `spark.driver.host`.

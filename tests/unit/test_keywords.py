@@ -14,6 +14,7 @@ import pytest
 
 from ray_on_spark import ConfigError, WorkerGroup, config, launch, plan_cluster, start_cluster
 from ray_on_spark.config import ClusterConfig
+from ray_on_spark.sizing.planner import DEFAULT_IDLE_TIMEOUT
 
 ROOT = Path(__file__).parents[2]
 TAKERS = [
@@ -110,12 +111,12 @@ def test_every_keyword_is_explained():
 
 def test_the_docstring_and_the_manual_give_the_models_defaults():
     manual = (ROOT / "docs/configuration.md").read_text()
-    for name, field in ClusterConfig.model_fields.items():
-        if field.default not in (None, {}):
+    for name, default in (dict(ClusterConfig()) | {"idle_timeout": DEFAULT_IDLE_TIMEOUT}).items():
+        if default not in (None, {}):
             in_docstring = explained()[name].partition("Default: ")[2].removesuffix(".")
             in_manual = re.search(rf"^\| `{name}` \| (.*?) \|", manual, re.MULTILINE)[1]
             for told in (in_docstring, in_manual):
-                assert getattr(ClusterConfig(**{name: told}), name) == field.default, name
+                assert getattr(ClusterConfig(**{name: told}), name) == default, name
 
 
 def test_a_keyword_that_is_left_out_or_none_overrides_nothing(unplanned, tmp_path, monkeypatch):
