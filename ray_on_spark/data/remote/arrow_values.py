@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 
 from ray_on_spark.data.remote.arrow_types import is_ragged_tensor, is_tensor
 
+UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)  # from `pa.array`
+
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 _SPARSE = 0
 

@@ -10,11 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from ray.data.block import BlockAccessor
 
-from ray_on_spark.data.remote.arrow_values import row_lengths
+from ray_on_spark.data.remote.arrow_values import UNCONVERTIBLE, row_lengths
 from ray_on_spark.data.remote.column_facts import is_number, tensor_width
 from ray_on_spark.data.remote.columns import (
     NOT_ARROW,
-    UNCONVERTIBLE,
     Doubt,
     completed,
     holder_of,

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 from ray.data.block import BlockAccessor
 
+from ray_on_spark.data.remote.arrow_values import UNCONVERTIBLE
 from ray_on_spark.data.remote.returned_values import first_value
 
 NOT_ARROW = "another column that the function returned has no Arrow type, so Ray kept no types"
-UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 Doubt = Callable[[str, str], None]  # takes a column's name and the reason
 

@@ -16,12 +16,11 @@ import numpy as np
 import pyarrow as pa
 
 from ray_on_spark.data.remote.arrow_types import VARIANT_MARK, is_variant, repeated
-from ray_on_spark.data.remote.arrow_values import group, map_entries
+from ray_on_spark.data.remote.arrow_values import UNCONVERTIBLE, group, map_entries
 from ray_on_spark.data.remote.fitting import Place, check_names, fit_column, misfit
 
 # By name, so that pandas need not be imported.
 _NULLS = frozenset({"NoneType", "NAType", "NaTType", "MaskedConstant"})
-_UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
 def as_arrow(values: Any, field: pa.Field, place: Place) -> Any:
@@ -164,7 +163,7 @@ def _guessed(values: Any, field: pa.Field, place: Place, **options: Any) -> Any:
             return pa.array(values, **options)
         except OverflowError:  # integers beyond 64 bits
             return pa.array([None if it is None else Decimal(it) for it in values])
-    except _UNCONVERTIBLE as error:
+    except UNCONVERTIBLE as error:
         raise misfit(field, place, f"Arrow cannot hold its values ({error})") from None
 
 

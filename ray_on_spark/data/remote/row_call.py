@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from ray.data.block import BlockAccessor
 
+from ray_on_spark.data.remote.arrow_values import UNCONVERTIBLE
 from ray_on_spark.data.remote.columns import (
     NOT_ARROW,
-    UNCONVERTIBLE,
     Doubt,
     completed,
     holder_of,

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ray_on_spark.data.remote.arrow_values import UNCONVERTIBLE
+
 
 def match_rows(columns: Iterable[tuple[pa.Array, Any]], rows_in: int, rows_out: int) -> Any:
     """For each returned row, the number of its source row; None if they cannot be told.
@@ -34,7 +36,7 @@ def _codes(source: pa.Array, values: Any) -> tuple[Any, Any] | None:
         if getattr(values, "dtype", None) != np.dtype(object) and isinstance(values, np.ndarray):
             source = pa.array(source.to_numpy(zero_copy_only=False))  # as the function saw it
         return _places(source, pa.array(values).cast(source.type))
-    except (pa.ArrowException, TypeError, ValueError, OverflowError):
+    except UNCONVERTIBLE:
         return None
 
 
