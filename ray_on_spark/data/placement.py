@@ -7,6 +7,7 @@ lends its slot only while it is idle, and a node with an actor or a block on it 
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from ray_on_spark.node.spec import HEAD
 from ray_on_spark.reporting.status import ClusterStatus, NodeStatus
 from ray_on_spark.sizing.plan import ClusterPlan
 
@@ -15,7 +16,7 @@ PATIENCE_SECONDS = 10
 
 
 def head(status: ClusterStatus) -> NodeStatus:
-    return next(node for node in status.nodes if node.group == "head")
+    return next(node for node in status.nodes if node.group == HEAD)
 
 
 def ray_id(node: NodeStatus) -> str:
@@ -136,4 +137,4 @@ def why_spark_cannot_run(status: ClusterStatus) -> str:
 
 
 def _in_state(status: ClusterStatus, *states: str) -> list[NodeStatus]:
-    return [node for node in status.nodes if node.group != "head" and node.state in states]
+    return [node for node in status.nodes if node.group != HEAD and node.state in states]
