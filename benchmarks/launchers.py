@@ -4,14 +4,12 @@ python -m benchmarks.launchers [--runs 3] [--workers 0 2 4 8] [--only NAME ...] 
 """
 
 import argparse
-import contextlib
 import statistics
 import time
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
-import psutil
 import ray
 
 import ray_on_spark
@@ -22,10 +20,11 @@ from benchmarks.trials import (
     Results,
     close,
     connect,
+    idle_percent,
     let_settle,
     on,
-    own_processes,
     own_ray_processes,
+    python_and_ray_megabytes,
     record,
     report,
     shared_spark,
@@ -36,7 +35,6 @@ from benchmarks.trials import (
 from tests.support.waiting import wait_until
 
 SECONDS_TO_CLOSE = 10
-SECONDS_IDLE = 20
 FIRST_RESULT = "Call to first result, {} workers (s)"
 
 
@@ -66,23 +64,6 @@ def fixed_size(contender: Any, count: int) -> Figures:
         yield "A killed raylet replaced (s)", replacement()
     elif count == SLOTS and cluster:
         yield f"The driver's Python, idle with {count} workers (% of a core)", idle_percent()
-
-
-def idle_percent(settle: bool = True) -> float:
-    ray.shutdown()
-    if settle:
-        let_settle()
-    before = time.process_time()
-    time.sleep(SECONDS_IDLE)
-    return 100 * (time.process_time() - before) / SECONDS_IDLE
-
-
-def python_and_ray_megabytes() -> float:
-    total = 0
-    for process in own_processes():
-        with contextlib.suppress(psutil.Error):
-            total += 0 if process.name() == "java" else process.memory_full_info().pss
-    return total / 1e6
 
 
 def replacement() -> float:

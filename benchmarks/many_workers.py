@@ -9,8 +9,7 @@ import time
 
 import ray
 
-from benchmarks.launchers import idle_percent, python_and_ray_megabytes
-from benchmarks.trials import on, timed, workers
+from benchmarks.trials import idle_percent, on, python_and_ray_megabytes, timed, workers
 from ray_on_spark import start_cluster
 from ray_on_spark.node.processes import adopt_orphans
 from tests.support.clusters import raylet_of

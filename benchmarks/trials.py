@@ -21,6 +21,7 @@ from tests.support.sparks import spark_session
 from tests.support.waiting import wait_until
 
 SLOTS = 8
+SECONDS_IDLE = 20
 Figures = Iterator[tuple[str, float]]
 Results = dict[str, dict[str, list[float]]]  # by measure, then by contender
 
@@ -62,6 +63,23 @@ def own_ray_processes() -> set[psutil.Process]:
 
 def let_settle() -> None:
     wait_until(lambda: psutil.cpu_percent(1) < 35, "a quiet machine", timeout=90)
+
+
+def idle_percent(settle: bool = True) -> float:
+    ray.shutdown()
+    if settle:
+        let_settle()
+    before = time.process_time()
+    time.sleep(SECONDS_IDLE)
+    return 100 * (time.process_time() - before) / SECONDS_IDLE
+
+
+def python_and_ray_megabytes() -> float:
+    total = 0
+    for process in own_processes():
+        with contextlib.suppress(psutil.Error):
+            total += 0 if process.name() == "java" else process.memory_full_info().pss
+    return total / 1e6
 
 
 def connect(contender: Any, minimum: int, maximum: int) -> None:
