@@ -3,6 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from ray_on_spark import StartupError
+from ray_on_spark.sizing.probe import probe_executor
 from ray_on_spark_server.cancels import Cancels
 
 
@@ -32,3 +34,10 @@ def test_a_job_that_stays_is_given_up_on_and_a_withdrawn_one_is_left_alone(job):
     cancels.see_through(0)
     assert sent == ["stays"]
     assert cancels
+
+
+def test_a_probe_that_gets_no_slot_leaves_no_job(job):
+    spark = SimpleNamespace(run=lambda _: job.thread.join(), cancel=lambda group: job.end())
+    with pytest.raises(StartupError, match="Spark ran no task within"):
+        probe_executor(spark, "127.0.0.1", "127.0.0.1", timeout=0.01, say=print)
+    assert not job.thread.is_alive()
