@@ -13,8 +13,8 @@ from ..sizing.plan import ON_WORKER
 from ..units import counted
 from .demand import pending_demand
 from .problems import problems_of_nodes, problems_of_readings
+from .resources import resources_of, resources_of_cluster
 from .status import DEMAND_LIMIT, ClusterStatus, EndedNode, GroupStatus, NodeStatus, Slots
-from .usage import cluster_usage, usage
 
 
 def status_of(picture: Picture, reword: Callable[[str], str] = str) -> ClusterStatus:
@@ -31,7 +31,7 @@ def status_of(picture: Picture, reword: Callable[[str], str] = str) -> ClusterSt
         state="running",
         failure=None,
         autoscaler=settings.autoscaler,
-        resources=cluster_usage(load, head),
+        resources=resources_of_cluster(load, head),
         groups=[_group_status(name, picture) for name in picture.groups],
         nodes=[_node_status(node, picture, load, spark_slots) for node in everyone],
         seconds_since_heard={node_id: picture.now - heard_at for heard_at, node_id in heard},
@@ -107,7 +107,7 @@ def _node_status(node: Node, picture: Picture, load: Load, spark_slots: Slots) -
         ray_node_id=node.ray_node_id,
         age_seconds=picture.now - node.created_at,
         idle_seconds=ray_node.idle_seconds if ray_node else None,
-        resources=usage([ray_node] if ray_node else []),
+        resources=resources_of([ray_node] if ray_node else []),
         spilled_bytes=node.spilled_bytes,
         spill_folder=node.spill_folder,
         parked=node.is_parked,

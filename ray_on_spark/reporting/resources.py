@@ -1,4 +1,4 @@
-"""How much of each resource is in use."""
+"""How much of each resource is in use now."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..sizing.plan import ON_WORKER
 from .status import STORE, Usage
 
 
-def usage(nodes: Iterable[RayNode]) -> dict[str, Usage]:
+def resources_of(nodes: Iterable[RayNode]) -> dict[str, Usage]:
     sums: dict[str, Usage] = {}
     for node in nodes:
         for name, total in node.total.items():
@@ -23,11 +23,11 @@ def usage(nodes: Iterable[RayNode]) -> dict[str, Usage]:
     return dict(sorted(sums.items()))
 
 
-def cluster_usage(load: Load, head: Node | None) -> dict[str, Usage]:
+def resources_of_cluster(load: Load, head: Node | None) -> dict[str, Usage]:
     """The head's store is left out: no worker's objects can go there when theirs are full."""
     workers = [it for key, it in load.nodes.items() if not head or key != head.ray_node_id]
     return (
-        usage(load.nodes.values()) | {STORE: usage(workers).get(STORE, Usage(0, 0))}
+        resources_of(load.nodes.values()) | {STORE: resources_of(workers).get(STORE, Usage(0, 0))}
         if load.nodes
         else {}
     )
