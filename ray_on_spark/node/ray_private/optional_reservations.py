@@ -11,9 +11,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from .channels import channel_to, credentials
 from .interfaces import Either, Wording
 from .kinds import Extra
 
@@ -34,8 +34,6 @@ _ID_BYTES = 18
 _SECONDS_TO_LOOK = 3
 _IN_A_GROUP = re.compile(r"(CPU|GPU)_group_([0-9a-f]{36})")
 _ONLY_COMPUTE = re.compile(r"Resource: [CG]PU currently in use\.")
-# Raylets are never behind the proxy of the user's web traffic.
-_CHANNEL_OPTIONS = (("grpc.enable_http_proxy", 0),)
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Raylet:
     def __init__(self, address: str) -> None:
         from ray.core.generated import common_pb2, node_manager_pb2, node_manager_pb2_grpc
 
-        self._channel = _channel_to(address)
+        self._channel = channel_to(address)
         self._stub = node_manager_pb2_grpc.NodeManagerServiceStub(self._channel)
         self._messages = node_manager_pb2
         self._bundle = common_pb2.Bundle
@@ -114,7 +112,7 @@ class Raylet:
         self._channel.close()
 
     def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
-        return getattr(self._stub, method)(request, timeout=timeout, metadata=_credentials())
+        return getattr(self._stub, method)(request, timeout=timeout, metadata=credentials())
 
 
 def names_of(occupants: Occupants, gcs_address: str) -> list[str]:
@@ -123,8 +121,8 @@ def names_of(occupants: Occupants, gcs_address: str) -> list[str]:
     from ray.core.generated import gcs_service_pb2_grpc as services
 
     names = []
-    options = {"timeout": _SECONDS_TO_LOOK, "metadata": _credentials()}
-    with _channel_to(gcs_address) as channel:
+    options = {"timeout": _SECONDS_TO_LOOK, "metadata": credentials()}
+    with channel_to(gcs_address) as channel:
         for actor_id in occupants.actor_ids:
             ask = services.ActorInfoGcsServiceStub(channel).GetActorInfo
             actor = ask(messages.GetActorInfoRequest(actor_id=actor_id), **options).actor_table_data
@@ -141,18 +139,3 @@ def names_of(occupants: Occupants, gcs_address: str) -> list[str]:
 def is_only_compute(activity: Iterable[str]) -> bool:
     """Whether Ray gives no other reason why a node is not idle."""
     return all(_ONLY_COMPUTE.fullmatch(it) for it in activity)
-
-
-def _channel_to(address: str) -> Any:
-    import grpc
-
-    if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
-        return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-    files = (os.environ[f"RAY_TLS_{it}"] for it in ("CA_CERT", "SERVER_KEY", "SERVER_CERT"))
-    keys = grpc.ssl_channel_credentials(*(Path(it).read_bytes() for it in files))
-    return grpc.secure_channel(address, keys, _CHANNEL_OPTIONS)
-
-
-def _credentials() -> list[tuple[str, str]]:
-    token = os.environ.get("RAY_AUTH_TOKEN")
-    return [("authorization", f"Bearer {token}")] if token else []
