@@ -95,7 +95,7 @@ class RayCluster:
 
     def status(self) -> ClusterStatus:
         """Usage, demand, nodes and Spark's slots. It also works after the cluster has ended."""
-        return self._runtime.status()
+        return self._runtime.status_with_census()
 
     def events(self) -> list[Event]:
         """The last 10,000 events, oldest first."""

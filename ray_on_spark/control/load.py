@@ -12,6 +12,8 @@ from ..autoscaler.request import COMPUTE, Request
 from ..sizing.plan import NodeShape
 
 Requests = dict[Request, int]
+# What a census found, by Ray's id of each worker that answered.
+Tallies = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,14 @@ from multiprocessing.connection import Connection, Listener
 from typing import Any
 
 from . import diagnosis, processes
+from .census import Census
 from .environment import python_path
 from .folder import NodeFolder
 from .gates import Gates, Order
 from .owner import describe_exit
 from .ray_private.needed_gcs import Gcs
 from .ray_private.needed_node import StartedNode
+from .ray_private.optional_census import CENSUS, Directory, residents_of
 from .ray_private.optional_reservations import RESERVATIONS, names_of
 from .ray_private.optional_silent_dashboard import silent_dashboard
 from .spec import HEAD_ID_VARIABLE, NodeSpec
@@ -49,6 +51,7 @@ class HeadProxy:
         self._gcs = Gcs(node.gcs_address)
         self._gates = Gates(self._gcs.raylet_address, lambda it: names_of(it, node.gcs_address))
         self._has_gates = RESERVATIONS.is_available()
+        self._census: Census | None = None
         self._listener = Listener(str(self._folder.proxy_socket), "AF_UNIX", _WAITING_CALLS)
         self._folder.proxy_socket.chmod(0o600)  # before the folder can be opened to others
         self._services_due = float("inf")
@@ -95,6 +98,12 @@ class HeadProxy:
             news |= {"load": None, "error": f"{type(error).__name__}: {error}"}
         deaths_of_autoscaler = _emptied(self._autoscaler_deaths)
         return news | {"broken_parts": self._problems(), "autoscaler_deaths": deaths_of_autoscaler}
+
+    def take_census(self, ray_node_ids: list[str], our_resource: str) -> dict[str, Any]:
+        if self._census is None and CENSUS.is_available():  # not before: gRPC is slow to import
+            directory = Directory(self._node.gcs_address)
+            self._census = Census(self._gcs.raylet_address, residents_of, directory)
+        return self._census.take(ray_node_ids, our_resource) if self._census else {}
 
     def start_services(self, within: float) -> dict[str, str] | None:
         """None until the dashboard and client server are up; then the errors of any that failed."""

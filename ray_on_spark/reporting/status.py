@@ -24,6 +24,19 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Holdings:
+    """What is on a worker. `other_` counts what has no room for its name, or no name yet."""
+
+    actors: dict[str, int] = dataclasses.field(default_factory=dict)  # by class
+    other_actors: int = 0
+    placement_groups: list[str] = dataclasses.field(default_factory=list)  # names, or else ids
+    other_placement_groups: int = 0
+    tasks: int = 0
+    data_helpers: int = 0  # the tasks and actors of `to_ray` and `map_in_ray`
+    object_bytes: int = 0  # in its store, without copies of other nodes' objects
+
+
+@dataclass(frozen=True)
 class NodeStatus:
     node_id: str
     group: str
@@ -40,6 +53,8 @@ class NodeStatus:
     parked: bool = False  # it runs without Spark slots, and so starts no task that needs a CPU
     can_park: bool = False
     kept_by: str = ""  # what keeps it from handing its slots to a waiting Spark
+    stays_for: str = ""  # what keeps it in the cluster
+    holds: Holdings | None = None  # None: it was not asked, or did not answer
 
 
 @dataclass(frozen=True)
@@ -211,4 +226,6 @@ def _describe_node(node: NodeStatus) -> str:
         parts.append(f"idle for {node.idle_seconds:.0f} s")
     if cpus := node.resources.get("CPU"):
         parts.append(f"{cpus.used:g} / {cpus.total:g} CPU")
-    return f"{node.node_id}: {', '.join(parts)}{f' ({node.reason})' if node.reason else ''}"
+    reason = f" ({one_line(node.reason)})" if node.reason else ""
+    stay = f"; stays for {node.stays_for}" if node.stays_for else ""
+    return f"{node.node_id}: {', '.join(parts)}{reason}{stay}"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ray_on_spark_server.nodes import Node, Reason, Slot, State
 
-from ..control.load import Load
+from ..control.load import Load, Tallies
 from ..control.picture import Picture
 from ..sizing.plan import ON_WORKER
 from ..units import counted
@@ -15,13 +15,17 @@ from .demand import pending_demand
 from .problems import problems_of_nodes, problems_of_readings
 from .resources import resources_of, resources_of_cluster
 from .status import DEMAND_LIMIT, ClusterStatus, EndedNode, GroupStatus, NodeStatus, Slots
+from .staying import StayExplainer
 
 
-def status_of(picture: Picture, reword: Callable[[str], str] = str) -> ClusterStatus:
+def status_of(
+    picture: Picture, reword: Callable[[str], str] = str, tallies: Tallies | None = None
+) -> ClusterStatus:
     settings, head, load = picture.settings, picture.head.node, picture.ray_load or Load()
     everyone = [head, *picture.nodes()] if head else picture.nodes()
     heard = sorted((it.heard_at, it.node_id) for it in everyone if it.heard_at is not None)
     spark_slots, demand = slots(picture), pending_demand(picture)
+    stays = StayExplainer(picture, tallies or {}, reword)
     listed = [
         [dataclasses.replace(it, reason=reword(it.reason)) for it in kind[:DEMAND_LIMIT]]
         for kind in demand
@@ -33,7 +37,7 @@ def status_of(picture: Picture, reword: Callable[[str], str] = str) -> ClusterSt
         autoscaler=settings.autoscaler,
         resources=resources_of_cluster(load, head),
         groups=[_group_status(name, picture) for name in picture.groups],
-        nodes=[_node_status(node, picture, load, spark_slots) for node in everyone],
+        nodes=[_node_status(node, picture, load, spark_slots, stays) for node in everyone],
         seconds_since_heard={node_id: picture.now - heard_at for heard_at, node_id in heard},
         ended_nodes=[_ended_node(node, picture.now) for node in picture.registry.history],
         demand=listed[0],
@@ -95,7 +99,9 @@ def _group_status(name: str, picture: Picture) -> GroupStatus:
     return GroupStatus(name, *bounds, len(running), resources, labels, parked)
 
 
-def _node_status(node: Node, picture: Picture, load: Load, spark_slots: Slots) -> NodeStatus:
+def _node_status(
+    node: Node, picture: Picture, load: Load, spark_slots: Slots, stays: StayExplainer
+) -> NodeStatus:
     ray_node = load.nodes.get(node.ray_node_id or "")
     return NodeStatus(
         node_id=node.node_id,
@@ -113,6 +119,8 @@ def _node_status(node: Node, picture: Picture, load: Load, spark_slots: Slots) -
         parked=node.is_parked,
         can_park=picture.can_park(node),
         kept_by=_kept_by(node, picture),
+        stays_for=stays.stays_for(node),
+        holds=stays.holdings(node),
     )
 
 

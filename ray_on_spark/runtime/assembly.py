@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import math
 import os
 import secrets
 import time
@@ -19,6 +20,7 @@ from ray_on_spark_server.serving import BackgroundServer
 from ray_on_spark_server.wakeup import wake_task
 
 from ..autoscaler import ray_config
+from ..control.census_reader import CensusReader
 from ..control.loop import Loop
 from ..control.observer import Observer
 from ..control.picture import GroupBounds, Phase
@@ -63,6 +65,7 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
         Repeater("reader of Ray", _SECONDS_BETWEEN_READINGS),
         Repeater("reader of Spark", _SECONDS_BETWEEN_READINGS),
         Repeater("reporter", _SECONDS_BETWEEN_REPORTS),
+        Repeater("census reader", math.inf),  # it works only when it is woken
     )
     wake, clock = threads.loop.wake, time.monotonic
     # A reader that waits for a frozen head is set free by the head's end.
@@ -91,7 +94,10 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
     spark = SparkReader(jobs, users_absence, threads.spark_reader, wake, clock)
     observer = Observer(settings, registry, head, ray, spark, clock)
     link, reword = _dashboard_link(blueprint, head), blueprint.mode.reword
-    operations = Operations(lifetime, registry, observer, threads, head, events, reword, link)
+    census = CensusReader(head.take_census, observer.picture, clock)
+    operations = Operations(
+        lifetime, registry, observer, threads, head, events, reword, link, census
+    )
 
     page_key = secrets.token_urlsafe(16)
     app = create_app(registry, RemoteControl(operations, reporter), specs.secret, page_key)
@@ -120,6 +126,7 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
     readers.enter_context(spark.listening())
     readers.enter_context(threads.spark_reader.running(spark.poll))
     readers.enter_context(threads.ray_reader.running(ray.poll))
+    readers.enter_context(threads.census_reader.running(census.poll))
     enter(threads.reporter.running(report))
     enter(threads.loop.running(loop.step))
     lifetime.on_close(launcher.stop_workers)

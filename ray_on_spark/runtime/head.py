@@ -14,6 +14,7 @@ from typing import Any
 
 from ray_on_spark_server.nodes import Node, State
 
+from ..control.load import Tallies
 from ..control.picture import HeadView
 from ..control.ray_reader import HeadUnavailable
 from ..errors import ConfigError, StartupError
@@ -151,6 +152,9 @@ class Head:
     ) -> Mapping[str, Any]:
         self._spilled = self._process.spilled()
         return self._call("look", drains, deaths_of, gates)
+
+    def take_census(self, ray_node_ids: list[str], our_resource: str) -> Tallies:
+        return self._call("take_census", ray_node_ids, our_resource)
 
     def start_services(self, within: float) -> dict[str, str] | None:
         return self._call("start_services", within)

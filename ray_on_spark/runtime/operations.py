@@ -11,6 +11,8 @@ from ray_on_spark_server.bounds import Refused
 from ray_on_spark_server.registry import Registry
 
 from ..config import WorkerGroup
+from ..control.census_reader import CensusReader
+from ..control.load import Tallies
 from ..control.observer import Observer
 from ..control.picture import HeadView, RayView, Reading, SparkView
 from ..control.repeater import Repeater
@@ -24,6 +26,7 @@ from .lifetime import Lifetime
 _SECONDS_FOR_LOGS = 5.0
 _SECONDS_FOR_READINGS = 5.0
 _SECONDS_FOR_A_PASS = 2.0
+_SECONDS_FOR_A_CENSUS = 2.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Threads:
     ray_reader: Repeater
     spark_reader: Repeater
     reporter: Repeater
+    census_reader: Repeater
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,13 @@ class Operations:
     events: EventLog
     reword: Callable[[str], str]
     dashboard_link: str | None
+    census: CensusReader
 
-    def status(self) -> ClusterStatus:
+    def status(self, tallies: Tallies | None = None) -> ClusterStatus:
         """The nodes and bounds as they are, and each engine's load as it was last read."""
         picture, lifetime = self.observer.picture(), self.lifetime
         if lifetime.why_closed is None:
-            status = status_of(picture, self.reword)
+            status = status_of(picture, self.reword, tallies)
             return dataclasses.replace(status, dashboard_link=self.dashboard_link)
         ray, spark = RayView(Reading(None, picture.now)), SparkView(Reading(None, picture.now))
         remains = dataclasses.replace(picture, head=HeadView(), ray=ray, spark=spark)
@@ -58,6 +63,15 @@ class Operations:
             state="failed" if lifetime.failed else "closed",
             failure=lifetime.why_closed if lifetime.failed else None,
         )
+
+    def take_census(self, wait: bool = True) -> Tallies:
+        """The last one, if no new one comes in time. A head that is silent is not waited for."""
+        self.census.want()
+        reader = self.threads.census_reader
+        number = reader.wake()
+        if wait and not self.observer.picture().ray.load.error:
+            reader.wait_for(number, _SECONDS_FOR_A_CENSUS)
+        return self.census.latest()
 
     def catch_up(self) -> None:
         """Waits for new readings, and for the loop to act on them. Not for a route's handler.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from typing import Any
 
@@ -19,6 +20,7 @@ class RemoteControl:
     def __init__(self, operations: Operations, reporter: Reporter) -> None:
         self._operations = operations
         self._reporter = reporter
+        self._waiting = threading.Lock()
 
     def snapshot(self) -> dict[str, Any]:
         now = time.monotonic()
@@ -33,7 +35,14 @@ class RemoteControl:
         }
 
     def status(self) -> dict[str, Any]:
-        return self._operations.status().to_dict()
+        # One handler at a time waits for Ray, so that the others are free for check-ins.
+        may_wait = self._waiting.acquire(blocking=False)
+        try:
+            tallies = self._operations.take_census(may_wait)
+        finally:
+            if may_wait:
+                self._waiting.release()
+        return self._operations.status(tallies).to_dict()
 
     def events(self) -> list[dict[str, Any]]:
         return [event.to_dict() for event in self._reporter.events()]

@@ -49,6 +49,13 @@ class Runtime:
             self._operations.catch_up()
         return self._operations.status()
 
+    def status_with_census(self) -> ClusterStatus:
+        """For people: each worker is also asked what runs on it."""
+        if self.lifetime.why_closed is not None:
+            return self._operations.status()
+        self._operations.catch_up()
+        return self._operations.status(self._operations.take_census())
+
     def last_status(self) -> ClusterStatus:
         """At once: the nodes as they are, and each engine's load as it was last read."""
         return self._operations.status()

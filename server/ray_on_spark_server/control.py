@@ -10,7 +10,7 @@ from .wire import Adapt
 class Control(Protocol):
     """Answers are plain JSON values. A call that cannot be granted raises `Refused`.
 
-    None waits on Ray or Spark, since the same threads serve the check-ins.
+    The same threads serve the check-ins, so at most one call waits on Ray, and briefly.
     """
 
     def snapshot(self) -> dict[str, Any]:

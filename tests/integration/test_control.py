@@ -10,8 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+import requests
 
+from ray_on_spark import attach
 from ray_on_spark.control import picture
+from ray_on_spark.reporting.status import Holdings
 from ray_on_spark_server.classic_jobs import ClassicJobs
 from ray_on_spark_server.wire import Adapt
 from tests.support.clusters import (
@@ -30,6 +33,7 @@ from tests.support.clusters import (
 )
 from tests.support.leaks import active_job_groups
 from tests.support.sparks import spark_session
+from tests.support.staying import assert_all_that_keeps_it_is_named
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +85,14 @@ def test_the_status_is_whole_right_after_the_driver_stood_still(cluster, monkeyp
     assert (status.slots.total, status.resources["CPU"].total) == (2, 1)
 
 
+def test_the_status_says_why_a_worker_is_still_here(cluster, tmp_path):
+    (node,) = settle(cluster, 1)
+    assert_all_that_keeps_it_is_named(cluster, node, tmp_path)
+    wait_for(cluster, lambda: workers(cluster)[0].stays_for == "only min_workers=1", "idleness")
+    assert attach(cluster.name).status().nodes[1].holds == Holdings()
+    assert "only min_workers=1" in requests.get(cluster.status_page_link).text
+
+
 def test_scaling_to_zero_is_applied_whole_though_a_raylet_is_suspended(cluster):
     (node,) = settle(cluster, 1)
     with suspended(raylet_of(node.node_id)):
@@ -88,6 +100,7 @@ def test_scaling_to_zero_is_applied_whole_though_a_raylet_is_suspended(cluster):
         status = cluster.status()
         assert [(it.min_workers, it.max_workers, it.running) for it in status.groups] == [(0, 0, 0)]
         assert ([it.state for it in workers(cluster, None)], status.problems) == (["draining"], [])
+        assert workers(cluster, None)[0].holds is None
         wait_for(cluster, lambda: rays_bounds(cluster) == [0, 0], "Ray's bounds to follow")
     assert ending_of(cluster, node).cause == "asked for"
 

@@ -101,6 +101,10 @@ class TestWhenRayHoldsBothSlots:
                 True,
                 2,
             )
+            assert [it.stays_for for it in parked(cluster)] == [
+                "1 actor Counter, min_workers=2",
+                "8 MiB of objects, min_workers=2",
+            ]
             assert "running and parked" in str(status) and not active_job_groups(spark)
             assert f'running, parked</span> <span class="dim">{why}' in (
                 requests.get(cluster.status_page_link).text

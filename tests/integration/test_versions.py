@@ -29,6 +29,7 @@ from tests.support.sharing import (
     spark_tasks,
 )
 from tests.support.sparks import spark_session
+from tests.support.staying import assert_all_that_keeps_it_is_named
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]  # CI runs them on the oldest releases
 
@@ -68,6 +69,10 @@ class TestOneCluster:
         assert ending_of(cluster, lost).cause == "crashed"
         (new,) = settle(cluster, 1)
         assert ray.get(node_id_task().remote(), timeout=90) == new.ray_node_id
+
+    def test_the_status_names_what_keeps_a_worker(self, cluster, tmp_path):
+        cluster.scale(1)
+        assert_all_that_keeps_it_is_named(cluster, *settle(cluster, 1), tmp_path)
 
     def test_workers_park_with_their_objects_and_share_two_long_queues(
         self, spark, cluster, tmp_path

@@ -9,6 +9,7 @@ from . import (
     needed_start_command,
     optional_address_file,
     optional_agent_port,
+    optional_census,
     optional_early_errors,
     optional_feasibility,
     optional_gcs_wait,
@@ -45,6 +46,7 @@ def extras(autoscaler: str) -> list[Extra]:
         optional_silent_dashboard.SILENT_DASHBOARD,
         optional_address_file.ADDRESS_FILE,
         optional_reservations.RESERVATIONS,
+        optional_census.CENSUS,
         optional_shedding.SHEDDING,
         *([optional_feasibility.FEASIBILITY] if autoscaler == "v2" else []),
     ]

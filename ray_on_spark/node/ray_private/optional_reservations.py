@@ -16,6 +16,7 @@ from typing import Any
 from .channels import channel_to, credentials
 from .interfaces import Either, Wording
 from .kinds import Extra
+from .optional_census import is_ours
 
 COMPUTE = ("CPU", "GPU")
 _CALLS = "core/generated/node_manager_pb2_grpc.py"
@@ -127,7 +128,8 @@ def names_of(occupants: Occupants, gcs_address: str) -> list[str]:
             ask = services.ActorInfoGcsServiceStub(channel).GetActorInfo
             actor = ask(messages.GetActorInfoRequest(actor_id=actor_id), **options).actor_table_data
             known_as = repr(actor.name) if actor.name else f"pid {actor.pid}"
-            names.append(f"actor {actor.class_name} ({known_as})")
+            kind = "of map_in_ray" if is_ours(actor) else actor.class_name
+            names.append(f"actor {kind} ({known_as})")
         for group_id in set(occupants.group_ids):
             ask = services.PlacementGroupInfoGcsServiceStub(channel).GetPlacementGroup
             reply = ask(messages.GetPlacementGroupRequest(placement_group_id=group_id), **options)
