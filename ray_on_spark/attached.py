@@ -8,17 +8,20 @@ from collections.abc import Iterator
 
 from pydantic import TypeAdapter
 
-from ray_on_spark_server.client import JobServerClient, JobServerError
+from ray_on_spark_server.client import JobServerClient, JobServerError, UnknownRoute
 from ray_on_spark_server.wire import Adapt
 
 from .config import WorkerGroup, check_wait
 from .errors import ClusterClosedError, ConfigError, RayOnSparkError, WorkerTimeoutError
 from .node.folder import NodeFolder
+from .receipts import find_receipt
 from .records import Record, find_records
 from .reporting.events import Event
 from .reporting.status import ClusterStatus
+from .reporting.usage import ClusterUsage
 
 _SECONDS_TO_CLOSE = 150
+_SECONDS_FOR_A_RECEIPT = 10
 
 
 def attach(name: str | None = None) -> AttachedCluster:
@@ -44,12 +47,20 @@ class AttachedCluster:
         self.dashboard_link = record.dashboard_link
         self.status_page_link = record.status_page_link
         self.job_server_url = record.job_server_url
+        self._cluster_id = record.cluster_id
         self._folder = folder
         self._server = JobServerClient(record.job_server_url, folder.secret.read_text("utf-8"))
 
     def status(self) -> ClusterStatus:
         with self._calling():
             return TypeAdapter(ClusterStatus).validate_python(self._server.ask("status"))
+
+    def usage(self) -> ClusterUsage:
+        try:
+            with self._calling():
+                return TypeAdapter(ClusterUsage).validate_python(self._server.ask("usage"))
+        except ClusterClosedError:
+            return self._final_usage()
 
     def events(self) -> list[Event]:
         with self._calling():
@@ -102,10 +113,30 @@ class AttachedCluster:
     def __repr__(self) -> str:
         return f"<AttachedCluster {self.name} at {self.address}>"
 
+    def _final_usage(self) -> ClusterUsage:
+        """Its owner writes that after the job server has gone, and before the folder goes."""
+        deadline = time.monotonic() + _SECONDS_FOR_A_RECEIPT
+        while True:
+            may_come = self._folder.path.exists() and time.monotonic() < deadline
+            if receipt := find_receipt(self._cluster_id):
+                return receipt.usage
+            if not may_come:
+                raise ClusterClosedError(
+                    f"Ray cluster {self.name} has closed, and left no record of its usage: its "
+                    "owner was killed, or could not write one. Set XDG_STATE_HOME to the same "
+                    "writable folder in both processes."
+                ) from None
+            time.sleep(0.05)
+
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
         try:
             yield
+        except UnknownRoute:
+            raise RayOnSparkError(
+                f"Ray cluster {self.name} was started by an older ray-on-spark, which cannot "
+                "answer that. Start it again with this one."
+            ) from None
         except JobServerError as error:
             if not self._folder.record.exists():
                 raise ClusterClosedError(f"Ray cluster {self.name} has closed.") from None

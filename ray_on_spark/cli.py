@@ -107,7 +107,7 @@ def list_clusters() -> None:
 
     table = Table("NAME", "ID", "ADDRESS", "DRIVER PID", "STARTED", box=None, pad_edge=False)
     for record, _ in find_records():
-        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.started_at))
+        started = _local_time(record.started_at)
         table.add_row(record.name, record.cluster_id, record.address, str(record.pid), started)
     Console(markup=False, width=200).print(table if table.rows else "No cluster is running.")
 
@@ -117,7 +117,7 @@ def list_clusters() -> None:
 @click.option("--watch", is_flag=True, help="Repeat every 2 seconds, until the cluster closes.")
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON each time.")
 def status(name: str | None, watch: bool, as_json: bool) -> None:
-    """Show a cluster's usage, nodes, demand and failures."""
+    """Show a cluster's resources, nodes, demand and failures."""
     cluster = ray_on_spark.attach(name)
     now = cluster.status()
     with contextlib.suppress(KeyboardInterrupt, ClusterClosedError):
@@ -130,6 +130,23 @@ def status(name: str | None, watch: bool, as_json: bool) -> None:
                 return
             time.sleep(2)
             now = cluster.status()
+
+
+@main.command()
+@_name
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
+def usage(name: str | None, as_json: bool) -> None:
+    """Show what a cluster has cost, also after it has closed."""
+    from .receipts import find_receipt
+    from .records import find_records
+
+    is_running = any(name in (None, it.name, it.cluster_id) for it, _ in find_records())
+    if not is_running and (receipt := find_receipt(name)):
+        figures = receipt.usage
+        click.echo(f"{figures.name} ended at {_local_time(receipt.closed_at)}.", err=True)
+    else:
+        figures = ray_on_spark.attach(name).usage()
+    click.echo(json.dumps(figures.to_dict()) if as_json else figures)
 
 
 @main.command()
@@ -171,6 +188,10 @@ def down(name: str | None) -> None:
     cluster = ray_on_spark.attach(name)
     cluster.close()
     click.echo(f"Closed {cluster.name}.")
+
+
+def _local_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from .config import check_wait
 from .errors import StartupError
 from .reporting.events import Event
 from .reporting.status import ClusterStatus
+from .reporting.usage import ClusterUsage
 from .runtime import Runtime
 from .sizing.plan import ClusterPlan
 
@@ -94,8 +95,12 @@ class RayCluster:
         self._runtime.wait_for_workers(n_workers, seconds, group)
 
     def status(self) -> ClusterStatus:
-        """Usage, demand, nodes and Spark's slots. It also works after the cluster has ended."""
+        """Demand, nodes, what keeps them, and Spark's slots. It also works after the end."""
         return self._runtime.status_with_census()
+
+    def usage(self) -> ClusterUsage:
+        """What the workers have cost: time held against time used. It also works after the end."""
+        return self._runtime.usage()
 
     def events(self) -> list[Event]:
         """The last 10,000 events, oldest first."""

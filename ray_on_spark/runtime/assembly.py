@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ray_on_spark_server.app import create_app
 from ray_on_spark_server.launcher import Launcher
+from ray_on_spark_server.nodes import Node
 from ray_on_spark_server.registry import Registry
 from ray_on_spark_server.serving import BackgroundServer
 from ray_on_spark_server.wakeup import wake_task
@@ -31,10 +32,12 @@ from ..control.spark_reader import SparkReader
 from ..node.spec import join_address
 from ..reporting.events import EventLog
 from ..reporting.handovers import HandoverEvents
+from ..reporting.meter import Meter
 from ..reporting.node_events import NodeEvents
 from ..reporting.reporter import Reporter
 from ..sizing.plan import first_bounds
 from .blueprint import Blueprint
+from .farewell import tell_closing
 from .head import Head, started_head
 from .lifetime import Lifetime
 from .operations import Operations, Threads
@@ -79,14 +82,24 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
     node_events = NodeEvents(events, settings.plan)
     handovers = HandoverEvents(events)
     reporter = Reporter(events, node_events, handovers)
-    lifetime.on_close(lambda: _tell_closing(settings.name, lifetime, events, reporter))
+    meter = Meter(settings.name, settings.plan, clock)
+    lifetime.on_close(lambda: tell_closing(blueprint, lifetime, events, reporter, meter))
+
+    def on_change(node: Node) -> None:
+        node_events.note(node)
+        meter.note(node)
+
+    def on_handover(before: Node, node: Node) -> None:
+        handovers.note(before, node)
+        meter.note(node)
+
     registry = Registry(
         blueprint.cluster_id,
         first_bounds(settings.plan),
         wake_task=wake_task,
         wake_loop=wake,
-        on_change=node_events.note,
-        on_handover=handovers.note,
+        on_change=on_change,
+        on_handover=on_handover,
         needs_inquest=needs_inquest if settings.plan.executors_container else lambda *_: False,
     )
     ray = RayReader(head, registry, reporter.tell, threads.ray_reader, wake, clock)
@@ -96,7 +109,7 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
     link, reword = _dashboard_link(blueprint, head), blueprint.mode.reword
     census = CensusReader(head.take_census, observer.picture, clock)
     operations = Operations(
-        lifetime, registry, observer, threads, head, events, reword, link, census
+        lifetime, registry, observer, threads, head, events, reword, link, census, meter
     )
 
     page_key = secrets.token_urlsafe(16)
@@ -114,6 +127,10 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
 
     chores = [head.folder.rewrite_missing]
 
+    def read_ray() -> None:
+        ray.poll()
+        meter.read(observer.picture())
+
     def report() -> None:
         reporter.report()
         for chore in chores:
@@ -125,7 +142,7 @@ def assemble(blueprint: Blueprint, specs: Specs, lifetime: Lifetime) -> Parts:
     readers.callback(spark.close)
     readers.enter_context(spark.listening())
     readers.enter_context(threads.spark_reader.running(spark.poll))
-    readers.enter_context(threads.ray_reader.running(ray.poll))
+    readers.enter_context(threads.ray_reader.running(read_ray))
     readers.enter_context(threads.census_reader.running(census.poll))
     enter(threads.reporter.running(report))
     enter(threads.loop.running(loop.step))
@@ -166,9 +183,3 @@ def _publish(blueprint: Blueprint, head: Head, job_server_url: str, bounds: Grou
         settings.name, settings.plan, bounds, settings.autoscaler, speed, provider
     )
     folder.write(folder.autoscaler_config, json.dumps(config))
-
-
-def _tell_closing(name: str, lifetime: Lifetime, events: EventLog, reporter: Reporter) -> None:
-    reporter.flush()
-    kind = "cluster_failed" if lifetime.failed else "closed"
-    events.record(kind, f"Ray cluster {name} has ended. {lifetime.why_closed}")

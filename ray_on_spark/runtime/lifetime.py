@@ -30,6 +30,10 @@ class Lifetime:
         atexit.register(self.close)
         self._cleanup.callback(atexit.unregister, self.close)
 
+    @property
+    def state(self) -> str:
+        return "running" if self.why_closed is None else "failed" if self.failed else "closed"
+
     def enter(self, part: contextlib.AbstractContextManager[_Part]) -> _Part:
         return self._cleanup.enter_context(part)
 

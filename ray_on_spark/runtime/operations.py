@@ -18,8 +18,10 @@ from ..control.picture import HeadView, RayView, Reading, SparkView
 from ..control.repeater import Repeater
 from ..errors import ConfigError
 from ..reporting.events import EventLog
+from ..reporting.meter import Meter
 from ..reporting.status import ClusterStatus
 from ..reporting.summary import status_of
+from ..reporting.usage import ClusterUsage
 from .head import Head
 from .lifetime import Lifetime
 
@@ -49,6 +51,7 @@ class Operations:
     reword: Callable[[str], str]
     dashboard_link: str | None
     census: CensusReader
+    meter: Meter
 
     def status(self, tallies: Tallies | None = None) -> ClusterStatus:
         """The nodes and bounds as they are, and each engine's load as it was last read."""
@@ -60,9 +63,12 @@ class Operations:
         remains = dataclasses.replace(picture, head=HeadView(), ray=ray, spark=spark)
         return dataclasses.replace(
             status_of(remains, self.reword),
-            state="failed" if lifetime.failed else "closed",
+            state=lifetime.state,
             failure=lifetime.why_closed if lifetime.failed else None,
         )
+
+    def usage(self) -> ClusterUsage:
+        return self.meter.usage(self.lifetime.state, self.reword)
 
     def take_census(self, wait: bool = True) -> Tallies:
         """The last one, if no new one comes in time. A head that is silent is not waited for."""

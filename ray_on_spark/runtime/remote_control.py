@@ -44,6 +44,9 @@ class RemoteControl:
                 self._waiting.release()
         return self._operations.status(tallies).to_dict()
 
+    def usage(self) -> dict[str, Any]:
+        return self._operations.usage().to_dict()
+
     def events(self) -> list[dict[str, Any]]:
         return [event.to_dict() for event in self._reporter.events()]
 

@@ -12,6 +12,7 @@ from ..config import ClusterConfig
 from ..reporting.events import Event
 from ..reporting.reporter import Reporter
 from ..reporting.status import ClusterStatus
+from ..reporting.usage import ClusterUsage
 from ..sizing.plan import ClusterPlan
 from .driver_connection import DriverConnection
 from .lifetime import Lifetime
@@ -71,6 +72,9 @@ class Runtime:
 
     def running_workers(self) -> int:
         return len(self._operations.registry.nodes(State.RUNNING))
+
+    def usage(self) -> ClusterUsage:
+        return self._operations.usage()
 
     def events(self) -> list[Event]:
         return self._reporter.events()

@@ -89,7 +89,7 @@ def create_app(registry: Registry, control: Control, secret: str, page_key: str)
         registry.report_exit(_read(wire.ReportExit))
         return _reply(wire.Done())
 
-    @app.post("/<any(status, events, logs, close):question>")
+    @app.post("/<any(status, usage, events, logs, close):question>")
     def ask(question: str) -> Response:
         _read(wire.Empty)
         return Response(to_json(getattr(control, question)()), mimetype="application/json")

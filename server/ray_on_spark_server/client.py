@@ -20,6 +20,10 @@ class JobServerError(Exception):
         self.refused = refused
 
 
+class UnknownRoute(JobServerError):
+    """The server is of an older release."""
+
+
 class JobServerClient:
     def __init__(self, url: str, secret: str, timeout: float = 10.0) -> None:
         self._url = url
@@ -40,7 +44,7 @@ class JobServerClient:
     def query_nodes(self) -> list[wire.ListedNode]:
         return self._post("query_nodes", wire.Empty(), wire.Listing).nodes
 
-    def ask(self, question: Literal["status", "events", "logs", "close"]) -> Any:
+    def ask(self, question: Literal["status", "usage", "events", "logs", "close"]) -> Any:
         return self._post(question, wire.Empty(), RootModel[Any]).root
 
     def adapt(self, call: wire.Adapt) -> None:
@@ -61,7 +65,7 @@ class JobServerClient:
         if response.status_code == 409:
             raise JobServerError(response.json()["error"], refused=True)
         if not response.ok:
-            raise JobServerError(
+            raise (UnknownRoute if response.status_code == 404 else JobServerError)(
                 f"The job server answered /{route} with {response.status_code}: "
                 f"{response.text.strip()}"
             )

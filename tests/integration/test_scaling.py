@@ -66,19 +66,23 @@ def cluster(shared):
 def test_tasks_grow_it_from_zero_and_idleness_gives_the_slots_back(
     spark, cluster, tmp_path, capsys
 ):
-    gate = Gate(tmp_path)
+    gate, began = Gate(tmp_path), time.monotonic()
+    before = cluster.usage().groups["cpu"].to_dict()
     results = [gate.task(**ON_CPU_GROUP) for _ in range(3)]
     wait_for(cluster, lambda: len(gate.nodes()) == 2, "tasks on two workers")
     nodes = settle(cluster, 2)
     wait_for(cluster, lambda: events(cluster, "at_maximum"), "word of the third task")
 
-    status = cluster.status()
+    status, busy_since = cluster.status(), time.monotonic()
+    used = cluster.usage().cpu_seconds_used
     assert (status.resources["CPU"].used, status.resources["CPU"].total) == (2, 2)
     assert (status.slots.total, status.slots.held_by_ray, status.slots.free) == (2, 2, 0)
     assert [(it.count, it.verdict) for it in status.demand] == [(1, "at maximum")]
     assert "at their maximum (cpu: 2)" in str(status)
     heard = list(status.seconds_since_heard.values())
     assert (len(heard), heard) == (3, sorted(heard, reverse=True))
+    wait_for(cluster, lambda: cluster.usage().cpu_seconds_used > used + 1, "the use to count")
+    assert cluster.usage().cpu_seconds_used - used <= 2 * (time.monotonic() - busy_since) + 0.01
 
     gate.open()
     assert set(ray.get(results)) == {node.ray_node_id for node in nodes}
@@ -88,6 +92,13 @@ def test_tasks_grow_it_from_zero_and_idleness_gives_the_slots_back(
     assert events(cluster, "resized")[-1].message == "Resized to 0 CPUs."
     assert (len(events(cluster, "at_maximum")), events(cluster, "infeasible")) == (1, [])
     assert "infeasible" not in capsys.readouterr().out, "Ray's own warning, for a task that fits"
+    usage = cluster.usage().groups["cpu"]
+    used, idle, held, launches = (
+        getattr(usage, it) - before[it]
+        for it in ("cpu_seconds_used", "idle_seconds", "cpu_seconds_held", "launches")
+    )
+    assert (launches, usage.peak_workers, idle > 3) == (2, 2, True)
+    assert used + idle < held < 2 * (time.monotonic() - began)
 
 
 def test_an_actor_grows_only_the_group_that_fits_and_holds_its_node_in_a_drain(cluster):

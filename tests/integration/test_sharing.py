@@ -79,6 +79,8 @@ def cluster(spark):
         assert not events(started, "failed")
         three_stage_query(spark)
         assert parked(started)
+    (told,), usage = events(started, "usage"), started.usage()
+    assert told.details == usage.to_dict() and "closed after" in told.message
 
 
 class TestWhenRayHoldsBothSlots:
@@ -109,7 +111,11 @@ class TestWhenRayHoldsBothSlots:
             assert f'running, parked</span> <span class="dim">{why}' in (
                 requests.get(cluster.status_page_link).text
             )
+            before = cluster.usage()
             time.sleep(1.5)  # Ray ends a spare Python process after one second
+            after = cluster.usage()
+            assert after.parked_seconds - before.parked_seconds > 2.9
+            assert after.cpu_seconds_held == before.cpu_seconds_held
 
         assert ray.get(process_id.remote()) == warm
         wait_for(cluster, lambda: not parked(cluster), "the other to return without work")

@@ -59,7 +59,7 @@ def job_server(max_nodes=3, spark=None):
     )
     observer = Observer(settings, registry, head, *readers, clock)
     control = mock.Mock(
-        **{f"{it}.return_value": {} for it in ("status", "events", "logs", "close")}
+        **{f"{it}.return_value": {} for it in ("status", "usage", "events", "logs", "close")}
     )
     app = create_app(registry, control, SECRET, PAGE_KEY)
     with contextlib.ExitStack() as stack:

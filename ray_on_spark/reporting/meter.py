@@ -1,0 +1,185 @@
+"""Adds up what the workers cost: time held from each change of a node, and use from each reading.
+
+It keeps a sum for each group and a record for each live worker, however long the cluster runs.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_on_spark_server.nodes import JOINED, WITHOUT_SLOTS, Node, State
+
+from ..control.load import RayNode
+from ..control.picture import SECONDS_A_READING_HOLDS, Picture
+from ..sizing.plan import ClusterPlan
+from .advice import Slack, advice_for
+from .floors import Floor, kept_by_floors
+from .usage import ClusterUsage, GroupUsage
+
+_KEPT_BY = {Floor.MINIMUM: Slack.MINIMUM, Floor.REQUEST: Slack.REQUEST, None: Slack.TIMER}
+
+
+@dataclass(frozen=True)
+class _Use:
+    cpus: float = 0.0
+    gpus: float = 0.0
+    slack: Slack | None = None
+
+
+@dataclass
+class _Worker:
+    node: Node
+    counted_until: float
+    is_present: bool = False  # on an executor
+    is_launched: bool = False
+    use: _Use = field(default_factory=_Use)
+
+
+class Meter:
+    def __init__(self, name: str, plan: ClusterPlan, clock: Callable[[], float]) -> None:
+        self._name = name
+        self._groups = plan.groups
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._began_at = self._read_at = clock()
+        self._ended_at: float | None = None
+        self._reading_id: float | None = None
+        self._workers: dict[str, _Worker] = {}
+        self._seconds = {it: defaultdict[str, float](float) for it in plan.groups}
+        self._slack = {it: defaultdict[Slack, float](float) for it in plan.groups}
+        self._launches: Counter[str] = Counter()
+        self._failures: Counter[str] = Counter()
+        self._joined: Counter[str] = Counter()
+        self._peaks: Counter[str] = Counter()
+        self._peak = 0
+
+    def note(self, node: Node) -> None:
+        """Of a new state, or of slots that changed hands. Called under the registry's lock."""
+        with self._lock:
+            if self._ended_at is not None:
+                return
+            now = self._clock()
+            worker = self._workers.get(node.node_id) or _Worker(node.but(state=State.HELD), now)
+            self._add_time(worker, now)
+            self._add_counts(worker, node)
+            if node.state is State.STOPPING:
+                has_slots = node.has_job and node.slot not in WITHOUT_SLOTS
+                worker.is_present &= has_slots
+            else:
+                worker.is_present = node.state in (State.STARTING, *JOINED)
+            if node.state not in JOINED or node.is_parked:
+                worker.use = _Use()
+            worker.node = node
+            self._workers[node.node_id] = worker
+            if node.state is State.ENDED:
+                del self._workers[node.node_id]
+
+    def read(self, picture: Picture) -> None:
+        """What a new reading of Ray shows counts until the next."""
+        load = picture.ray_load
+        if load is None or picture.ray.load.at == self._reading_id:
+            return
+        floors = kept_by_floors(picture, load)
+        uses = {
+            it.node_id: _use_of(ray_node, floors.get(it.node_id))
+            for it in picture.nodes(*JOINED)
+            if not it.is_parked and (ray_node := load.nodes.get(it.ray_node_id or ""))
+        }
+        with self._lock:
+            self._read_at, self._reading_id = self._catch_up(), picture.ray.load.at
+            for node_id, worker in self._workers.items():
+                worker.use = uses.get(node_id) or _Use()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._ended_at = self._catch_up()
+
+    def usage(self, state: str, reword: Callable[[str], str] = str) -> ClusterUsage:
+        with self._lock:
+            lived = self._catch_up() - self._began_at
+            groups = {name: self._group_usage(name) for name in self._groups}
+            advice = [
+                advice_for(groups[name], self._slack[name], plan, lived, len(groups) == 1)
+                for name, plan in self._groups.items()
+            ]
+            totals: defaultdict[str, float] = defaultdict(float)
+            for seconds in self._seconds.values():
+                for figure, amount in seconds.items():
+                    totals[figure] += amount
+            return ClusterUsage(
+                name=self._name,
+                state=state,
+                seconds=round(lived, 3),
+                groups=groups,
+                advice=[reword(it) for it in advice if it],
+                peak_workers=self._peak,
+                launches=self._launches.total(),
+                failures=self._failures.total(),
+                **_rounded(totals),
+            )
+
+    # Under the lock
+
+    def _group_usage(self, name: str) -> GroupUsage:
+        return GroupUsage(
+            name=name,
+            peak_workers=self._peaks[name],
+            launches=self._launches[name],
+            failures=self._failures[name],
+            **_rounded(self._seconds[name]),
+        )
+
+    def _catch_up(self) -> float:
+        now = self._clock() if self._ended_at is None else self._ended_at
+        for worker in self._workers.values():
+            self._add_time(worker, now)
+        return now
+
+    def _add_time(self, worker: _Worker, now: float) -> None:
+        since, worker.counted_until = worker.counted_until, now
+        if not worker.is_present:
+            return
+        node, use, passed = worker.node, worker.use, now - since
+        seconds, shape = self._seconds[node.group], self._groups[node.group].shape
+        seconds["worker_seconds"] += passed
+        if node.is_parked:
+            seconds["parked_seconds"] += passed
+            return
+        measured = min(passed, max(0.0, self._read_at + SECONDS_A_READING_HOLDS - since))
+        seconds["cpu_seconds_held"] += shape.cpus * passed
+        seconds["gpu_seconds_held"] += shape.gpus * passed
+        seconds["cpu_seconds_used"] += use.cpus * measured
+        seconds["gpu_seconds_used"] += use.gpus * measured
+        if node.state in JOINED:  # one that starts or stops is known to be unused
+            seconds["unmeasured_seconds"] += passed - measured
+        if use.slack:
+            self._slack[node.group][use.slack] += measured
+            seconds["idle_seconds"] += measured * (use.slack is not Slack.HOLDINGS)
+
+    def _add_counts(self, worker: _Worker, node: Node) -> None:
+        group = node.group
+        has_failed = node.state is State.ENDED and node.failed  # by now its cause is settled
+        if not worker.is_launched and (node.state is State.STARTING or has_failed):
+            worker.is_launched = True
+            self._launches[group] += 1
+        self._failures[group] += has_failed
+        self._joined[group] += (node.state in JOINED) - (worker.node.state in JOINED)
+        self._peaks[group] = max(self._peaks[group], self._joined[group])
+        self._peak = max(self._peak, self._joined.total())
+
+
+def _use_of(node: RayNode, floor: Floor | None) -> _Use:
+    if node.is_computing:
+        cpus, gpus = (
+            node.total.get(it, 0) - max(0, node.available.get(it, 0)) for it in ("CPU", "GPU")
+        )
+        return _Use(cpus, gpus)
+    return _Use(slack=_KEPT_BY[floor] if node.idle_seconds else Slack.HOLDINGS)
+
+
+def _rounded(seconds: Mapping[str, float]) -> dict[str, Any]:
+    return {figure: round(amount, 3) for figure, amount in seconds.items()}
