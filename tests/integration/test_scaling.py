@@ -127,7 +127,7 @@ def test_an_actor_grows_only_the_group_that_fits_and_holds_its_node_in_a_drain(c
     assert ending_of(cluster, queued).cause == "no longer needed"
 
     assert [it.node_id for it in workers(cluster, "draining")] == [node.node_id]
-    assert workers(cluster, "draining")[0].stays_for.endswith("Stayer")
+    assert workers(cluster, "draining")[0].stays_for == "1 actor Stayer"
     assert ray.get(actor.ping.remote()) == "here"
     cluster.scale(0, group="big", force=True)
     ending = ending_of(cluster, node)

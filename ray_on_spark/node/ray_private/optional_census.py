@@ -67,7 +67,7 @@ class Directory:
         """None for an actor of this package."""
         request = self._messages.GetActorInfoRequest(actor_id=actor_id)
         actor = self._ask(self._actors.GetActorInfo, request).actor_table_data
-        return None if is_ours(actor) else str(actor.class_name)
+        return None if is_ours(actor) else str(actor.class_name).rpartition("<locals>.")[2]
 
     def name_of(self, group_id: bytes) -> str:
         """Or the id of a placement group that has none."""
