@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .launch import active_cluster, plan_cluster, start_cluster
     from .reporting.events import Event
     from .reporting.status import ClusterStatus
+    from .reporting.usage import ClusterUsage
     from .sizing.plan import ClusterPlan
     from .transfer import map_in_ray, to_ray, to_spark
 
@@ -35,6 +36,7 @@ _HOMES = {
     "attached": "AttachedCluster attach",
     "reporting.events": "Event",
     "reporting.status": "ClusterStatus",
+    "reporting.usage": "ClusterUsage",
     "cluster": "RayCluster",
     "config": "WorkerGroup",
     "dropin": "MAX_NUM_WORKER_NODES setup_global_ray_cluster setup_ray_cluster "
@@ -52,6 +54,7 @@ __all__ = [
     "ClusterClosedError",
     "ClusterPlan",
     "ClusterStatus",
+    "ClusterUsage",
     "ColumnError",
     "ConfigError",
     "Event",
