@@ -44,7 +44,8 @@ class StayExplainer:
         floor = self._floor(node)
         if ray_node is None:
             return ", ".join(work)
-        if node.is_parked and (node.has_queue or node.group in self._wanted_groups):
+        is_wanted = node.state is State.RUNNING and node.group in self._wanted_groups
+        if node.is_parked and (node.has_queue or is_wanted):
             work.append("work that waits for its slots")
         if not ray_node.idle_seconds:
             if holdings is None and (ray_node.is_computing or not work):

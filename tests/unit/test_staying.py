@@ -182,6 +182,8 @@ def test_a_parked_worker_stays_for_the_work_that_waits_for_it():
     wanted = dataclasses.replace(load_of(30), requests={ONE_CPU: 1})
     assert stays(30, nodes=parked) == ["only the idle timeout, with 30 s left"]
     assert stays(load=wanted, nodes=parked) == ["work that waits for its slots"]
+    leaving = [worker(State.DRAINING, slot=Slot.PARKED)]
+    assert stays(load=wanted, nodes=leaving) == ["nothing: it is about to go"]
 
 
 def test_the_drop_in_has_its_own_word_for_the_minimum_and_leaves_names_alone():
