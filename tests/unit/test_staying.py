@@ -7,6 +7,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+import requests
 from pydantic import TypeAdapter
 
 from ray_on_spark import ClusterStatus
@@ -206,7 +207,7 @@ def test_names_stay_text_everywhere(name, as_text, as_html):
     status = status_of(picture_of(worker(State.RUNNING), load=load_of(0)), tallies=tallies)
     with job_server() as server:
         server.control.snapshot.return_value = {"status": status.to_dict(), "events": []}
-        page = server.app.test_client().get(f"/?key={PAGE_KEY}").text
+        page = requests.get(f"{server.url}/?key={PAGE_KEY}").text
     assert str(status).count(as_text) == 2
     assert (page.count(as_html), status._repr_html_().count(as_html)) == (2, 2)
     read = TypeAdapter(ClusterStatus).validate_json(json.dumps(status.to_dict()))
