@@ -15,7 +15,7 @@ from ray.data import from_spark
 import ray_on_spark
 from ray_on_spark import rays_own_calls
 from ray_on_spark.errors import ConfigError
-from ray_on_spark.node.ray_private.ray_connection.import_hook import after_import
+from ray_on_spark.node.ray_private.import_hook import after_import
 from ray_on_spark.node.ray_private.ray_connection.optional_spark_calls import SPARK_CALLS
 
 SESSION = SimpleNamespace(createDataFrame=None, sparkContext=object())

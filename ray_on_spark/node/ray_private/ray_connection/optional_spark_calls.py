@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from ..import_hook import after_import
 from ..interfaces import Wording
 from ..kinds import Extra, warning_about
 from ..patching import replaced
-from .import_hook import after_import
 
 SPARK_CALLS = Extra(
     "ray.data.from_spark and Dataset.to_spark",
