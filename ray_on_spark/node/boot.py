@@ -50,7 +50,7 @@ def _boot(spec: NodeSpec) -> Callable[[], None]:
     else:
         _wait_for_head(spec)
     with given_to_services(folder.path):
-        node = command.run(arguments, str(folder.ray), spec.is_head)
+        node = command.run(arguments, str(folder.ray), spec.is_head, bool(spec.dashboard_host))
     ready: dict[str, Any] = {
         "ray_node_id": node.ray_node_id,
         "address": node.gcs_address,

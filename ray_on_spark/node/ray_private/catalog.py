@@ -19,6 +19,7 @@ from . import (
     optional_reservations,
     optional_shedding,
     optional_silent_dashboard,
+    optional_train_lookup,
 )
 from .interfaces import Interface
 from .kinds import Extra
@@ -48,5 +49,6 @@ def extras(autoscaler: str) -> list[Extra]:
         optional_reservations.RESERVATIONS,
         optional_census.CENSUS,
         optional_shedding.SHEDDING,
+        optional_train_lookup.TRAIN_LOOKUP,
         *([optional_feasibility.FEASIBILITY] if autoscaler == "v2" else []),
     ]

@@ -16,6 +16,7 @@ from .optional_late_services import with_late_client_server, with_late_dashboard
 from .optional_lean_import import preload_command_line
 from .optional_log_monitor import with_own_log_monitor
 from .optional_shedding import with_shedding_workers
+from .optional_train_lookup import with_train_lookup
 from .patching import replaced
 
 COMMAND = Name("ray.scripts.scripts:start.make_context")
@@ -51,7 +52,9 @@ class StartCommand:
         if absent := sorted(it.replace("_", "-") for it in names - self.options):
             raise UnsupportedRay(*(f"`ray start --{it}` is missing" for it in absent))
 
-    def run(self, arguments: list[str], temp_dir: str, is_head: bool) -> StartedNode:
+    def run(
+        self, arguments: list[str], temp_dir: str, is_head: bool, has_dashboard: bool
+    ) -> StartedNode:
         import ray._private.node
 
         made: list[Any] = []
@@ -65,6 +68,8 @@ class StartCommand:
         ):
             node_class = shortcut(node_class)
         node_class = with_own_log_monitor(node_class, is_head)
+        if is_head and not has_dashboard:
+            node_class = with_train_lookup(node_class)
         keep_early_errors()
         # JSON is the one form of --labels that every supported release reads.
         warnings.filterwarnings("ignore", "passing node labels", DeprecationWarning)
