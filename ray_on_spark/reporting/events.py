@@ -25,6 +25,7 @@ _WARNINGS = {
     "infeasible",
     "spark_blocked",
     "slots_kept",
+    "starved",
     "autoscaler_restarted",
     "closing",
 }

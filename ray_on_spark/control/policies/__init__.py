@@ -22,6 +22,7 @@ from . import (
     lending,
     resizing,
     sharing,
+    starvation,
 )
 
 # In the order in which they are carried out. A node that is stopped is not also submitted.
@@ -43,6 +44,7 @@ WHILE_OPEN = (
     sharing.share_slots,
     lending.lend_slots,
     blockage.warn_of_kept_slots,
+    starvation.warn_of_starved_tasks,
     admission.submit_held_nodes,
     admission.make_room_for_own_executors,
     allocation.ask_for_executors,
