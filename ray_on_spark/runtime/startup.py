@@ -19,6 +19,7 @@ from ..units import counted
 from . import auth, host_process
 from .assembly import Parts, assemble
 from .blueprint import Blueprint, Mode, draw_up
+from .capacity import Capacity
 from .driver_connection import DriverConnection
 from .lifetime import DID_NOT_START, Lifetime
 from .runtime import Addresses, Runtime
@@ -109,6 +110,8 @@ def _hand_over(blueprint: Blueprint, parts: Parts, address: str, waiter: Waiter)
     lifetime.on_close(connection.leave)
     lifetime.on_close(lambda: operations.observer.reach(Phase.CLOSING))
     parts.chores.append(connection.adapt_ray)
+    capacity = Capacity(address, operations, blueprint.config.startup_timeout)
+    lifetime.enter(ray_connection.pools_sized_by(capacity))
     platform.on_head(blueprint.cluster_id, head.client_port, str(head.folder.ray))
     if operations.dashboard_link:
         platform.on_dashboard(head.spec.ports["dashboard_port"])

@@ -9,6 +9,7 @@ from .optional_autoscaler_version import forget_autoscaler_version
 from .optional_explanations import explain_node_death, explain_raylet_death, stop_explaining
 from .optional_heads_raylet import attached_to_head
 from .optional_hush import hushed
+from .optional_pools import pools_sized_by
 from .optional_refusals import interrupt_calls, refuse_to_replace, stop_refusing
 from .optional_shutdown import disconnect, safe_shutdown
 from .optional_spark_calls import spark_calls_answered
@@ -25,6 +26,7 @@ __all__ = [
     "is_connected",
     "is_driver_of",
     "is_imported",
+    "pools_sized_by",
     "refuse_to_replace",
     "safe_shutdown",
     "spark_calls_answered",
