@@ -22,6 +22,11 @@ def describe(server: tuple[str, int], task_facts: object) -> str:
     return json.dumps({**facts("WORKER"), "unreachable": _try_to_reach(*server)})
 
 
+def name_unless_it_sees(path: str, task_facts: object) -> str:
+    """This host's name as a line, or nothing."""
+    return "" if os.path.exists(path) else f"{socket.gethostname()}\n"
+
+
 def facts(role: str) -> dict[str, Any]:
     """`role` names the RAY_ON_SPARK_<role>_* variables, which override what is found."""
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from ..sizing.grant import Growth
 from ..sizing.plan import ClusterPlan
+from ..sizing.spark_conf import manager_of
 
 
 class Platform:
@@ -31,6 +33,14 @@ class Platform:
     def temp_root(self) -> str | None:
         """Where node folders go, unless the user says."""
         return None
+
+    def shared_storage(self, conf: Mapping[str, str]) -> str:
+        """In words, where to keep files that every host must see."""
+        bucket = "a bucket, as 's3://bucket/ray_results'"
+        return {
+            "yarn": f"a folder in HDFS, as 'hdfs://namenode:8020/ray_results', or {bucket}",
+            "kubernetes": f"{bucket}, or a ReadWriteMany volume that every pod mounts",
+        }.get(manager_of(conf), f"a folder that every host mounts, as from NFS, or {bucket}")
 
     def node_environment(self) -> dict[str, str]:
         """Variables for every Ray node."""

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -112,6 +112,12 @@ class Databricks(Platform):
             return str(LOCAL_DISK / "tmp")
         self._warn_once("Ray's files go to the default temp folder", f"{LOCAL_DISK} is missing")
         return None
+
+    def shared_storage(self, conf: Mapping[str, str]) -> str:
+        return (
+            "a Unity Catalog volume, as '/Volumes/catalog/schema/volume/ray_results', or "
+            "'/dbfs/tmp/ray_results' where the workspace has DBFS"
+        )
 
     def node_environment(self) -> dict[str, str]:
         # The driver's value beats our default, and executors keep a value of their own.

@@ -26,6 +26,7 @@ _WARNINGS = {
     "spark_blocked",
     "slots_kept",
     "starved",
+    "storage_not_shared",
     "autoscaler_restarted",
     "closing",
 }

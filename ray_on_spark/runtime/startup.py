@@ -23,6 +23,7 @@ from .capacity import Capacity
 from .driver_connection import DriverConnection
 from .lifetime import DID_NOT_START, Lifetime
 from .runtime import Addresses, Runtime
+from .shared_storage import StorageCheck
 from .specs import Specs
 from .waiting import Waiter
 
@@ -112,6 +113,7 @@ def _hand_over(blueprint: Blueprint, parts: Parts, address: str, waiter: Waiter)
     parts.chores.append(connection.adapt_ray)
     capacity = Capacity(address, operations, blueprint.config.startup_timeout)
     lifetime.enter(ray_connection.pools_sized_by(capacity))
+    lifetime.enter(ray_connection.storage_checked_by(StorageCheck(blueprint, operations.events)))
     platform.on_head(blueprint.cluster_id, head.client_port, str(head.folder.ray))
     if operations.dashboard_link:
         platform.on_dashboard(head.spec.ports["dashboard_port"])

@@ -40,7 +40,7 @@ def probe_executor(
     with listener:
         task = portable("host", "describe", (head_host, listener.getsockname()[1]))
         job = Job(f"ray-on-spark-probe-{uuid.uuid4().hex[:8]}", "Ray on Spark: sizing", task)
-        facts = json.loads(_run(spark, job, timeout, say))
+        facts = json.loads(run_short_job(spark, job, timeout, say))
     unreachable = facts.pop("unreachable")
     executor = Host(**facts)
     wanted = host.ray_version() or "?"
@@ -49,7 +49,7 @@ def probe_executor(
     return executor
 
 
-def _run(spark: SparkJobs, job: Job, timeout: float, say: Callable[[str], None]) -> str:
+def run_short_job(spark: SparkJobs, job: Job, timeout: float, say: Callable[[str], None]) -> str:
     answer: Future[str] = Future()
 
     def submit() -> None:

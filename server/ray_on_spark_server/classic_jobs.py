@@ -43,7 +43,8 @@ class ClassicJobs:
             prepared = self._jvm.prepare(rdd.map(lambda _: task()), without=self._given)
             if job.shape:  # not sooner, since this would pickle it with those variables
                 prepared = prepared.withResources(profile_for(context, job.shape, self.conf))
-        context.setLocalProperty("callSite.short", _BACKLOG_NAME if job.is_backlog else _STAGE_NAME)
+        name = _BACKLOG_NAME if job.is_backlog else _STAGE_NAME
+        context.setLocalProperty("callSite.short", job.description if job.is_load else name)
         return "".join(dict.fromkeys(self._jvm.collect(prepared)))
 
     def cancel(self, group_id: str) -> None:

@@ -25,6 +25,7 @@ class Job:
     shape: TaskShape | None = None
     executor: ExecutorName | None = None  # where its tasks should run; they must check
     is_backlog: bool = False  # it is there only to be counted: neither a worker's nor load
+    is_load: bool = False  # workers hand it slots, as they do a job of the user's
 
     def bound_task(self) -> Callable[[], str]:
         """The task, ready to be called on an executor."""

@@ -14,6 +14,7 @@ from .optional_refusals import interrupt_calls, refuse_to_replace, stop_refusing
 from .optional_shutdown import disconnect, safe_shutdown
 from .optional_spark_calls import spark_calls_answered
 from .optional_state import is_connected, is_driver_of, is_imported
+from .optional_storage import storage_checked_by
 
 __all__ = [
     "attached_to_head",
@@ -32,5 +33,6 @@ __all__ = [
     "spark_calls_answered",
     "stop_explaining",
     "stop_refusing",
+    "storage_checked_by",
     "warn_of_losses",
 ]

@@ -14,6 +14,7 @@ from .optional_refusals import INTERRUPTION, NO_LOCAL_RAY, QUICK_EXIT
 from .optional_shutdown import DRIVER_ONLY_SHUTDOWN, SAFE_SHUTDOWN
 from .optional_spark_calls import SPARK_CALLS
 from .optional_state import DRIVER_STATE
+from .optional_storage import STORAGE
 
 EXTRAS = (
     DRIVER_STATE,
@@ -28,6 +29,7 @@ EXTRAS = (
     HEADS_RAYLET,
     SPARK_CALLS,
     POOLS,
+    STORAGE,
 )
 
 
