@@ -37,10 +37,10 @@ class StandaloneCluster:
 
 
 @contextlib.contextmanager
-def standalone_cluster(gpus=False):
+def standalone_cluster(gpus=False, shared_paths=()):
     """Yields once both workers have registered. With `gpus`, each discovers its GPU_ADDRESSES."""
     names = ["master", *GPU_ADDRESSES]
-    with bridged_hosts(names, [SPARK_HOME]) as (master, *hosts):
+    with bridged_hosts(names, [SPARK_HOME, *shared_paths]) as (master, *hosts):
         url = f"spark://{master.address}:{_MASTER_PORT}"
         conf = {"spark.master.rest.enabled": "false"}
         daemon = _start_daemon(master, "master.Master", conf, "--port", _MASTER_PORT)

@@ -1,0 +1,37 @@
+"""Serve keeps a model loaded, and Spark's tasks call it over HTTP.
+
+spark-submit --master 'local[2]' examples/serve_from_spark.py
+"""
+
+import pandas
+import ray
+import requests
+from pyspark.sql import SparkSession, functions
+from ray import serve
+
+from ray_on_spark import start_cluster
+
+
+@serve.deployment
+class Sentiment:
+    async def __call__(self, request):
+        return ["good" in text for text in await request.json()]
+
+
+spark = SparkSession.builder.appName("serve").getOrCreate()
+reviews = spark.range(1000).selectExpr("if(id % 4 = 0, 'good value', 'it broke') as text")
+
+# A replica keeps its CPU for as long as it lives, so Spark needs a slot of its own to call it.
+with start_cluster(spark, min_workers=0, reserve_for_spark=1):
+    ray.init()
+    host = ray.util.get_node_ip_address()
+    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": 8000})
+    serve.run(Sentiment.bind())
+
+    @functions.pandas_udf("boolean")
+    def is_happy(texts):
+        reply = requests.post(f"http://{host}:8000/", json=texts.tolist(), timeout=60)
+        reply.raise_for_status()
+        return pandas.Series(reply.json())
+
+    print(f"{reviews.where(is_happy('text')).count()} happy reviews")

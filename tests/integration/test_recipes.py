@@ -1,0 +1,83 @@
+"""The examples of docs/recipes.md, each on a cluster that starts from zero."""
+
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+import ray.tune
+
+from ray_on_spark import attach, start_cluster
+from tests.integration.test_command_line import ENV, ROOT, run
+from tests.support.clusters import events
+from tests.support.hosts import standalone_cluster
+from tests.support.leaks import nothing_left
+from tests.support.sparks import spark_session
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def example(monkeypatch, capfd):
+    def output_of(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        shown = "".join(capfd.readouterr())
+        assert "is up with 0 workers" in shown
+        assert "Traceback" not in shown, shown
+        return shown
+
+    return output_of
+
+
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        ("tune_sklearn.py", "Best depth: 2, accuracy 1.00"),
+        ("serve_from_spark.py", "250 happy reviews"),
+        ("joblib_search.py", "Best gamma: 0.001, accuracy 0.97"),
+    ],
+)
+def test_on_one_host(name, result, example, tmp_path, caplog):
+    with spark_session("local[2]") as spark, nothing_left(spark):
+        assert result in example(name, tmp_path)
+    assert "storage_path" not in caplog.text
+
+
+def test_train_on_two_hosts_and_a_folder_that_they_do_not_see(example, tmp_path, caplog):
+    shared, own = tmp_path / "shared", tmp_path / "own"
+    shared.mkdir()
+    with (
+        standalone_cluster(shared_paths=[shared]) as site,
+        spark_session(site.master_url, site.conf(), 2) as spark,
+    ):
+        shown = example("train_xgboost.py", shared)
+        assert all(f"5000 rows on {host.name}" in shown for host in site.hosts), shown
+        assert int(re.search(r"Right in Spark: (\d+) of 10000", shown)[1]) > 9700
+        assert "storage_path" not in caplog.text
+
+        with start_cluster(spark, min_workers=0, dashboard=False) as cluster:
+            for _ in range(2):
+                ray.tune.Tuner(lambda _: None, run_config=ray.tune.RunConfig(storage_path=own))
+            ray.train.RunConfig(storage_path=own / "train").storage_context  # noqa: B018
+            tunes, trains = (it.message for it in events(cluster, "storage_not_shared"))
+    assert f"on host-one, host-two do not see this host's {own}." in tunes
+    assert "every host mounts" in tunes and tunes in caplog.text
+    assert f"{own}/train" in trains
+    assert not list(tmp_path.rglob(".ray-on-spark-*"))
+
+
+def test_a_job_is_submitted_to_a_standing_cluster():
+    command = ["ray-on-spark", "up", "--config", "examples/standing.yaml", "--master", "local[2]"]
+    with (
+        nothing_left(within=15),
+        subprocess.Popen(command, cwd=ROOT, env=ENV, stdout=subprocess.PIPE, text=True) as up,
+    ):
+        try:
+            assert "ray.init(" in up.stdout.readline()
+            assert attach("standing").status().groups[0].running == 0
+            submit = re.search(r"ray job submit .*", (ROOT / "docs/recipes.md").read_text())
+            assert "17984 primes below 200000" in run("sh", "-c", submit[0])
+        finally:
+            up.terminate()

@@ -1,0 +1,13 @@
+"""The manual's recipes are quoted from the examples that run."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_each_recipe_is_part_of_an_example():
+    examples = [it.read_text() for it in (ROOT / "examples").glob("*.py")]
+    quoted = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    assert len(quoted) == 4
+    assert [it for it in quoted if not any(it in example for example in examples)] == []
