@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator
 
@@ -14,14 +15,12 @@ from ray_on_spark_server.wire import Adapt
 from .config import WorkerGroup, check_wait
 from .errors import ClusterClosedError, ConfigError, RayOnSparkError, WorkerTimeoutError
 from .node.folder import NodeFolder
-from .receipts import find_receipt
 from .records import Record, find_records
 from .reporting.events import Event
 from .reporting.status import ClusterStatus
 from .reporting.usage import ClusterUsage
 
 _SECONDS_TO_CLOSE = 150
-_SECONDS_FOR_A_RECEIPT = 10
 
 
 def attach(name: str | None = None) -> AttachedCluster:
@@ -47,7 +46,7 @@ class AttachedCluster:
         self.dashboard_link = record.dashboard_link
         self.status_page_link = record.status_page_link
         self.job_server_url = record.job_server_url
-        self._cluster_id = record.cluster_id
+        self._last_usage: ClusterUsage | None = None
         self._folder = folder
         self._server = JobServerClient(record.job_server_url, folder.secret.read_text("utf-8"))
 
@@ -60,7 +59,9 @@ class AttachedCluster:
             with self._calling():
                 return TypeAdapter(ClusterUsage).validate_python(self._server.ask("usage"))
         except ClusterClosedError:
-            return self._final_usage()
+            if self._last_usage is None:
+                raise
+            return self._last_usage
 
     def events(self) -> list[Event]:
         with self._calling():
@@ -102,6 +103,8 @@ class AttachedCluster:
 
     def close(self) -> None:
         """Close the cluster itself, and return when its nodes are gone."""
+        with contextlib.suppress(RayOnSparkError):  # no one can be asked afterwards
+            self._last_usage = dataclasses.replace(self.usage(), state="closed")
         with contextlib.suppress(ClusterClosedError), self._calling():
             self._server.ask("close")
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
@@ -112,21 +115,6 @@ class AttachedCluster:
 
     def __repr__(self) -> str:
         return f"<AttachedCluster {self.name} at {self.address}>"
-
-    def _final_usage(self) -> ClusterUsage:
-        """Its owner writes that after the job server has gone, and before the folder goes."""
-        deadline = time.monotonic() + _SECONDS_FOR_A_RECEIPT
-        while True:
-            may_come = self._folder.path.exists() and time.monotonic() < deadline
-            if receipt := find_receipt(self._cluster_id):
-                return receipt.usage
-            if not may_come:
-                raise ClusterClosedError(
-                    f"Ray cluster {self.name} has closed, and left no record of its usage: its "
-                    "owner was killed, or could not write one. Set XDG_STATE_HOME to the same "
-                    "writable folder in both processes."
-                ) from None
-            time.sleep(0.05)
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:

@@ -107,7 +107,7 @@ def list_clusters() -> None:
 
     table = Table("NAME", "ID", "ADDRESS", "DRIVER PID", "STARTED", box=None, pad_edge=False)
     for record, _ in find_records():
-        started = _local_time(record.started_at)
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.started_at))
         table.add_row(record.name, record.cluster_id, record.address, str(record.pid), started)
     Console(markup=False, width=200).print(table if table.rows else "No cluster is running.")
 
@@ -136,16 +136,8 @@ def status(name: str | None, watch: bool, as_json: bool) -> None:
 @_name
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
 def usage(name: str | None, as_json: bool) -> None:
-    """Show what a cluster has cost, also after it has closed."""
-    from .receipts import find_receipt
-    from .records import find_records
-
-    is_running = any(name in (None, it.name, it.cluster_id) for it, _ in find_records())
-    if not is_running and (receipt := find_receipt(name)):
-        figures = receipt.usage
-        click.echo(f"{figures.name} ended at {_local_time(receipt.closed_at)}.", err=True)
-    else:
-        figures = ray_on_spark.attach(name).usage()
+    """Show what a cluster has cost so far."""
+    figures = ray_on_spark.attach(name).usage()
     click.echo(json.dumps(figures.to_dict()) if as_json else figures)
 
 
@@ -184,14 +176,12 @@ def logs(name: str | None, node: str | None) -> None:
 @main.command()
 @_name
 def down(name: str | None) -> None:
-    """Close a cluster."""
+    """Close a cluster, and show what it cost."""
     cluster = ray_on_spark.attach(name)
     cluster.close()
     click.echo(f"Closed {cluster.name}.")
-
-
-def _local_time(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
+    with contextlib.suppress(ClusterClosedError):  # one of an older release does not tell
+        click.echo(cluster.usage())
 
 
 @contextlib.contextmanager

@@ -1,6 +1,4 @@
 import os
-import shutil
-import tempfile
 
 from hypothesis import settings
 
@@ -10,14 +8,8 @@ from tests.support.daemons import QUICK_JVM
 os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["SPARK_SUBMIT_OPTS"] = os.environ["SPARK_LAUNCHER_OPTS"] = QUICK_JVM
-# Nor do the tests' clusters push the developer's own out of `ray-on-spark usage`.
-_STATE = os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="state-")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 pytest_plugins = ["pytester"]
-
-
-def pytest_unconfigure():
-    shutil.rmtree(_STATE, ignore_errors=True)

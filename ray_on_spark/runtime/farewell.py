@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 
 from ..progress import Progress
-from ..receipts import Receipt
 from ..reporting.events import EventLog
 from ..reporting.meter import Meter
 from ..reporting.reporter import Reporter
@@ -27,6 +26,5 @@ def tell_closing(
         events.record("usage", line, **usage.to_dict())
         if not _log.isEnabledFor(logging.INFO):  # or it would be shown twice
             Progress(blueprint.config.progress).say(line)
-        Receipt(cluster_id=blueprint.cluster_id, usage=usage).keep()
     kind = "cluster_failed" if lifetime.failed else "closed"
     events.record(kind, f"Ray cluster {blueprint.settings.name} has ended. {lifetime.why_closed}")

@@ -47,33 +47,28 @@ def test_a_standing_cluster_is_found_watched_scaled_and_closed():
             watch = ["ray-on-spark", "status", "--watch", "--json"]
             with subprocess.Popen(watch, env=ENV, stdout=subprocess.PIPE) as watcher:
                 assert json.loads(watcher.stdout.readline())["name"] == "standing"
-                assert "Closed standing" in run("ray-on-spark", "down")
+                shown = run("ray-on-spark", "down")
+                assert "Closed standing" in shown and "standing closed after" in shown
+                assert "1 failure" in shown
             assert (up.wait(30), watcher.returncode) == (0, 0)
         finally:
             up.terminate()
     with pytest.raises(ClusterClosedError):
         cluster.status()
-    look_at_what_it_cost(cluster)
     assert "No cluster is running" in run("ray-on-spark", "list")
 
 
 def look_from_the_shell(cluster):
     assert re.search(rf"standing +\w+ +{cluster.address}", run("ray-on-spark", "list"))
     assert "worker-1: running" in run("ray-on-spark", "status")
-    assert "standing has run for" in run("ray-on-spark", "usage")
+    usage = json.loads(run("ray-on-spark", "usage", "--json"))
+    assert (usage["state"], usage["peak_workers"], usage["cpu_seconds_used"]) == ("running", 1, 0)
+    assert 0 < usage["worker_seconds"] < usage["seconds"]
     assert "raylet.out" in run("ray-on-spark", "logs", "standing", "--node", "worker-1")
     assert "1 to 2 allowed" in run("ray-on-spark", "scale", "standing", "--max", "2")
     assert "1 to 1 allowed" in run("ray-on-spark", "scale", "1")
     assert "Running: standing" in run("ray-on-spark", "status", "other", code=1)
     assert cluster.events()[-1].details == {"group": "worker", "minimum": 1, "maximum": 1}
-
-
-def look_at_what_it_cost(closed):
-    usage = closed.usage()
-    assert (usage.state, usage.peak_workers, usage.failures) == ("closed", 1, 1)
-    assert 0 == usage.cpu_seconds_used < usage.idle_seconds < usage.worker_seconds < usage.seconds
-    as_json, note = run("ray-on-spark", "usage", "standing", "--json").splitlines()
-    assert (json.loads(as_json), note.startswith("standing ended at")) == (usage.to_dict(), True)
 
 
 def look_at_the_page(cluster):

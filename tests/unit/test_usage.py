@@ -3,23 +3,20 @@
 import dataclasses
 import json
 import logging
-import stat
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from click.testing import CliRunner
 from pydantic import TypeAdapter
 from werkzeug.exceptions import NotFound
 
-from ray_on_spark import ClusterClosedError, RayOnSparkError, WorkerGroup, cli, receipts
+from ray_on_spark import ClusterClosedError, RayOnSparkError, WorkerGroup
 from ray_on_spark.attached import AttachedCluster
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control.load import Load, RayNode
 from ray_on_spark.control.picture import RayView, Reading
 from ray_on_spark.dropin_words import reword
 from ray_on_spark.node.folder import NodeFolder
-from ray_on_spark.receipts import Receipt, find_receipt
 from ray_on_spark.records import Record
 from ray_on_spark.reporting.events import EventLog
 from ray_on_spark.reporting.meter import Meter
@@ -93,12 +90,6 @@ class Cluster:
         used = self.in_use.get(node.node_id)
         free = {name: it - (used or {}).get(name, 0) for name, it in total.items()}
         return RayNode(total, free, 0 if used is not None else 5, {})
-
-
-@pytest.fixture(autouse=True)
-def own_receipts(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    monkeypatch.setattr("ray_on_spark.records.live_folders", list)
 
 
 def two_groups():
@@ -267,11 +258,10 @@ def test_advice_is_for_the_idle_group_and_in_the_drop_ins_words():
 
 
 @pytest.mark.parametrize("level", [logging.INFO, logging.WARNING], ids=["logged", "printed"])
-def test_closing_shows_one_line_once_and_leaves_a_receipt(level, caplog, capsys):
+def test_closing_shows_one_line_once(level, caplog, capsys):
     caplog.set_level(level, "ray_on_spark")
     blueprint = mock.Mock(cluster_id="id", **{"mode.reword": str, "config.progress": True})
     for why in (DID_NOT_START, "It was closed."):
-        assert find_receipt(None) is None
         cluster, events = idle_for(200, min_workers=1), EventLog("name", [])
         lifetime = SimpleNamespace(why_closed=why, failed=False, state="closed")
         tell_closing(blueprint, lifetime, events, mock.Mock(), cluster.meter)
@@ -284,45 +274,11 @@ def test_closing_shows_one_line_once_and_leaves_a_receipt(level, caplog, capsys)
     shown = [*caplog.messages, *capsys.readouterr().err.splitlines()]
     assert [it for it in shown if "CPU time" in it] == [line]
     assert [it.kind for it in events.all()] == ["usage", "closed"]
-    assert find_receipt("id").usage == cluster.usage("closed")
+    assert events.all()[0].details == cluster.usage("closed").to_dict()
 
 
 def test_a_cluster_without_workers_reads_well():
     assert "CPU time: none held. Workers: 0 at the peak" in on_one_line(Cluster().usage())
-
-
-def leave_receipt(name, number):
-    usage = dataclasses.replace(idle_for(number).usage("closed"), name=name)
-    Receipt(cluster_id=f"id{number}", closed_at=number, usage=usage).keep()
-
-
-def test_the_command_shows_the_last_closed_cluster_or_the_one_named():
-    def usage(*words):
-        return CliRunner().invoke(cli.main, ["usage", *words])
-
-    assert (usage().exit_code, "no cluster running" in usage().output) == (1, True)
-    for number, name in enumerate(["nightly", "nightly", "other"], 1):
-        leave_receipt(name, number)
-    assert "other ended at" in usage().output and "other closed after 3 s" in usage().output
-    assert json.loads(usage("nightly", "--json").stdout.splitlines()[-1])["seconds"] == 2
-    assert "nightly closed after 1 s" in usage("id1").output
-    assert usage("unknown").exit_code == 1
-
-
-def test_receipts_are_few_and_owner_only_and_a_bad_file_or_folder_is_no_error(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setattr(receipts, "RECEIPTS_KEPT", 2)
-    for number in (1, 2, 3):
-        leave_receipt("name", number)
-    folder = tmp_path / "state/ray-on-spark/usage"
-    modes = {it.name: stat.S_IMODE(it.stat().st_mode) for it in folder.iterdir()}
-    assert modes == {"id2.json": 0o600, "id3.json": 0o600}
-    (folder / "id3.json").write_text("{")
-    assert find_receipt("name").cluster_id == "id2"
-    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "id3.json"))
-    leave_receipt("name", 4)
-    assert find_receipt(None) is None
 
 
 def test_an_attached_cluster_says_why_it_has_no_usage(tmp_path):
@@ -336,5 +292,5 @@ def test_an_attached_cluster_says_why_it_has_no_usage(tmp_path):
         with pytest.raises(RayOnSparkError, match="older ray-on-spark"):
             cluster.usage()
     cluster._folder = NodeFolder(tmp_path / "gone")
-    with pytest.raises(ClusterClosedError, match="left no record of its usage"):
+    with pytest.raises(ClusterClosedError, match="has closed"):
         cluster.usage()
