@@ -88,10 +88,12 @@ def up(config: str | None, master: str | None, name: str | None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _spark(master, config, name=name) as spark:
         runtime, cluster = launch(spark, load_config({"name": name}, config))
-        with cluster, contextlib.suppress(KeyboardInterrupt):
+        with cluster, contextlib.suppress(KeyboardInterrupt, ClusterClosedError):
             click.echo(f"Connect with: ray.init({cluster.address!r})")
             click.echo(f"Status page:  {cluster.status_page_link}")
             click.echo(f"Stop it with: Ctrl-C, or ray-on-spark down {cluster.name}")
+            if dashboard := cluster.dashboard_link:  # last, since this waits until it answers
+                click.echo(f"Submit with:  ray job submit --address {dashboard} -- python job.py")
             runtime.lifetime.closed.wait()
     if failure := cluster.status().failure:
         raise ClusterClosedError(failure)

@@ -75,7 +75,7 @@ def test_a_job_is_submitted_to_a_standing_cluster():
         subprocess.Popen(command, cwd=ROOT, env=ENV, stdout=subprocess.PIPE, text=True) as up,
     ):
         try:
-            assert "ray.init(" in up.stdout.readline()
+            assert any("ray job submit --address http://127.0.0.1:8265" in it for it in up.stdout)
             assert attach("standing").status().groups[0].running == 0
             submit = re.search(r"ray job submit .*", (ROOT / "docs/recipes.md").read_text())
             assert "17984 primes below 200000" in run("sh", "-c", submit[0])
