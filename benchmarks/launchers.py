@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import ray
+import requests
 
 import ray_on_spark
 from benchmarks.contenders import CONTENDERS
@@ -42,6 +43,13 @@ def one_task() -> None:
     ray.get(ray.remote(lambda: 1).remote(), timeout=300)
 
 
+def answers(dashboard: str) -> bool:
+    try:
+        return requests.get(f"http://{dashboard.removeprefix('http://')}/", timeout=60).ok
+    except requests.ConnectionError:
+        return False
+
+
 def from_zero(contender: Any) -> Figures:
     ready = timed(lambda: connect(contender, 0, 2))
     yield "Ready with a minimum of zero (s)", ready
@@ -52,7 +60,13 @@ def from_zero(contender: Any) -> Figures:
 
 
 def fixed_size(contender: Any, count: int) -> Figures:
-    yield FIRST_RESULT.format(count), timed(lambda: (connect(contender, count, count), one_task()))
+    began = time.monotonic()
+    dashboard = connect(contender, count, count).dashboard_url
+    one_task()
+    yield FIRST_RESULT.format(count), time.monotonic() - began
+    # As a browser would: asking our handle for the link would hurry its start.
+    wait_until(lambda: answers(dashboard), "the dashboard", timeout=120)
+    yield f"Until the dashboard answers too, {count} workers (s)", time.monotonic() - began
     yield f"Nodes launched beyond the {count}", len(ray.nodes()) - 1 - count
     if cluster := ray_on_spark.active_cluster():
         assert not cluster.status().ended_nodes, "a node was launched twice"

@@ -82,9 +82,12 @@ def python_and_ray_megabytes() -> float:
     return total / 1e6
 
 
-def connect(contender: Any, minimum: int, maximum: int) -> None:
-    ray.init(contender.start(minimum, maximum), logging_level=logging.ERROR, log_to_driver=False)
+def connect(contender: Any, minimum: int, maximum: int) -> Any:
+    """Returns what `ray.init` does."""
+    address = contender.start(minimum, maximum)
+    context = ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     wait_until(lambda: len(workers()) >= minimum, "the workers", timeout=300)
+    return context
 
 
 def warm_up() -> None:
