@@ -12,7 +12,7 @@ from typing import Any
 
 from . import host
 from .owner import readable
-from .spec import NodeSpec
+from .spec import NodeSpec, family_of
 
 _TIMEOUT = 4.0
 _RETRY_SECONDS = 1.0
@@ -34,7 +34,7 @@ class Caller:
     @classmethod
     @contextlib.contextmanager
     def listening(cls, spec: NodeSpec) -> Iterator[Caller]:
-        family = socket.AF_INET6 if ":" in spec.ip else socket.AF_INET
+        family = family_of(spec.ip)
         with socket.socket(family, socket.SOCK_DGRAM) as wakeup:
             wakeup.bind((spec.ip, 0))
             yield cls(spec, wakeup)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import socket
 import time
 
+from .spec import family_of
+
 
 class PortReservations:
     """A socket that is bound but does not listen keeps the OS from giving its port to anyone else,
@@ -13,7 +15,7 @@ class PortReservations:
     """
 
     def __init__(self, host: str) -> None:
-        self._family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._family = family_of(host)
         self._sockets: list[socket.socket] = []
 
     def reserve(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,6 +68,10 @@ class NodeSpec:
 
     def __repr__(self) -> str:
         return f"NodeSpec({self.node_id})"
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def join_address(host: str, port: int) -> str:

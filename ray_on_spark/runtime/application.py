@@ -12,6 +12,7 @@ from ray_on_spark_server.jobs import SparkHasStopped, SparkJobs, is_connect
 from ..config import ClusterConfig
 from ..errors import ConfigError
 from ..node.host import ray_version
+from ..node.spec import family_of
 from ..sizing.grant import Growth, read_grant
 from ..sizing.plan import ClusterPlan
 from ..sizing.planner import make_plan
@@ -130,7 +131,7 @@ def _resolve(name: str) -> str:
 
 
 def _is_local(address: str) -> bool:
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
+    with socket.socket(family_of(address)) as trial:
         try:
             trial.bind((address, 0))
         except OSError:

@@ -15,6 +15,7 @@ from ray_on_spark_server.jobs import Job, SparkJobs
 from ..errors import ConfigError, StartupError
 from ..node import host
 from ..node.packaging import portable
+from ..node.spec import family_of
 from .host import Host
 
 _PATIENCE = 5.0
@@ -29,7 +30,7 @@ def probe_executor(
     spark: SparkJobs, bind_host: str, head_host: str, timeout: float, say: Callable[[str], None]
 ) -> Host:
     """Also refuses executors that could never run a worker."""
-    family = socket.AF_INET6 if ":" in bind_host else socket.AF_INET
+    family = family_of(bind_host)
     try:
         listener = socket.create_server((bind_host, 0), family=family)
     except OSError as error:
