@@ -16,7 +16,7 @@ from typing import IO
 
 from . import processes
 
-_PREFIX = "ros-"
+PREFIX = "ros-"
 _LOCK = "ray-on-spark.lock"
 _TMP = Path("/tmp")
 # Under a read-only root, as many pods have, only the second can be written.
@@ -53,7 +53,7 @@ class NodeFolder:
         parent.mkdir(parents=True, exist_ok=True)
         for place in {parent, _SHORT_ROOT}:
             _sweep(place)
-        real = parent / (_PREFIX + secrets.token_hex(4))
+        real = parent / (PREFIX + secrets.token_hex(4))
         real.mkdir(mode=0o700)
         folder = cls(real)
         try:
@@ -165,7 +165,7 @@ def _this_host() -> set[str]:
 
 
 def _own_entries(root: Path) -> Iterator[Path]:
-    for path in root.glob(_PREFIX + "*"):
+    for path in root.glob(PREFIX + "*"):
         with contextlib.suppress(OSError):
             if path.lstat().st_uid == os.getuid():
                 yield path

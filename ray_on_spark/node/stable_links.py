@@ -6,7 +6,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from .folder import NodeFolder
+from .folder import PREFIX, NodeFolder
 
 _NAMES = ("session_latest", "prom_metrics_service_discovery.json")
 
@@ -53,4 +53,4 @@ def _node_of(link: Path) -> Path | None:
         node = Path(os.readlink(link)).parent.parent
     except OSError:
         return None
-    return node if node.name.startswith("ros-") else None
+    return node if node.name.startswith(PREFIX) else None
