@@ -19,7 +19,6 @@ from tests.support.clusters import (
 )
 from tests.support.drivers import script
 from tests.support.leaks import nothing_left
-from tests.support.sparks import spark_session
 
 NODE, SERVICES, WORKER = "_private/node.py", "_private/services.py", "_private/worker.py"
 RANGE = "tested with Ray 2.37 to 2.61"
@@ -57,12 +56,6 @@ def after_import(code):
 
 def our_warnings(caplog):
     return [it.getMessage() for it in caplog.records if it.name == "ray_on_spark"]
-
-
-@pytest.fixture(scope="module")
-def spark():
-    with spark_session("local[2]") as session:
-        yield session
 
 
 def test_without_its_shortcuts_a_cluster_works_and_says_so_once(spark, tmp_path, caplog):

@@ -20,16 +20,9 @@ from ray_on_spark import TransferError, map_in_ray, to_ray, to_spark
 from ray_on_spark.data import into_ray
 from ray_on_spark.data.recomputation import Recomputation
 from tests.support.clusters import ending_of, raylet_of, settle, small_cluster, workers
-from tests.support.sparks import spark_session
 from tests.support.waiting import wait_until
 
 ROWS = 400_000
-
-
-@pytest.fixture(scope="module")
-def spark():
-    with spark_session("local[2]") as session:
-        yield session
 
 
 @pytest.fixture(scope="module")

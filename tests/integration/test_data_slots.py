@@ -12,14 +12,7 @@ from ray_on_spark.data import placement, transfer_context
 from ray_on_spark.errors import TransferError
 from tests.support.clusters import workers
 from tests.support.sharing import take_slots
-from tests.support.sparks import spark_session
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture(scope="module")
-def spark():
-    with spark_session("local[2]") as session:
-        yield session
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,6 @@ from tests.support.clusters import (
 )
 from tests.support.leaks import active_job_groups
 from tests.support.sharing import all_parked
-from tests.support.sparks import spark_session
 
 GROUPS = {
     "cpu": WorkerGroup(min_workers=0, max_workers=2, idle_timeout=3),
@@ -38,12 +37,6 @@ GROUPS = {
     ),
 }
 ON_CPU_GROUP = {"resources": {"small": 0.01}}
-
-
-@pytest.fixture(scope="module")
-def spark():
-    with spark_session("local[2]") as session:
-        yield session
 
 
 @pytest.fixture(scope="module", params=["v2", "v1"])

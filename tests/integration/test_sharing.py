@@ -33,13 +33,7 @@ from tests.support.sharing import (
     spark_tasks,
     take_slots,
 )
-from tests.support.sparks import running_tasks, spark_session
-
-
-@pytest.fixture(scope="module")
-def spark():
-    with spark_session("local[2]") as session:
-        yield session
+from tests.support.sparks import running_tasks
 
 
 @pytest.fixture(autouse=True)
