@@ -114,4 +114,4 @@ def test_plan_prints_shapes_and_arithmetic():
 def test_the_readmes_code_runs():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     with nothing_left(within=15):
-        assert "[0, 1, 4, 9]" in run(sys.executable, "-c", "\n".join(blocks))
+        assert "450000" in run(sys.executable, "-c", "\n".join(blocks))
