@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pyspark import SparkFiles
 
 from .jobs import Bell, Executor, Job, SparkLoad
-from .jvm import Jvm, StageBell
+from .jvm import Jvm, StageBell, SubmittedJob
 from .nodes import Cause, Ending
 from .profiles import profile_for
 from .spark_errors import read_executor_loss, read_spark_error
@@ -21,10 +22,17 @@ _BACKLOG_NAME = "ray-on-spark backlog"
 _submitting = threading.Lock()
 
 
+@dataclass
+class _Run:
+    is_cancelled: bool = False
+    submitted: SubmittedJob | None = None
+
+
 class ClassicJobs:
     def __init__(self, spark: Any) -> None:
         self._context = spark.sparkContext
         self._jvm = Jvm(self._context)
+        self._runs: dict[str, _Run] = {}  # by job group
         self._stage_is_ours: dict[int, bool] = {}
         self._job_groups: dict[int, str] = {}  # of our stages, as far as they were needed
         self._ranks: dict[int, int] = {}
@@ -32,10 +40,28 @@ class ClassicJobs:
         self._settings: Mapping[str, str] = {}
 
     def run(self, job: Job) -> str:
+        run = self._runs[job.group_id] = _Run()
+        try:
+            run.submitted = submitted = self._submit(job, run)
+            if run.is_cancelled:
+                submitted.cancel()
+            return "".join(dict.fromkeys(submitted.result()))
+        finally:
+            self._runs.pop(job.group_id, None)
+
+    def cancel(self, group_id: str) -> None:
+        if run := self._runs.get(group_id):
+            run.is_cancelled = True
+            if run.submitted:
+                run.submitted.cancel()
+
+    def _submit(self, job: Job, run: _Run) -> SubmittedJob:
         context, task = self._context, job.bound_task()
         context.setJobGroup(job.group_id, job.description, interruptOnCancel=True)
         # Pickling a task goes through state that PySpark shares between threads.
         with _submitting:
+            if run.is_cancelled:
+                raise RuntimeError(f"[SPARK_JOB_CANCELLED] {job.group_id} was never submitted.")
             if job.executor:
                 rdd = self._jvm.partitions_on(job.executor, job.tasks)
             else:
@@ -45,10 +71,7 @@ class ClassicJobs:
                 prepared = prepared.withResources(profile_for(context, job.shape, self.conf))
         name = _BACKLOG_NAME if job.is_backlog else _STAGE_NAME
         context.setLocalProperty("callSite.short", job.description if job.is_load else name)
-        return "".join(dict.fromkeys(self._jvm.collect(prepared)))
-
-    def cancel(self, group_id: str) -> None:
-        self._context.cancelJobGroup(group_id)
+        return self._jvm.submit(prepared)
 
     def is_stopped(self) -> bool:
         return self._jvm.is_stopped()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from py4j.clientserver import JavaClient
-from py4j.protocol import Py4JError
+from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark import RDD
 from pyspark.serializers import CPickleSerializer, UTF8Deserializer
 
@@ -234,12 +234,10 @@ class Jvm:
         _ = rdd._jrdd
         return rdd
 
-    def collect(self, rdd: Any) -> list[Any]:
+    def submit(self, rdd: Any) -> SubmittedJob:
         # RDD.collect counts the calls in progress in one variable for all threads, so while a
         # node's job ran, the user's jobs would lose their call sites in the Spark UI.
-        batches = rdd._jrdd.collect()
-        serializer = CPickleSerializer()
-        return [item for batch in batches for item in serializer.loads(bytes(batch))]
+        return SubmittedJob(self._scala, rdd._jrdd.collectAsync())
 
     @functools.cached_property
     def _decommissioned(self) -> Any:
@@ -267,6 +265,29 @@ class Jvm:
     def _executor_summaries(self) -> list[Any]:
         summaries = self._scala.statusStore().executorList(True)
         return [summaries.apply(index) for index in range(summaries.size())]
+
+
+class SubmittedJob:
+    def __init__(self, scala_context: Any, future: Any) -> None:
+        self._scala = scala_context
+        self._future = future
+        self.job_id: int = future.jobIds()[0]
+
+    def is_done(self) -> bool:
+        return bool(self._future.isDone())
+
+    def cancel(self) -> None:
+        """Safe to repeat. Spark would warn of each cancel of a job group that has no job."""
+        self._scala.cancelJob(self.job_id, "by Ray on Spark")
+
+    def result(self) -> list[Any]:
+        try:
+            batches = self._future.get()
+        except Py4JJavaError as error:  # the future wraps what Spark said
+            cause = error.java_exception.getCause()
+            raise (Py4JJavaError("Spark's job failed.\n", cause) if cause else error) from None
+        serializer = CPickleSerializer()
+        return [item for batch in batches for item in serializer.loads(bytes(batch))]
 
 
 class StageBell:
