@@ -11,9 +11,10 @@ from typing import Any
 from pyspark import SparkFiles
 
 from .jobs import Bell, Executor, Job, SparkLoad
-from .jvm import Jvm, StageBell, SubmittedJob
+from .jvm import Console, Jvm, StageBell, SubmittedJob
 from .nodes import Cause, Ending
 from .profiles import profile_for
+from .quiet import Quiet
 from .spark_errors import read_executor_loss, read_spark_error
 
 _STAGE_NAME = "ray-on-spark"
@@ -32,6 +33,7 @@ class ClassicJobs:
     def __init__(self, spark: Any) -> None:
         self._context = spark.sparkContext
         self._jvm = Jvm(self._context)
+        self._quiet = Quiet(Console(self._context), self._jvm.is_stopped)
         self._runs: dict[str, _Run] = {}  # by job group
         self._stage_is_ours: dict[int, bool] = {}
         self._job_groups: dict[int, str] = {}  # of our stages, as far as they were needed
@@ -45,7 +47,8 @@ class ClassicJobs:
             run.submitted = submitted = self._submit(job, run)
             if run.is_cancelled:
                 submitted.cancel()
-            return "".join(dict.fromkeys(submitted.result()))
+            with self._quiet.about(submitted):
+                return "".join(dict.fromkeys(submitted.result()))
         finally:
             self._runs.pop(job.group_id, None)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -130,3 +132,12 @@ class SparkJobs(Protocol):
 
 def is_connect(session: Any) -> bool:
     return ".connect." in type(session).__module__
+
+
+@functools.cache
+def advise_on_progress_bar() -> None:
+    """Once in a process."""
+    logging.getLogger("ray_on_spark.server").warning(
+        "Spark's progress bar will show each Ray worker as a stage that does not end. "
+        "To turn it off, create the session with spark.ui.showConsoleProgress=false."
+    )
