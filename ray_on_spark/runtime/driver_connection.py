@@ -37,6 +37,7 @@ class DriverConnection:
             self._is_adapted = True
             ray_connection.warn_of_losses()
             self._patches.enter_context(ray_connection.safe_shutdown())
+            self._patches.enter_context(ray_connection.without_infeasible_notice(self._address))
             ray_connection.explain_raylet_death(self._address, self._head.cause_of_death)
             ray_connection.explain_node_death(self._failure_named_in)
 

@@ -9,6 +9,7 @@ from .optional_autoscaler_version import FRESH_AUTOSCALER_VERSION
 from .optional_client_sessions import CLIENT_SESSIONS
 from .optional_explanations import EXPLANATIONS
 from .optional_heads_raylet import HEADS_RAYLET
+from .optional_hush import FEWER_NOTICES
 from .optional_pools import POOLS
 from .optional_refusals import INTERRUPTION, NO_LOCAL_RAY, QUICK_EXIT
 from .optional_shutdown import DRIVER_ONLY_SHUTDOWN, SAFE_SHUTDOWN
@@ -25,6 +26,7 @@ EXTRAS = (
     NO_LOCAL_RAY,
     QUICK_EXIT,
     EXPLANATIONS,
+    FEWER_NOTICES,
     FRESH_AUTOSCALER_VERSION,
     HEADS_RAYLET,
     SPARK_CALLS,
