@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 
-from ray_on_spark_server.nodes import Node
+from ray_on_spark_server.nodes import Node, Slot, State
 
 from ..control.policies.inquests import SECONDS_FOR_SPARKS_REASON
 from ..node.ray_private import ray_connection
@@ -38,6 +38,9 @@ class DriverConnection:
             ray_connection.warn_of_losses()
             self._patches.enter_context(ray_connection.safe_shutdown())
             self._patches.enter_context(ray_connection.without_infeasible_notice(self._address))
+            self._patches.enter_context(
+                ray_connection.without_false_hang_warning(self._address, self._can_get_cpus)
+            )
             ray_connection.explain_raylet_death(self._address, self._head.cause_of_death)
             ray_connection.explain_node_death(self._failure_named_in)
 
@@ -70,6 +73,13 @@ class DriverConnection:
                         self._end_work()
             finally:
                 self.disconnect()
+
+    def _can_get_cpus(self) -> bool:
+        """From a worker that is parked, on its way or yet to be asked for."""
+        bounds = self._registry.snapshot().bounds
+        most = sum(it.max_nodes for it in bounds.groups.values())
+        holding = sum(it.slot is Slot.HOLDING for it in self._registry.nodes(State.RUNNING))
+        return holding < min(most, bounds.max_nodes or most)
 
     def _has_work(self) -> bool:
         self._operations.catch_up()

@@ -8,7 +8,7 @@ from .losses import warn_of_losses
 from .optional_autoscaler_version import forget_autoscaler_version
 from .optional_explanations import explain_node_death, explain_raylet_death, stop_explaining
 from .optional_heads_raylet import attached_to_head
-from .optional_hush import hushed, without_infeasible_notice
+from .optional_hush import hushed, without_false_hang_warning, without_infeasible_notice
 from .optional_pools import pools_sized_by
 from .optional_refusals import interrupt_calls, refuse_to_replace, stop_refusing
 from .optional_shutdown import disconnect, safe_shutdown
@@ -35,5 +35,6 @@ __all__ = [
     "stop_refusing",
     "storage_checked_by",
     "warn_of_losses",
+    "without_false_hang_warning",
     "without_infeasible_notice",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -21,6 +22,22 @@ FEWER_NOTICES = Extra(
 )
 _INFEASIBLE = re.compile("There are tasks with infeasible resource requests")
 _RETRY = re.compile(r"Task .* failed\. There are \S+ retries remaining.* node .* dead")
+_NO_CPU = "does not have any available CPUs"
+_DATA_LOGGERS = ("ray.data.dataset", "ray.data._internal.plan")  # now, and in older releases
+
+
+@contextlib.contextmanager
+def without_false_hang_warning(address: str, can_get_cpus: Callable[[], bool]) -> Iterator[None]:
+    """Ray Data says that a job will hang without a free CPU, though its tasks would bring one."""
+
+    def is_true(record: logging.LogRecord) -> bool:
+        return not (_NO_CPU in str(record.msg) and is_driver_of(address) and can_get_cpus())
+
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, _DATA_LOGGERS):
+            logger.addFilter(is_true)
+            stack.callback(logger.removeFilter, is_true)
+        yield
 
 
 def without_infeasible_notice(address: str) -> contextlib.AbstractContextManager[None]:
