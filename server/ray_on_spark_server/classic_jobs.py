@@ -45,9 +45,9 @@ class ClassicJobs:
         run = self._runs[job.group_id] = _Run()
         try:
             run.submitted = submitted = self._submit(job, run)
-            if run.is_cancelled:
-                submitted.cancel()
             with self._quiet.about(submitted):
+                if run.is_cancelled:
+                    self._quiet.cancel(submitted)
                 return "".join(dict.fromkeys(submitted.result()))
         finally:
             self._runs.pop(job.group_id, None)
@@ -56,7 +56,7 @@ class ClassicJobs:
         if run := self._runs.get(group_id):
             run.is_cancelled = True
             if run.submitted:
-                run.submitted.cancel()
+                self._quiet.cancel(run.submitted)
 
     def _submit(self, job: Job, run: _Run) -> SubmittedJob:
         context, task = self._context, job.bound_task()

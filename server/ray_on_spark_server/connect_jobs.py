@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import socket
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from .jobs import Job
+from .jobs import Job, advise_on_progress_bar
 from .profiles import profile_for
+
+_CLIENTS_BAR = "SPARK_CONNECT_PROGRESS_BAR_ENABLED"  # PySpark's shell sets it
 
 
 class ConnectJobs:
     def __init__(self, spark: Any) -> None:
         self._spark = spark
+        # A client can take no single job off either bar.
+        if os.environ.get(_CLIENTS_BAR) == "1":
+            advise_on_progress_bar(f"set the environment variable {_CLIENTS_BAR}=0")
+        if self._server_draws_bar_here():
+            advise_on_progress_bar()
 
     def run(self, job: Job) -> str:
         task = job.bound_task()
@@ -84,3 +92,9 @@ class ConnectJobs:
 
     def python_paths(self) -> list[str]:
         return []
+
+    def _server_draws_bar_here(self) -> bool:
+        """One that `remote("local")` has started shares this process's terminal."""
+        if "SPARK_LOCAL_REMOTE" not in os.environ or self.is_stopped():
+            return False
+        return str(self._spark.conf.get("spark.ui.showConsoleProgress", "")).lower() == "true"

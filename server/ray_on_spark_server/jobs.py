@@ -12,6 +12,7 @@ from .nodes import Ending, ExecutorName, TaskShape
 
 # What only PySpark can tell a task: its "id", its "gpus", and the "paths" of added modules.
 TaskFacts = dict[str, Any]
+_NO_BAR = "create the session with spark.ui.showConsoleProgress=false"
 
 
 class SparkHasStopped(Exception):
@@ -135,9 +136,10 @@ def is_connect(session: Any) -> bool:
 
 
 @functools.cache
-def advise_on_progress_bar() -> None:
+def advise_on_progress_bar(remedy: str = _NO_BAR) -> None:
     """Once in a process."""
     logging.getLogger("ray_on_spark.server").warning(
         "Spark's progress bar will show each Ray worker as a stage that does not end. "
-        "To turn it off, create the session with spark.ui.showConsoleProgress=false."
+        "To turn it off, %s.",
+        remedy,
     )

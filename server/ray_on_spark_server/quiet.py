@@ -50,6 +50,12 @@ class Quiet:
             with _never_failing():
                 undoing.close()
 
+    def cancel(self, job: SubmittedJob) -> None:
+        """That puts its stage back on the bar, before the job's own thread has heard of it."""
+        with _never_failing():
+            self._console.pause_bar()
+        job.cancel()
+
     def _silence(self, job: SubmittedJob, undoing: contextlib.ExitStack) -> int | None:
         """Returns its stage, if there is anything to do about that."""
         console, stage_id, is_on_bar = self._console, None, False
