@@ -1,6 +1,13 @@
 """The errors that callers catch."""
 
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
 from .terminal import printable
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class RayOnSparkError(Exception):
@@ -32,3 +39,21 @@ class TransferError(RayOnSparkError, RuntimeError):
 
 class ColumnError(TransferError, TypeError):
     """A column cannot be represented on the other side. No data has moved."""
+
+
+def with_short_tracebacks(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Our errors say all in their message, so they leave `call` without the frames below it.
+
+    Their causes, and all other exceptions, keep theirs.
+    """
+
+    @functools.wraps(call)
+    def shortened(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        __tracebackhide__ = True  # for pytest and IPython
+        try:
+            return call(*args, **kwargs)
+        except RayOnSparkError as error:
+            error.__traceback__ = None
+            raise error  # Python 3.10 would put them back at a bare `raise`
+
+    return shortened

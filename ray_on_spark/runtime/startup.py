@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ..config import ClusterConfig
 from ..control.picture import Phase
+from ..errors import with_short_tracebacks
 from ..node.ray_private import ray_connection
 from ..node.spec import join_address
 from ..progress import Progress
@@ -33,6 +34,7 @@ _SERVICES_WAIT_AT_MOST = 8.0
 _Handle = TypeVar("_Handle")
 
 
+@with_short_tracebacks
 def start(
     session: Any, config: ClusterConfig, mode: Mode, handle_for: Callable[[Runtime], _Handle]
 ) -> tuple[Runtime, _Handle]:
