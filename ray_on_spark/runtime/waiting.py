@@ -35,10 +35,11 @@ class Waiter:
         """
         timeout = self.config.startup_timeout
         wanted = sum(group.min_workers for group in self.plan.groups.values())
-        running, deadline = 0, began + timeout
+        running, deadline, of_wanted = 0, began + timeout, counted(wanted, "worker")
         while running < wanted:
             before, running = running, self._next_count(running, deadline)
-            progress.update(f"Starting Ray cluster {self.name}: {running} of {wanted} workers")
+            if running < wanted:
+                progress.update(f"Starting Ray cluster {self.name}: {running} of {of_wanted}")
             self._raise_any_failure()
             if settle_for_fewer and running > before:
                 deadline = time.monotonic() + timeout
@@ -67,7 +68,9 @@ class Waiter:
             while running < wanted:
                 if timeout is not None and time.monotonic() >= deadline:
                     raise WorkerTimeoutError(self._shortfall(running, wanted, timeout))
-                progress.update(f"Ray cluster {self.name}: {running} of {wanted} workers")
+                progress.update(
+                    f"Ray cluster {self.name}: {running} of {counted(wanted, 'worker')}"
+                )
                 running = self._next_count(running, deadline, group)
                 lifetime.require_open()
         progress.say(f"Ray cluster {self.name} has {counted(running, 'worker')}.")
