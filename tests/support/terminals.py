@@ -63,7 +63,7 @@ class Terminal:
         def is_shown():
             return any(re.search(pattern, row) for row in self.screen())
 
-        wait_until(is_shown, lambda: f"{pattern!r} in {self.screen()}", timeout)
+        wait_until(is_shown, lambda: "\n".join([f"{pattern!r} in:", *self.screen()]), timeout)
 
     def finish(self, timeout=60):
         """Returns the last screen."""
@@ -72,7 +72,7 @@ class Terminal:
             self.output()
             return self.process.poll() is not None
 
-        wait_until(has_ended, lambda: f"the end, after {self.screen()}", timeout)
+        wait_until(has_ended, lambda: "\n".join(["the end of:", *self.screen()]), timeout)
         return self.screen()
 
 
