@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import pytest
 
 import ray_on_spark
 
+from .errors import with_short_tracebacks
 from .terminal import printable
 
 if TYPE_CHECKING:
@@ -23,6 +25,11 @@ _OPTIONS = {
 }
 _FIXTURES = {"ray_cluster", "ray_cluster_factory"}
 _LOG_LINES = 40
+# How a log's record begins, in Ray's Python and in its C++, and where the next file does.
+_RECORD = re.compile(r"\[?\d{4}-\d\d-\d\d [\d:,]+\s+(?P<level>[A-Z])|--- \S+\.(?P<kind>\w+)$")
+_ALWAYS_THERE = re.compile(  # without a dashboard or a network
+    "Dropping the empty legacy field|Failed to determine local IP|Get dashboard http address failed"
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -51,6 +58,7 @@ def ray_cluster_factory(
 
     with contextlib.ExitStack() as aside, contextlib.ExitStack() as own:
 
+        @with_short_tracebacks
         def start(**settings: Any) -> RayCluster:
             own.close()
             aside.enter_context(set_aside())
@@ -74,6 +82,18 @@ def _ray_cluster_spark(request: pytest.FixtureRequest) -> Iterator[Any]:
         yield spark
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """Without the shared cluster, Ray would quietly start a local one."""
+    shared = getattr(item, "funcargs", {}).get("ray_cluster")  # it may be the project's own
+    if type(shared).__module__ == "ray_on_spark.cluster" and shared and shared.is_shutdown:
+        pytest.fail(
+            f"{shared.events()[-1].message} All tests share it: one that ends its cluster "
+            "needs ray_cluster_factory.",
+            pytrace=False,
+        )
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report = (yield).get_result()
@@ -81,8 +101,25 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     if report.failed and report.when == "call" and uses_ray:
         cluster = ray_on_spark.active_cluster()
         for name, text in cluster.get_logs().items() if cluster else ():
-            lines = [line[:300] for line in text.splitlines()[-_LOG_LINES:]]
-            report.sections.append((f"Captured Ray log {name}", printable("\n".join(lines))))
+            is_whole = item.config.getoption("verbose") >= 2
+            lines = text.splitlines() if is_whole else list(_troubles(text))
+            shown = "\n".join(line[:300] for line in lines[-_LOG_LINES:])
+            section = printable(shown) or "No warnings. -vv shows the other lines."
+            report.sections.append((f"Captured Ray log {name}", section))
+
+
+def _troubles(log: str) -> Iterator[str]:
+    """Its warnings and errors with the lines that continue them, and any crash."""
+    is_trouble = is_usual = False
+    for line in log.splitlines():
+        if (record := _RECORD.match(line)) and record["kind"]:
+            is_trouble, is_usual = record["kind"] == "err", False
+            continue
+        if record:
+            is_trouble, is_usual = record["level"] in "WEFC", bool(_ALWAYS_THERE.search(line))
+        is_trouble |= line.startswith("Traceback")
+        if is_trouble and not is_usual:
+            yield line
 
 
 def _option(config: pytest.Config, name: str) -> Any:

@@ -1,5 +1,7 @@
 """The plugin, in projects of its own."""
 
+import sys
+
 import pytest
 
 from tests.support.leaks import nothing_left
@@ -30,21 +32,32 @@ def test_other_shape(ray_cluster, ray_cluster_factory):
 
 def test_shared_is_back(ray_cluster):
     assert ray.get(ray.remote(num_cpus=2)(lambda: 1).remote()) == "a planned failure"
+
+def test_closes_it(ray_cluster):
+    ray_cluster.close()
+
+def test_comes_too_late(ray_cluster):
+    pass
 """
 
 
 @pytest.mark.slow
-def test_it_uses_the_projects_spark_sets_the_shared_cluster_aside_and_shows_logs(pytester):
+def test_it_uses_the_projects_spark_sets_the_shared_cluster_aside_and_shows_logs(
+    pytester, monkeypatch
+):
+    monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
     pytester.makeconftest(OWN_SPARK)
     pytester.makepyfile(SHARED_AND_FACTORY)
     pytester.makefile(".yaml", ray="resources: {disk: 1}")
     pytester.makeini("[pytest]\nray_cluster_cpus = 1\nray_cluster_config = ray.yaml")
     with nothing_left(within=15):
         result = pytester.runpytest_subprocess("--ray-cluster-cpus=2")
-    result.assert_outcomes(passed=2, failed=1)
+    result.assert_outcomes(passed=3, failed=2)
     result.stdout.fnmatch_lines(
         ["*assert 1 == 'a planned failure'*", "*Captured Ray log worker-2*"]
     )
+    result.stdout.fnmatch_lines(["*It was closed*needs ray_cluster_factory*"])
+    result.stdout.no_fnmatch_line("*state-dump*")
 
 
 @pytest.mark.slow
