@@ -12,7 +12,7 @@ from . import rays_own_calls
 from .cluster import RayCluster
 from .config import ClusterConfig, WorkerGroup, refusing_unknown
 from .config_sources import load_config
-from .errors import StartupError
+from .errors import StartupError, with_short_tracebacks
 from .node.ray_private import ray_connection
 from .runtime import Mode, Runtime, plan_only, start
 from .sizing.plan import ClusterPlan
@@ -27,6 +27,7 @@ _last: Launched | None = None
 _starting = threading.RLock()
 
 
+@with_short_tracebacks
 @refusing_unknown
 def start_cluster(
     spark: Any = None,
@@ -137,6 +138,7 @@ def start_cluster(
         return launch(spark, wanted).cluster
 
 
+@with_short_tracebacks
 @refusing_unknown
 def plan_cluster(
     spark: Any = None,
