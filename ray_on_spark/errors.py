@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 from .terminal import printable
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])  # so that editors keep its docstring
 
 
 class RayOnSparkError(Exception):
@@ -41,14 +40,14 @@ class ColumnError(TransferError, TypeError):
     """A column cannot be represented on the other side. No data has moved."""
 
 
-def with_short_tracebacks(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def with_short_tracebacks(call: _Function) -> _Function:
     """Our errors say all in their message, so they leave `call` without the frames below it.
 
     Their causes, and all other exceptions, keep theirs.
     """
 
     @functools.wraps(call)
-    def shortened(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def shortened(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True  # for pytest and IPython
         try:
             return call(*args, **kwargs)
@@ -56,4 +55,4 @@ def with_short_tracebacks(call: Callable[_Arguments, _Result]) -> Callable[_Argu
             error.__traceback__ = None
             raise error  # Python 3.10 would put them back at a bare `raise`
 
-    return shortened
+    return cast(_Function, shortened)

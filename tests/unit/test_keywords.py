@@ -151,8 +151,8 @@ def test_mypy_rejects_each_mistake_and_nothing_else(tmp_path):
     # Only what the calls depend on is read, which takes a tenth of the time.
     (tmp_path / "mypy.ini").write_text(
         f"[mypy]\nmypy_path = {ROOT}\nfollow_imports = skip\ncache_dir = {os.devnull}\n"
-        "[mypy-ray_on_spark,ray_on_spark.launch,ray_on_spark.config,pydantic,pydantic.main,"
-        "pydantic._internal._model_construction]\nfollow_imports = silent\n"
+        "[mypy-ray_on_spark,ray_on_spark.launch,ray_on_spark.config,ray_on_spark.errors,"
+        "pydantic,pydantic.main,pydantic._internal._model_construction]\nfollow_imports = silent\n"
     )
     done = subprocess.run(
         [sys.executable, "-m", "mypy", "user.py"],
