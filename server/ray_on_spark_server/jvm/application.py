@@ -1,82 +1,32 @@
-"""Every reach into Spark's JVM, so that an upgrade breaks in one known place."""
+"""The application's executors, stages and jobs, as only its JVM knows them."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import json
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from py4j.clientserver import JavaClient
 from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark import RDD
 from pyspark.serializers import CPickleSerializer, UTF8Deserializer
 
-from .jobs import Executor, SparkHasStopped
-from .nodes import ExecutorName
-from .thread_connections import ThreadConnections
+from ..jobs import Executor, SparkHasStopped
+from ..nodes import ExecutorName
+from .gateway import java_class, pin_our_threads
 
 _SECONDS_TO_STOP = 3.0
 _MOST_ATTEMPTS = 1000
 _MILLISECONDS_IN_A_YEAR = 365 * 86_400_000
-_KEEPING_ORDER = ("Project", "Filter", "ArrowEvalPython", "BatchEvalPython", "BroadcastHashJoin")
-_SHUFFLED = ("Exchange", "HashAggregate", "ObjectHashAggregate", "ShuffledHashJoin")
-_LOG4J = "org.apache.logging.log4j"
-_STAGE_INFO_FIELDS = (  # in the order of its constructor
-    "stageId",
-    "attemptNumber",
-    "name",
-    "numTasks",
-    "rddInfos",
-    "parentIds",
-    "details",
-    "taskMetrics",
-    "taskLocalityPreferences",
-    "shuffleDepId",
-    "resourceProfileId",
-    "isShufflePushEnabled",
-    "shuffleMergerCount",
-)
-
-_pinning = threading.Lock()
-
-
-def java_class(context: Any, name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), context._jvm)
-
-
-def same_jvm_thread(context: Any) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile the properties that this thread sets reach its own jobs, and no other thread's."""
-    connections = _pin_our_threads(context)
-    return connections.borrowed() if connections else contextlib.nullcontext()
-
-
-def _pin_our_threads(context: Any) -> ThreadConnections | None:
-    """None where Py4J pins every thread by itself. Livy's gateway does not."""
-    client = context._gateway._gateway_client
-    if isinstance(client, JavaClient):
-        return None
-    with _pinning:
-        if not hasattr(client, "ray_on_spark_connections"):
-            ours = ThreadConnections(
-                client._create_connection, client._get_connection, client._give_back_connection
-            )
-            client.ray_on_spark_connections = ours
-            client._get_connection, client._give_back_connection = ours.take, ours.give_back
-            release = client.garbage_collect_object
-            client.garbage_collect_object = functools.partial(ours.finalize, release)
-    connections: ThreadConnections = client.ray_on_spark_connections
-    return connections
 
 
 class Jvm:
     def __init__(self, context: Any) -> None:
         if context._jsc is None:
             raise SparkHasStopped
-        _pin_our_threads(context)
+        pin_our_threads(context)
         self._context = context
         self._scala = context._jsc.sc()
         self._tracker = self._scala.statusTracker()
@@ -304,169 +254,3 @@ class SubmittedJob:
             raise (Py4JJavaError("Spark's job failed.\n", cause) if cause else error) from None
         serializer = CPickleSerializer()
         return [item for batch in batches for item in serializer.loads(bytes(batch))]
-
-
-class Console:
-    """What Spark's driver prints about stages: its progress bar and its warnings."""
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-        self._scala = context._jsc.sc()
-
-    def has_bar(self) -> bool:
-        return self._bar is not None
-
-    def shows_warnings(self) -> bool:
-        return self._root_logger is not None and bool(self._root_logger.isWarnEnabled())
-
-    def begun_stage(self, job_id: int) -> int | None:
-        """Of a job with one stage, once Spark's status has heard of its beginning."""
-        job = self._scala.statusTracker().getJobInfo(job_id)
-        if not job.isDefined():
-            return None
-        stage_id: int = job.get().stageIds()[0]
-        live = self._live_stage(stage_id)
-        return stage_id if live and live.status().name() != "PENDING" else None
-
-    def is_live(self, stage_id: int) -> bool:
-        """A cancelled stage is, until its last task has been killed."""
-        return self._live_stage(stage_id) is not None
-
-    def pause_bar(self) -> None:
-        """Wipes it, and nothing is drawn for half a second."""
-        if self._bar is not None:
-            self._bar.finishAll()
-
-    def take_off_bar(self, stage_id: int) -> None:
-        """The bar skips a stage that has no submission time. The stage's end gives that back."""
-        if not (live := self._live_stage(stage_id)):
-            return
-        real = live.info()  # the scheduler's own, so it must not change
-        untimed = self._stage_info(*(getattr(real, field)() for field in _STAGE_INFO_FIELDS))
-        self.pause_bar()  # a redraw that saw the time vanish would end the bar's thread
-        getattr(live, "info_$eq")(untimed)
-        if real.completionTime().isDefined():
-            getattr(live, "info_$eq")(real)
-
-    @contextlib.contextmanager
-    def without_lines(self, pattern: str) -> Iterator[None]:
-        """Meanwhile Spark's log drops the messages that match as a whole."""
-        create, deny, neutral = self._regex_filter
-        config, dropping = self._root_logger.get(), create(pattern, None, False, deny, neutral)
-        config.addFilter(dropping)
-        try:
-            yield
-        finally:
-            config.removeFilter(dropping)
-
-    @functools.cached_property
-    def _bar(self) -> Any:
-        found = self._scala.progressBar()
-        return found.get() if found.isDefined() else None
-
-    @functools.cached_property
-    def _root_logger(self) -> Any:
-        with contextlib.suppress(Py4JError, TypeError):  # a host may log through something else
-            return java_class(self._context, f"{_LOG4J}.LogManager").getRootLogger()
-        return None
-
-    @functools.cached_property
-    def _regex_filter(self) -> tuple[Any, Any, Any]:
-        result = java_class(self._context, f"{_LOG4J}.core.Filter$Result")
-        kind = java_class(self._context, f"{_LOG4J}.core.filter.RegexFilter")
-        return kind.createFilter, result.DENY, result.NEUTRAL
-
-    @functools.cached_property
-    def _stage_info(self) -> Any:
-        return java_class(self._context, "org.apache.spark.scheduler.StageInfo")
-
-    @functools.cached_property
-    def _pair(self) -> Any:
-        return java_class(self._context, "scala.Tuple2")
-
-    @functools.cached_property
-    def _live_stages(self) -> Any:
-        listener = self._scala.statusStore().listener().get()
-        kind = java_class(self._context, "org.apache.spark.status.AppStatusListener")
-        field = kind._java_lang_class.getDeclaredField("liveStages")
-        field.setAccessible(True)
-        return field.get(listener)
-
-    def _live_stage(self, stage_id: int) -> Any:
-        return self._live_stages[self._pair(stage_id, 0)]
-
-
-class StageBell:
-    """A Spark listener made of the JDK's own parts, so Py4J needs no callback server."""
-
-    def __init__(self, context: Any) -> None:
-        self._is_closed = False
-        self._bus = context._jsc.sc().listenerBus()
-        self._rings = java_class(context, "java.util.concurrent.Semaphore")(0)
-        interface = java_class(context, "org.apache.spark.scheduler.SparkListenerInterface")
-        create = java_class(context, "java.beans.EventHandler").create
-        self._listeners = [
-            create(interface._java_lang_class, self._rings, "release", None, event)
-            for event in ("onStageSubmitted", "onStageCompleted")
-        ]
-        for listener in self._listeners:  # behind the one that keeps Spark's status
-            self._bus.addToStatusQueue(listener)
-
-    @classmethod
-    def if_possible(cls, context: Any) -> StageBell | None:
-        try:
-            return cls(context)
-        except (Py4JError, TypeError):  # a JDK without java.beans, or a host that bars it
-            return None
-
-    def wait(self) -> bool:
-        try:
-            self._rings.acquire()
-            self._rings.drainPermits()
-        except (Py4JError, OSError):
-            return False
-        return not self._is_closed
-
-    def close(self) -> None:
-        self._is_closed = True
-        with contextlib.suppress(Py4JError, OSError):
-            self._rings.release()
-            for listener in self._listeners:
-                self._bus.removeListener(listener)
-
-
-def order_after_shuffle(frame: Any) -> list[int] | None:
-    """Where rows are in the order that a shuffle left them in, the places of its sort columns.
-
-    None if their order means more than that, or may.
-    """
-    step = plan = frame._jdf.queryExecution().sparkPlan()
-    while (name := step.nodeName()) in _KEEPING_ORDER:
-        is_built_left = name == "BroadcastHashJoin" and step.buildSide().toString() == "BuildLeft"
-        step = step.children().apply(int(is_built_left))
-    if name != "SortMergeJoin":
-        return [] if name in _SHUFFLED else None
-    order, columns = plan.outputOrdering(), plan.output()
-    keys = [columns.indexOf(order.apply(it).child()) for it in range(order.size())]
-    return keys if len(keys) == step.leftKeys().size() and -1 not in keys else None
-
-
-class PlanWatch:
-    """Tells whether any plan in the JVM still uses a `mapInArrow` function."""
-
-    def __init__(self, mapped: Any) -> None:
-        """`mapped` is the very DataFrame that `mapInArrow` returned."""
-        self._java = mapped.sparkSession._jvm.java.lang
-        # Spark copies plan nodes freely, but every copy shares this one object.
-        function = mapped._jdf.queryExecution().logical().functionExpr().func()
-        self._reference = self._java.ref.WeakReference(function)
-
-    def collect_garbage(self) -> None:
-        with contextlib.suppress(Py4JError, OSError):
-            self._java.System.gc()
-
-    def is_alive(self) -> bool:
-        try:
-            return self._reference.get() is not None
-        except (Py4JError, OSError):
-            return False

@@ -1,0 +1,42 @@
+"""Py4J's way into the JVM, and which JVM thread answers each of ours."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from typing import Any
+
+from py4j.clientserver import JavaClient
+
+from ..thread_connections import ThreadConnections
+
+_pinning = threading.Lock()
+
+
+def java_class(context: Any, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), context._jvm)
+
+
+def same_jvm_thread(context: Any) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile the properties that this thread sets reach its own jobs, and no other thread's."""
+    connections = pin_our_threads(context)
+    return connections.borrowed() if connections else contextlib.nullcontext()
+
+
+def pin_our_threads(context: Any) -> ThreadConnections | None:
+    """None where Py4J pins every thread by itself. Livy's gateway does not."""
+    client = context._gateway._gateway_client
+    if isinstance(client, JavaClient):
+        return None
+    with _pinning:
+        if not hasattr(client, "ray_on_spark_connections"):
+            ours = ThreadConnections(
+                client._create_connection, client._get_connection, client._give_back_connection
+            )
+            client.ray_on_spark_connections = ours
+            client._get_connection, client._give_back_connection = ours.take, ours.give_back
+            release = client.garbage_collect_object
+            client.garbage_collect_object = functools.partial(ours.finalize, release)
+    connections: ThreadConnections = client.ray_on_spark_connections
+    return connections
