@@ -84,7 +84,9 @@ def test_the_other_notebooks_run(tmp_path):
         assert all(it in shown for it in ("image/png", "to group", "removed: idle"))
 
         at_risk = sum(2 * (n % 4) >= n % 10 for n in range(10_000))
-        assert f"{at_risk} customers at risk" in "".join(map(run, cells("batch_inference.ipynb")))
+        shown = "".join(map(run, cells("batch_inference.ipynb")))
+        assert f"{at_risk} customers at risk" in shown
+        assert "any available CPUs" not in shown, "Ray Data warned of a hang that never came"
 
 
 def test_the_embeddings_notebook_writes_the_models_own_vectors(tmp_path, monkeypatch):
