@@ -24,7 +24,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data import blocks, into_ray, transfer_context
+from ray_on_spark.data import blocks, into_ray, leases, transfer_context
 from ray_on_spark.data.source import Source
 from ray_on_spark.data.typed_dataset import lineage_of
 from ray_on_spark.errors import ColumnError, ConfigError, TransferError
@@ -181,7 +181,7 @@ def test_blocks_live_exactly_as_long_as_something_uses_them(spark, cluster):
     to_spark(dataset).where("id > 19997").createOrReplaceTempView("kept")
     del dataset
     for _ in range(2):
-        into_ray.leases.sweep()
+        leases.sweep()
         assert [row.id for row in spark.table("kept").collect()] == [19_998, 19_999]
 
     spark.catalog.dropTempView("kept")
@@ -196,7 +196,7 @@ def test_a_loop_of_round_trips_holds_only_the_last_few(spark):
         df = to_spark(dataset)
 
     def held():
-        into_ray.leases.sweep()
+        leases.sweep()
         return [it() is not None for it in earlier]
 
     wait_until(lambda: held() == [False] * 2 + [True] * 4, held)

@@ -17,7 +17,7 @@ import ray.experimental
 from pyspark import TaskContext
 
 from ray_on_spark import TransferError, map_in_ray, to_ray, to_spark
-from ray_on_spark.data import into_ray
+from ray_on_spark.data import into_ray, leases
 from ray_on_spark.data.recomputation import Recomputation
 from tests.support.clusters import ending_of, raylet_of, settle, small_cluster, workers
 from tests.support.waiting import wait_until
@@ -36,7 +36,7 @@ def started(spark):
 def cluster(started, monkeypatch):
     monkeypatch.setattr(into_ray, "BLOCK_BYTES", 300_000)  # several in each partition
     gc.collect()
-    into_ray.leases.sweep()
+    leases.sweep()
     started.adapt(minimum=2, maximum=2)
     settle(started, 2)
     return started
