@@ -55,7 +55,8 @@ def test_a_close_is_quiet_and_what_it_took_with_it_says_so(spark, capfd, caplog,
         _running = gate.task()  # so that the workers go before Ray is disconnected
         wait_for(cluster, lambda: cluster.status().resources["CPU"].used and gate.nodes(), "work")
         capfd.readouterr(), caplog.clear()
-    assert (capfd.readouterr().err, caplog.messages) == ("", [])
+    (cost,) = capfd.readouterr().err.splitlines()
+    assert cost.startswith(f"Ray cluster {cluster.name} closed after") and not caplog.messages
 
     told = f"lost its data when Ray cluster {cluster.name} closed. It was closed."
     with pytest.raises(Exception, match=f"This DataFrame from to_spark {told}"):
