@@ -69,6 +69,8 @@ class TestOneCluster:
         assert ending_of(cluster, lost).cause == "crashed"
         (new,) = settle(cluster, 1)
         assert ray.get(node_id_task().remote(), timeout=90) == new.ray_node_id
+        # Until then an older Ray may route a new actor through that raylet, and lose it.
+        wait_for(cluster, lambda: sum(it["Alive"] for it in ray.nodes()) == 2, "Ray to give it up")
 
     def test_the_status_names_what_keeps_a_worker(self, cluster, tmp_path):
         cluster.scale(1)
