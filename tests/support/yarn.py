@@ -112,6 +112,7 @@ def _start_daemon(host, conf, class_name):
     process = host.start(
         *("java", "-Xmx512m", *QUICK_JVM.split(), "--add-opens=java.base/java.lang=ALL-UNNAMED"),
         *("-cp", f"{conf}:{JARS}/*:{SPARK_HOME}/jars/*"),
+        "-Djdk.lang.Process.launchMechanism=VFORK",  # it starts chmod for each file of an archive
         f"-Dlog4j.configurationFile={logging}",
         f"-Dyarn.log.dir={host.folder}/logs",
         f"{_SERVER}.{class_name}",
