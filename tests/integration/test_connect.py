@@ -45,6 +45,7 @@ def test_it_scales_moves_data_and_gives_its_slots_back():
         assert detached.tail(1) == [(19_999,)]
 
 
+@pytest.mark.extended
 def test_lost_blocks_come_back_and_a_stream_runs_through_ray(tmp_path, monkeypatch):
     is_read, attend, compute = threading.Event(), Shelf.attend, Recomputation._compute
     monkeypatch.setattr(Shelf, "attend", lambda *it: is_read.set() or attend(*it))

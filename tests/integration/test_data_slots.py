@@ -90,6 +90,7 @@ def test_when_actors_keep_every_slot_to_ray_names_them(spark, cluster, monkeypat
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_blocks_on_workers_that_cannot_park_are_moved_to_free_a_slot(cluster, monkeypatch):
     monkeypatch.setattr(Picture, "can_park", lambda picture, node: False)
     hold_both_slots(cluster)

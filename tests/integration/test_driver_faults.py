@@ -46,6 +46,7 @@ def test_a_cluster_outlives_ctrl_c_and_a_frozen_driver_but_not_its_exit():
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_two_clusters_start_at_once_and_each_goes_with_its_own_driver():
     with (
         nothing_left(within=15),

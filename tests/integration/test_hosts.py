@@ -78,6 +78,7 @@ def test_dynamic_allocation_starts_on_the_executor_there_then_follows_ray(site):
             wait_for(cluster, lambda: not executor_ids(spark), "Spark to let its executors go")
 
 
+@pytest.mark.extended
 def test_a_platform_that_follows_sparks_queue_is_shown_the_workers_that_wait(site):
     with (
         databricks_runtime() as runtime,
@@ -150,6 +151,7 @@ def test_wide_gpu_workers_on_two_hosts_take_turns_with_spark_and_return_to_their
         assert not cluster.status().ended_nodes
 
 
+@pytest.mark.extended
 def test_under_dynamic_allocation_a_wide_gpu_worker_does_not_wait_for_idle_executors(site):
     conf = {
         **DYNAMIC,

@@ -56,6 +56,7 @@ def test_it_serves_at_rays_usual_paths_until_it_is_shut_down(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_failure_before_the_scripts_last_line_is_its_exit_code_too(tmp_path):
     unaware = """
     cluster = active_cluster()

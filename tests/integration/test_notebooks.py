@@ -78,6 +78,7 @@ def test_the_quick_start_survives_a_rerun_and_an_interrupt_and_ends_with_a_resta
         wait_until(lambda: not ray_processes(), "the cluster to go with its kernel", timeout=15)
 
 
+@pytest.mark.extended
 def test_the_other_notebooks_run(tmp_path):
     with kernel(tmp_path) as (_, run):
         shown = "".join(map(run, cells("autoscaling.ipynb")))

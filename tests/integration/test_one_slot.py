@@ -33,6 +33,7 @@ def test_data_goes_both_ways_beside_a_kept_dataset_and_queues_take_turns(tmp_pat
         ray.shutdown()
 
 
+@pytest.mark.extended
 def test_an_actor_that_leaves_no_slot_to_feed_it_is_an_error_with_the_cure():
     with (
         spark_session("local[1]") as spark,
