@@ -10,6 +10,7 @@ import ray.data
 from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import Block
 from ray_on_spark.data.desk import desk_of
+from ray_on_spark.data.remote.exact_dataset import Origin, exact
 from ray_on_spark.data.room_for_spark import choose_receiving_nodes
 from ray_on_spark.data.row_order import in_repeatable_order
 from ray_on_spark.data.schemas import arrow_schema, plainly_named
@@ -38,12 +39,13 @@ def dataset_from(df: Any, count: int | None = None) -> ray.data.Dataset:
             dataset = _assemble(transfer, source.claim(names), schema)
             dataset.context.execution_options.preserve_order = True
             lineage = Lineage(
-                tensors=source.tensor_columns,
                 spark_types={field.name: field.dataType for field in df.schema},
                 why_gone=functools.partial(why_gone, transfer.cluster, "This Dataset"),
                 sources=(source,),
+                empty_run=schema.empty_table,
             )
-            dataset = adopt(dataset, lineage)
+            origin = Origin({it.name: it.type for it in schema}, source.tensor_columns)
+            dataset = adopt(exact(dataset, origin), lineage)
             if names and count not in (None, len(names)):
                 transfer.require_cpu()
                 with transfer.ticking(lambda: f"cutting {len(names):,} blocks into {count:,}"):

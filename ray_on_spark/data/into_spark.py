@@ -1,7 +1,5 @@
 """Dataset to DataFrame: Spark tasks ask the driver for blocks, and Ray tasks send them."""
 
-import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +15,7 @@ from ray_on_spark.data.desk import desk_of
 from ray_on_spark.data.labels import relabelled
 from ray_on_spark.data.remote.arrow_types import natural_schema
 from ray_on_spark.data.remote.block_tasks import Target, describe
+from ray_on_spark.data.remote.exact_dataset import origin_of
 from ray_on_spark.data.remote.reading import read_blocks
 from ray_on_spark.data.remote_calls import for_spark
 from ray_on_spark.data.room_for_spark import make_room_for_spark
@@ -31,7 +30,7 @@ from ray_on_spark.data.shelf import Shelf
 from ray_on_spark.data.spark_jobs import SECONDS_FOR_A_SLOT_AFTER_A_LOSS, run_watched
 from ray_on_spark.data.surveys import Surveyor
 from ray_on_spark.data.transfer_context import LOST_BLOCKS, Transfer, begin
-from ray_on_spark.data.typed_dataset import doubts, lineage_of, sources_of
+from ray_on_spark.data.typed_dataset import lineage_of
 from ray_on_spark.errors import ColumnError, TransferError
 from ray_on_spark_server.jobs import is_connect
 
@@ -53,11 +52,8 @@ def dataframe_from(dataset: Any, schema: str | StructType | None, detach: bool) 
         blocks: list[Block] = []
         try:
             blocks += execute(transfer, dataset)
-            for doubt in doubts(dataset):
-                warnings.warn(doubt, stacklevel=3)
             if not any(block.rows for block in blocks):
-                origins = lineage_of(dataset).spark_types
-                return _empty_frame(spark, declared or _columns_of_empty(blocks, known, origins))
+                return _empty_frame(spark, declared or _columns_of_empty(dataset, blocks, known))
             # Ray Data gives empty blocks whatever schema it likes.
             blocks[:] = [block for block in blocks if block.rows]
             movable = not isinstance(dataset, ray.data.dataset.MaterializedDataset)
@@ -74,13 +70,16 @@ def dataframe_from(dataset: Any, schema: str | StructType | None, detach: bool) 
 def _serve(
     transfer: Transfer, dataset: Any, blocks: list[Block], declared: Declared | None, detach: bool
 ) -> Any:
-    sources, origins = sources_of(dataset), lineage_of(dataset).spark_types
+    sources, origins = lineage_of(dataset).sources, lineage_of(dataset).spark_types
     surveyor = Surveyor(transfer, blocks, sources)
     if declared:
         surveyor.survey(target := Target(declared.arrow, is_declared=True))
     else:
-        found = with_old_types(common_schema(surveyor.survey(None)), origins)
+        schemas = surveyor.survey(None)
+        found = with_old_types(common_schema(schemas), origin_of(dataset).types)
         target = Target(with_solid_arrays(found, surveyor.solid))
+        if any(it != schemas[0] for it in schemas):  # a double cannot hold every bigint
+            surveyor.survey(target)
         declared = inferred(target.schema, surveyor.labels(found, origins))
     shelf = Shelf(transfer, desk_of(transfer.cluster), blocks, surveyor.digests, target, sources)
     try:
@@ -121,18 +120,24 @@ def _partition_numbers(spark: Any, count: int, size: int, declared: Declared) ->
     return spark.sql(f"select shiftright(id, {shift}) from {rows} where {is_first}")
 
 
-def _columns_of_empty(blocks: list[Block], known: Any, origins: Mapping[str, Any]) -> Declared:
+def _columns_of_empty(dataset: Any, blocks: list[Block], known: Any) -> Declared:
     described = [describe(block) for block in ray.get([block.reference for block in blocks])]
     if isinstance(known, pa.Schema):
         described.append(natural_schema(known))
+    lineage, failure = lineage_of(dataset), None
+    if lineage.empty_run:
+        try:
+            described = [natural_schema(lineage.empty_run().schema)]
+        except Exception as error:
+            described, failure = [], error
     refuse("to_spark", {name: why for _, reasons in described for name, why in reasons.items()})
-    schema = with_old_types(common_schema(it for it, _ in described), origins)
+    schema = with_old_types(common_schema(it for it, _ in described), origin_of(dataset).types)
     if not schema.names:
         raise ColumnError(
-            "to_spark: the Dataset has no rows, and Ray Data does not know its columns. "
-            "Name them with schema=."
-        )
-    return inferred(schema, relabelled(spark_schema(schema), origins, {}))
+            "to_spark: the Dataset has no rows, and its steps do not show its columns without "
+            "any. Name them with schema=."
+        ) from failure
+    return inferred(schema, relabelled(spark_schema(schema), lineage.spark_types, {}))
 
 
 def _empty_frame(spark: Any, declared: Declared) -> Any:

@@ -1,5 +1,7 @@
 """Spark schemas to Arrow schemas and back, refusing by name what cannot cross."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ from ray_on_spark.data.remote.arrow_types import (
     require_distinct_fields,
 )
 from ray_on_spark.data.remote.column_facts import is_number
+from ray_on_spark.data.remote.open_types import filled, settled_type
 from ray_on_spark.errors import ColumnError
 
 _PLAIN = [
@@ -73,30 +76,22 @@ def spark_schema(schema: pa.Schema) -> spark_types.StructType:
 
 def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     """One schema for blocks whose types Ray Data inferred separately."""
-    columns: dict[str, pa.DataType] = {}
-    refused = {}
-    for schema in schemas:
-        for field in schema:
-            known = columns.setdefault(field.name, field.type)
-            both = [pa.schema([(field.name, known)]), pa.schema([field])]
-            try:
-                merged = pa.unify_schemas(both, promote_options="permissive")
-                columns[field.name] = natural_type(merged.types[0])
-            except (pa.ArrowException, TypeError):
-                refused[field.name] = f"it is {known} in one block and {field.type} in another"
+    fields = defaultdict(list)
+    for field in itertools.chain.from_iterable(schemas):
+        fields[field.name].append(field)
+    columns, refused = [], {}
+    for name, found in fields.items():
+        try:
+            columns.append((name, settled_type(found)))
+        except ValueError as error:
+            refused[name] = str(error)
     refuse("to_spark", refused)
-    return pa.schema(columns.items())
+    return pa.schema(columns)
 
 
-def with_old_types(schema: pa.Schema, origins: Mapping[str, spark_types.DataType]) -> pa.Schema:
+def with_old_types(schema: pa.Schema, old: Mapping[str, pa.DataType]) -> pa.Schema:
     """For the columns that hold only nulls or empty lists, and so show no type of their own."""
-    fields = []
-    for field in schema:
-        origin = origins.get(field.name)
-        old = field.type if origin is None else natural_type(arrow_type(origin))
-        is_blank_list = field.type == pa.list_(pa.null()) and pa.types.is_list(old)
-        fields.append(field.with_type(old) if field.type == pa.null() or is_blank_list else field)
-    return pa.schema(fields)
+    return pa.schema([(it.name, natural_type(filled(it.type, old.get(it.name)))) for it in schema])
 
 
 def with_solid_arrays(schema: pa.Schema, names: Collection[str]) -> pa.Schema:

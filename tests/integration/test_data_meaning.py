@@ -1,10 +1,11 @@
 """Columns keep their meaning through what people do in Ray Data, as they usually write it."""
 
 import datetime
+import math
 import random
-import warnings
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import ray
@@ -12,14 +13,26 @@ import ray.data
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import types as T
 
-from ray_on_spark import start_cluster, to_ray, to_spark
+from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
 from ray_on_spark.data.declared import declare
-from ray_on_spark.data.remote.batch_formats import FORMATS, returned, shown
+from ray_on_spark.data.remote.arrow_types import natural_schema
+from ray_on_spark.data.remote.batch_formats import FORMATS, Call, View
+from ray_on_spark.data.schemas import spark_schema
 from ray_on_spark.errors import ColumnError
 from tests.support.columns import random_table
+from tests.support.functions import (
+    ROWS,
+    differences,
+    function_for,
+    library,
+    seeded_table,
+    spelt,
+    variants,
+)
 from tests.support.sparks import spark_session
 
 IS_OLD_RAY = not hasattr(ray.data.aggregate, "AggregateFnV2")
+NAN = math.nan
 ZONES = ["America/Chicago", "Asia/Kathmandu", "Australia/Lord_Howe"]
 ORDERS = """select * from values
     (1, timestamp'2024-03-01 08:30', date'2024-03-01', 1.5d, cast(1.1 as decimal(12,2)),
@@ -34,7 +47,6 @@ VARIANTS = """select id, v, array(v, null) as vs, map('k', v) as by_key,
 """
 
 needs_variant = pytest.mark.skipif(not hasattr(T, "VariantType"), reason="new in Spark 4")
-pytestmark = pytest.mark.filterwarnings("error:Column .* may have lost its meaning")
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +89,46 @@ def operations():
     }
 
 
+def from_arrow(spark, table, partitions):
+    schema = spark_schema(natural_schema(table.schema)[0])
+    rows = [tuple(row.values()) for row in table.to_pylist()]
+    return spark.createDataFrame(spark.sparkContext.parallelize(rows, partitions), schema)
+
+
+def described(df):
+    rows = df.where(f"id < {ROWS}").orderBy("id").collect()
+    return {name: (kind, [spelt(row[name]) for row in rows]) for name, kind in df.dtypes}
+
+
+@pytest.mark.parametrize("batch_format", ["numpy", "pandas", "rows"])
+def test_a_cell_depends_on_nothing_but_itself_and_is_what_spark_sql_gives(spark, batch_format):
+    def through_dataset(variant):
+        df = from_arrow(spark, variant.table, -(-variant.table.num_rows // variant.batch_size))
+        dataset, function = to_ray(df), function_for(batch_format, variant)
+        if batch_format == "rows":
+            return to_spark(dataset.map(function))
+        return to_spark(dataset.map_batches(function, batch_format=batch_format, batch_size=None))
+
+    seed = 2
+    changes = variants(seeded_table(seed), seed)
+    first = described(result := through_dataset(changes.pop("as it is")))
+    found = {change: described(through_dataset(it)) for change, it in changes.items()}
+    df = from_arrow(spark, (nulls := changes["a row of nulls"]).table, 1)
+    if batch_format != "rows":
+        function = function_for(batch_format, nulls)
+        found["map_in_ray"] = described(
+            map_in_ray(df, function, result.schema, batch_format=batch_format)
+        )
+    in_sql = [f"{sql} as `{name}`" for name, (_, sql) in library(batch_format).items() if sql]
+    # The values, since NumPy and Spark widen numbers by different rules.
+    spark_gives = described(df.selectExpr("id", *in_sql)).items()
+    found["SQL"] = first | {name: (first[name][0], cells) for name, (_, cells) in spark_gives}
+    wrong = [
+        f"{change}:\n{text}" for change, it in found.items() if (text := differences(it, first))
+    ]
+    assert not wrong, "\n".join(wrong)
+
+
 def assert_equal(back, source, key="id"):
     assert back.dtypes == source.dtypes
     found, wanted = (it.orderBy(key).collect() for it in (back, source))
@@ -114,7 +166,7 @@ def test_keys_and_extremes_keep_their_types_when_ray_aggregates_row_by_row(order
     assert_equal(to_spark(grouped.aggregate(count)), some.selectExpr(*keys, "1L as n"))
     latest = to_ray(some).groupby("id").max("at")
     if IS_OLD_RAY:
-        with pytest.warns(UserWarning, match=r"'max\(at\)'.*only of numbers"):
+        with pytest.raises(Exception, match=r"'max\(at\)'.*only of numbers"):
             to_spark(latest)
     else:
         assert_equal(to_spark(latest), some.selectExpr("id", "at as `max(at)`"))
@@ -149,31 +201,114 @@ def test_a_block_of_nulls_takes_the_type_of_the_others_or_else_its_old_one(spark
         assert sorted(counts.collect(), key=str) == [(7, 1), (None, 3)]
 
 
-def test_a_value_with_no_way_back_is_a_warning_for_that_dataset_alone(orders):
-    dataset = to_ray(orders)
-    shifted = dataset.map_batches(lambda batch: {**batch, "big": batch["big"] * 3}).materialize()
-    with pytest.warns(UserWarning, match=r"""Column 'big' .* 2\*\*53.*batch_format="pyarrow"""):
-        to_spark(dataset.union(shifted).limit(4).drop_columns(["big"]))
-    assert_equal(to_spark(dataset), orders)
+def test_what_a_function_leaves_open_is_an_error_until_a_schema_settles_it(orders, tmp_path):
+    def unwrap(batch):
+        stamp = np.full(len(batch["id"]), np.datetime64("2024-03-01T14:30", "us"))
+        return {"id": batch["id"], "stamp": stamp, "more": np.asarray(batch["n"]) + 1}
+
+    df = orders.selectExpr("id", "at", "if(id = 1, 7, null) as n")
+    dataset = to_ray(df).map_batches(unwrap).materialize()
+    with pytest.raises(ColumnError, match=r"'stamp'.*no zone.*schema=.*'more'.*null.*schema="):
+        to_spark(dataset)
+    with pytest.raises(Exception, match="column 'stamp'"):
+        dataset.write_parquet(str(tmp_path))
+    with pytest.raises(ValueError, match="column 'more'"):
+        dataset.take_all()
+    back = to_spark(dataset, schema="id int, stamp timestamp, more int")
+    assert_equal(back, df.selectExpr("id", "max(at) over () as stamp", "n + 1 as more"))
 
 
-def test_what_the_wrappers_cannot_reach_is_a_warning(orders):
+def test_a_dataset_from_elsewhere_becomes_exact_when_ours_joins_it(orders):
     other = ray.data.from_arrow(ray.get(to_ray(orders).to_arrow_refs()))
-    with pytest.warns(UserWarning, match=r"'at'.*Put the Dataset from to_ray first"):
-        to_spark(other.union(to_ray(orders)).map_batches(lambda batch: batch))
+    both = other.union(to_ray(orders)).map_batches(lambda batch: batch)
+    assert_equal(to_spark(both), orders.union(orders))
 
 
-@pytest.mark.skipif(ray.__version__ < "2.50", reason="older releases have no async map")
-def test_an_async_class_keeps_types_in_batches_and_is_warned_of_in_rows(orders):
+def test_an_async_class_keeps_types_in_batches_and_in_rows(orders):
     class Remote:
         async def __call__(self, item):
             return item
 
-    assert_equal(to_spark(to_ray(orders).map_batches(Remote, concurrency=1)), orders)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        to_spark(to_ray(orders.select("price")).map(Remote, concurrency=1))
-    assert [it for it in caught if "Column 'price'" in str(it.message)]
+    class Twice:
+        async def __call__(self, row):
+            yield row
+            yield row
+
+    dataset = to_ray(orders).map_batches(Remote, concurrency=1).materialize()
+    dataset = dataset.map(Remote, concurrency=1).materialize().flat_map(Twice, concurrency=1)
+    assert_equal(to_spark(dataset), orders.union(orders))
+
+
+def test_values_are_exact_wherever_they_leave(spark, orders, tmp_path):
+    def step(batch):
+        return {**batch, "big": batch["big"] + 1, "both": np.column_stack([batch["big"]] * 2)}
+
+    big = 2**53 + 1
+    dataset = to_ray(orders).map_batches(step).sort("id").materialize()
+    assert [row["big"] for row in dataset.take_all()] == [big + 1, None]
+    assert repr([row["both"].tolist() for row in dataset.take(2)]) == repr([[big] * 2, [NAN] * 2])
+    (looped,) = dataset.iter_batches()
+    for batch in (looped, dataset.take_batch()):
+        assert (batch["big"][0], list(np.isnan(batch["score"]))) == (big + 1, [False, True])
+    for frame in (dataset.take_batch(batch_format="pandas"), dataset.to_pandas()):
+        assert frame["big"].tolist() == [big + 1, pd.NA]
+    assert [row.both for row in to_spark(dataset).collect()] == [[big] * 2, [None] * 2]
+
+    # A row function gives its second block only nulls, and each block is a file.
+    rows = to_ray(orders, blocks=2).map(lambda row: {**row, "big": row["big"] and row["big"] + 1})
+    expected = orders.withColumn("big", orders.big + 1)
+    rows.write_parquet(str(tmp_path / "parquet"))
+    assert_equal(spark.read.parquet(str(tmp_path / "parquet")), expected)
+    dataset.select_columns(["id", "big"]).write_json(str(tmp_path / "json"))
+    written = spark.read.json(str(tmp_path / "json"), "id int, big long")
+    assert_equal(written, expected.select("id", "big"))
+
+
+def test_a_dataset_is_exact_in_a_task_and_so_is_a_trainers_shard(orders):
+    @ray.remote(num_cpus=0)
+    def work(dataset, shard):
+        shown = [batch["big"][0] for batch in shard.iter_batches()]
+        return dataset.map_batches(lambda batch: batch).materialize(), shown
+
+    dataset = to_ray(orders)
+    (shard,) = dataset.streaming_split(1)
+    returned, shown = ray.get(work.remote(dataset, shard))
+    assert shown == [2**53 + 1]
+    assert_equal(to_spark(returned.map_batches(lambda batch: batch)), orders)
+
+
+def test_blocks_that_no_one_type_holds_are_refused_at_the_call(spark):
+    df = spark.range(0, 2, 1, 2).selectExpr("id + 9007199254740993 as n", "id")
+    mixed = to_ray(df).map(lambda row: {"n": row["n"] if row["id"] == 0 else 0.5})
+    with pytest.raises(ColumnError, match="column 'n'"):
+        to_spark(mixed)
+
+
+def test_a_table_with_no_rows_gets_the_columns_that_its_functions_give(orders):
+    class Model:
+        def __init__(self, weight):
+            self.weight = weight
+
+        def __call__(self, batch):
+            return {"key": batch["id"], "due": batch["at"], "more": batch["score"] * self.weight}
+
+    none = to_ray(orders.limit(0))
+    scored = none.map_batches(Model, fn_constructor_args=[2], concurrency=1)
+    back = to_spark(scored.drop_columns(["key"]).filter(lambda row: row["more"] > 0))
+    assert (back.dtypes, back.collect()) == ([("due", "timestamp"), ("more", "double")], [])
+    for needs_a_row in (
+        none.map_batches(lambda it: {"first": [it["id"][0]]}),
+        none.map(lambda it: it),
+    ):
+        with pytest.raises(ColumnError, match=r"no rows.*schema="):
+            to_spark(needs_a_row)
+        assert to_spark(needs_a_row, schema="first int").dtypes == [("first", "int")]
+
+
+def test_a_schema_reads_the_instants_of_sparks_own_parquet_as_spark_does(orders, tmp_path):
+    orders.select("id", "at").write.parquet(str(path := tmp_path / "int96"))
+    dataset = ray.data.read_parquet([str(it) for it in path.glob("*.parquet")])
+    assert_equal(to_spark(dataset, schema="id int, at timestamp"), orders.select("id", "at"))
 
 
 def test_what_only_sparks_types_say_comes_back_too(spark):
@@ -193,13 +328,11 @@ def test_what_only_sparks_types_say_comes_back_too(spark):
     assert back.first().lag == datetime.timedelta(minutes=90) + later
 
 
-def test_a_dataset_is_rays_own_in_all_else_and_reaches_a_task_as_that(orders):
+def test_a_dataset_is_rays_own_in_all_else(orders):
     dataset = to_ray(orders)
     assert (dataset.num_blocks(), dataset.count(), dataset.max("id")) == (1, 2, 2)
     assert isinstance(dataset, ray.data.dataset.MaterializedDataset)
     assert not isinstance(dataset.limit(1), ray.data.dataset.MaterializedDataset)
-    kind = ray.remote(lambda dataset: type(dataset).__module__).remote(dataset)
-    assert ray.get(kind) == "ray.data.dataset"
 
 
 def through_declared(df, schema, function=lambda batch: batch, batch_format="pyarrow"):
@@ -210,7 +343,8 @@ def through_declared(df, schema, function=lambda batch: batch, batch_format="pya
     def work(batches):
         for batch in batches:
             named = pa.RecordBatch.from_arrays(batch.columns, names)
-            yield from returned(function(shown(named, batch_format)), arrow)
+            call = Call(named, View(batch_format))
+            yield from call.fitted(call.results(function)[0], arrow, False)
 
     plain = df.toDF(*(f"c{place}" for place in range(len(names))))
     return declared.label(plain.mapInArrow(work, declared.crossing))

@@ -15,11 +15,12 @@ from pyspark.sql import types as T
 from ray.data.extensions import ArrowTensorArray
 
 from ray_on_spark.data.declared import declare
-from ray_on_spark.data.remote.batch_formats import FORMATS, returned, shown
+from ray_on_spark.data.remote.batch_formats import FORMATS, Call, View
 from ray_on_spark.data.remote.fitting import fit_batch
 from ray_on_spark.data.schemas import arrow_schema, spark_schema
 from ray_on_spark.errors import ColumnError
 from tests.support.columns import LEAVES, MIDNIGHT, UTC, random_table
+from tests.support.conversions import declared_batches
 
 BYTE, INT, LONG, BOOLEAN = T.ByteType(), T.IntegerType(), T.LongType(), T.BooleanType()
 FLOAT, DOUBLE, MONEY, TEXT = T.FloatType(), T.DoubleType(), T.DecimalType(5, 2), T.StringType()
@@ -31,8 +32,16 @@ NOON = MIDNIGHT.replace(hour=12)
 
 def declared(kind, nullable=True):
     """As it arrives on a worker."""
-    schema = declare("to_spark", None, T.StructType().add("x", kind, nullable)).arrow
+    schema = declare("map_in_ray", None, T.StructType().add("x", kind, nullable)).arrow
     return pickle.loads(pickle.dumps(schema))
+
+
+def returned(result, schema):
+    return declared_batches(lambda _: result, pa.RecordBatch.from_pydict({"x": [1]}), schema)
+
+
+def shown(batch, batch_format):
+    return Call(batch, View(batch_format)).batch()
 
 
 def fitted(values, kind, nullable=True):
@@ -203,12 +212,6 @@ def test_columns_are_matched_by_name_and_not_copied():
         fit_batch(wrong, schema)
 
 
-def without_nan(column):
-    if not pa.types.is_floating(column.type):
-        return column
-    return pa.array(column.to_pylist(), column.type, from_pandas=True)
-
-
 @pytest.mark.parametrize("batch_format", FORMATS)
 @pytest.mark.parametrize("seed", range(12))
 def test_an_identity_function_gives_back_the_source(seed, batch_format):
@@ -223,12 +226,11 @@ def test_an_identity_function_gives_back_the_source(seed, batch_format):
     )
     wanted = declare("f", None, schema)
     for batch in (whole, whole[1:3], whole[8:]):
-        (back,) = returned(shown(batch, batch_format), wanted.arrow)
+        (back,) = declared_batches(lambda it: it, batch, wanted.arrow, batch_format)
         back.validate(full=True)
         assert [it.dataType for it in spark_schema(back.schema)] == [it.dataType for it in schema]
         for name in schema.names:
-            source = without_nan(batch[name]) if batch_format == "pandas" else batch[name]
-            text = repr(source.to_pylist()).replace(", '__variant__': None", "")
+            text = repr(batch[name].to_pylist()).replace(", '__variant__': None", "")
             assert (name, repr(back[name].to_pylist())) == (name, text)
 
 
@@ -237,7 +239,7 @@ def test_what_a_function_is_shown_is_exact_and_its_own_to_change():
     columns = {"n": [big, None], "x": [0.5, 1.5], "v": [[1, 2], [3, 4]], "ragged": [[1], []]}
     batch = pa.RecordBatch.from_pydict(columns)
     arrays, frame = shown(batch, "numpy"), shown(batch, "pandas")
-    assert arrays["n"].tolist() == [big, None]
+    assert repr(arrays["n"].tolist()) == repr([big, math.nan])
     assert (arrays["v"].shape, arrays["ragged"].shape) == ((2, 2), (2,))
     assert (frame["n"].dtype, frame["n"][0]) == ("Int64", big)
     for values in (arrays["n"], arrays["x"], arrays["v"], arrays["ragged"][0], frame["v"][0]):

@@ -1,4 +1,4 @@
-"""A block through a user's function, with Ray Data's real conversions and no cluster."""
+"""A block through a user's function, as in a Dataset but with no cluster."""
 
 import copy
 import datetime
@@ -15,14 +15,14 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from pyspark.sql import types as T
-from ray.data import DataContext
-from ray.data.block import BlockAccessor
 
 from ray_on_spark.data import remote
 from ray_on_spark.data.labels import relabelled
-from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows
+from ray_on_spark.data.remote.batch_formats import Call, View
+from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups
 from ray_on_spark.data.schemas import arrow_schema
 from tests.support.columns import LEAVES, UTC, random_table
+from tests.support.conversions import as_in_spark, blocks_from, pandas_kinds
 
 NAN = math.nan
 BIG = 2**53 + 1
@@ -47,33 +47,23 @@ SAMPLE = pa.table(
 )
 
 
-class Doubts(dict):
-    def doubt(self, column, why):
-        self[column] = self.get(column, "") + why
-
-
 def through(how, function, table, tensors=()):
-    """The resulting table, and the doubts by column."""
-    doubts = Doubts()
-    if how in ("map", "flat_map"):
-        return pa.concat_tables(OnRows(doubts, how)(function, table)), doubts
-    return OnBatches(doubts, how, True, tensors)(function, table), doubts
+    return pa.concat_tables(blocks_from(how, function, table, tensors))
 
 
 def same(one, other):
     assert one.column_names == other.column_names
     for name in one.column_names:
-        found, wanted = (f"{it[name].type} {it[name].to_pylist()}" for it in (one, other))
+        found, wanted = (
+            f"{it[name].type} {it[name].to_pylist()}".replace("<vector", "<item")
+            for it in (one, other)
+        )
         assert found == wanted, f"{name}: {found}\n{wanted}"
     return True
 
 
-@pytest.fixture(params=["numpy", "pandas", "pandas on numpy"])
-def batch_format(request, monkeypatch):
-    if request.param == "pandas on numpy":  # as older releases of Ray have it
-        context = DataContext.get_current()
-        monkeypatch.setattr(context, "enable_arrow_backed_pandas_conversion", False, False)
-    return request.param.split()[0]
+formats = pytest.fixture(params=["numpy", "pandas", "pandas on numpy"], name="batch_format")
+batch_format = formats(pandas_kinds)
 
 
 def seeded_block(seed):
@@ -103,8 +93,8 @@ def test_any_block_comes_back_equal_from_a_batch_function(seed, batch_format):
         (copy.deepcopy, table),
         (some_rows, table.take(chosen)),
     ]:
-        result, doubts = through(batch_format, function, table)
-        assert same(result, expected) and not doubts
+        result = through(batch_format, function, table)
+        assert same(as_in_spark([result], table.schema), as_in_spark([expected]))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -113,12 +103,12 @@ def test_any_block_comes_back_equal_from_a_row_function_or_under_new_names(seed)
     twice = table.take(np.repeat(range(table.num_rows), 2))
     renamed = table.rename_columns([f"new {name}" for name in table.column_names])
     for how, function, expected in [
-        ("map", lambda row: row, table),
+        ("rows", lambda row: row, table),
         ("flat_map", lambda row: [row, copy.deepcopy(row)], twice),
         ("numpy", lambda batch: {f"new {name}": it for name, it in batch.items()}, renamed),
     ]:
-        result, doubts = through(how, function, table)
-        assert same(result, expected) and not doubts
+        result = through(how, function, table)
+        assert same(as_in_spark([result], table.schema), as_in_spark([expected]))
 
 
 def set_in_place(batch):
@@ -137,7 +127,7 @@ def shout(batch):
         ("id", lambda b: b["id"].astype(np.int64), "int64", [0, 1, 2]),
         ("id", lambda b: b["id"].astype(str), "string", ["0", "1", "2"]),
         ("n", lambda b: b["n"] / 2, "double", [0.5, None, 1.5]),
-        ("n", lambda b: np.nan_to_num(b["n"]), "double", [1.0, 0.0, 3.0]),
+        ("n", lambda b: np.nan_to_num(b["n"]), "int16", [1, 0, 3]),
         ("x", lambda b: b["x"] * 2, "double", [3.0, None, NAN]),
         ("x", lambda b: b["x"] * NAN, "double", [NAN, None, NAN]),
         ("x", lambda b: b["x"].astype(np.float32), "float", [1.5, None, NAN]),
@@ -163,7 +153,7 @@ def shout(batch):
         (
             "price",
             lambda b: [it and it / 8 for it in b["price"]],
-            "decimal128(4, 4)",
+            "decimal128(14, 4)",
             [Decimal("0.1375"), None, Decimal("0.2500")],
         ),
         (
@@ -182,7 +172,7 @@ def shout(batch):
         (
             "at",
             lambda b: b["at"].astype("datetime64[h]"),
-            "timestamp[s, tz=UTC]",
+            "timestamp[us, tz=UTC]",
             [MORNING - HOUR / 2, None, MORNING - HOUR / 2],
         ),
         ("new", lambda b: b["x"] + b["id"], "double", [1.5, None, NAN]),
@@ -196,11 +186,10 @@ def shout(batch):
     ],
 )
 def test_a_changed_column_keeps_its_new_type_and_the_others_theirs(name, make, kind, values):
-    result, doubts = through("numpy", lambda batch: {**batch, name: make(batch)}, SAMPLE)
-    assert (str(result[name].type), repr(result[name].to_pylist()), doubts) == (
+    result = through("numpy", lambda batch: {**batch, name: make(batch)}, SAMPLE)
+    assert (str(result[name].type), repr(result[name].to_pylist())) == (
         kind,
         repr(pa.array(values, result[name].type).to_pylist()),
-        {},
     )
     others = [it for it in SAMPLE.column_names if it != name]
     assert same(result.select(others), SAMPLE.select(others))
@@ -209,7 +198,11 @@ def test_a_changed_column_keeps_its_new_type_and_the_others_theirs(name, make, k
 @pytest.mark.parametrize(
     ("name", "make", "kind"),
     [
-        ("id", lambda row: row["id"] + 1, "int32"),
+        ("id", lambda row: row["id"] + 1, "int64"),
+        ("new", lambda row: row["n"], "int16"),
+        ("new", lambda row: row["n"] or 0, "int16"),
+        ("new", lambda row: row["n"] or 2**40, "int64"),
+        ("new", lambda row: row["price"], "decimal128(12, 2)"),
         ("id", lambda row: row["id"] << 40, "int64"),
         ("id", lambda row: row["id"] * 1.0, "double"),
         ("id", lambda row: np.int64(row["id"]), "int64"),
@@ -218,9 +211,9 @@ def test_a_changed_column_keeps_its_new_type_and_the_others_theirs(name, make, k
         ("new", lambda row: row["ns"], "list<item: int8>"),
     ],
 )
-def test_a_row_functions_column_keeps_its_width_while_the_values_fit(name, make, kind):
-    result, doubts = through("map", lambda row: {**row, name: make(row)}, SAMPLE)
-    assert (str(result[name].type), doubts) == (kind, {})
+def test_in_rows_what_is_moved_keeps_its_type_and_what_is_computed_is_wide(name, make, kind):
+    result = through("rows", lambda row: {**row, name: make(row)}, SAMPLE)
+    assert str(result[name].type) == kind
     assert result[name].to_pylist() == [make(row) for row in SAMPLE.to_pylist()]
 
 
@@ -228,43 +221,21 @@ def test_in_pandas_a_new_nan_is_missing(batch_format):
     def blank(batch):
         return pd.DataFrame(batch).assign(x=[NAN, NAN, NAN], y=[1.0, NAN, 2.0])
 
-    result, _ = through(batch_format, blank, SAMPLE.select(["id", "x"]))
+    result = through(batch_format, blank, SAMPLE.select(["id", "x"]))
     assert repr(result.select(["x", "y"]).to_pydict()) == repr(
-        {"x": [None, None, NAN], "y": [1.0, None, 2.0]}
+        {"x": [None, None, None], "y": [1.0, None, 2.0]}
     )
-
-
-@pytest.mark.parametrize(
-    ("function", "column", "why"),
-    [
-        (lambda b: {"big": b["big"] * 2}, "big", "rounds those above 2**53"),
-        (lambda b: {"big": b["big"][:1]}, "big", "rounds those above 2**53"),
-        (lambda b: {**b, "key": b.get("big").astype(str)}, "key", "made from column 'big'"),
-        (lambda b: {"key": b.copy().pop("big").tolist()}, "key", "made from column 'big'"),
-        (lambda b: {"key": dict(b)["big"].astype(str)}, "key", "made from column 'big'"),
-        (lambda b: {**b, "id": b["big"].astype(str)}, "id", "made from column 'big'"),
-        (lambda b: {**b, "big": b["big"] + 1}, "big", "rounds those above 2**53"),
-        (lambda b: {**b, "big": b["big"].astype(str)}, "big", "rounds those above 2**53"),
-        (lambda b: {"id": b["id"][b["big"] == BIG]}, "big", "rounds those above 2**53"),
-        (lambda b: {"x": b["x"][1:2]}, "x", "cannot be told apart"),
-        (lambda b: {"new": np.maximum(b["at"], b["day"])}, "new", "no time zone"),
-        (lambda b: {"new": dict(b)["at"] + np.timedelta64(1, "h")}, "new", "no time zone"),
-    ],
-)
-def test_where_there_is_no_exact_way_back_the_column_is_named(function, column, why):
-    _, doubts = through("numpy", function, SAMPLE)
-    assert why in doubts[column] and set(doubts) <= {column, "big"}
 
 
 def test_large_integers_that_are_only_passed_on_or_are_in_a_frame_stay_exact(batch_format):
     def pick(batch):
         return {name: batch[name][~pd.isna(batch["big"])] for name in ("id", "big", "x")}
 
-    result, doubts = through(batch_format, pick, SAMPLE)
-    assert same(result, SAMPLE.select(["id", "big", "x"]).take([0, 2])) and not doubts
+    result = through(batch_format, pick, SAMPLE)
+    assert same(result, SAMPLE.select(["id", "big", "x"]).take([0, 2]))
     if batch_format == "pandas":
-        result, doubts = through("pandas", lambda it: it.assign(next=it["big"] + 1), SAMPLE)
-        assert (result["next"].to_pylist(), doubts) == ([BIG + 1, None, BIG], {})
+        result = through("pandas", lambda it: it.assign(next=it["big"] + 1), SAMPLE)
+        assert result["next"].to_pylist() == [BIG + 1, None, BIG]
 
 
 @pytest.mark.parametrize(
@@ -272,46 +243,43 @@ def test_large_integers_that_are_only_passed_on_or_are_in_a_frame_stay_exact(bat
     [pd.DataFrame, pa.table, lambda batch: {name: pd.Series(it) for name, it in batch.items()}],
 )
 def test_a_batch_may_come_back_in_another_container(pack):
-    def later(batch):
-        return pack({**batch, "due": batch["at"].astype("datetime64[h]").astype("datetime64[us]")})
-
-    table = SAMPLE.select(["id", "n", "x", "at", "price", "day"])
-    due = pa.array([MORNING - HOUR / 2, None, MORNING - HOUR / 2], table["at"].type)
-    result, doubts = through("numpy", later, table)
-    if pack is not pa.table:  # pandas has no dates of NumPy's, so the function itself changed these
-        result, table = result.drop_columns("day"), table.drop_columns("day")
-    assert same(result, table.append_column("due", due)) and not doubts
+    table = SAMPLE.select(["id", "n", "x", "at", "price", "big"])
+    assert same(as_in_spark([through("numpy", pack, table)]), table)
 
 
 def test_a_map_that_became_something_else_is_that():
     table = pa.table({"m": pa.array([[("ab", 1)]], pa.map_(pa.string(), pa.int8()))})
     for change, value in [(lambda m: [key for key, _ in m], ["ab"]), (dict, {"ab": 1})]:
-        result, _ = through("map", lambda row, change=change: {"m": change(row["m"])}, table)
+        result = through("rows", lambda row, change=change: {"m": change(row["m"])}, table)
         assert result["m"].to_pylist() == [value]
 
 
-@pytest.mark.parametrize("how", ["map", "numpy"])
+@pytest.mark.parametrize("how", ["rows", "numpy"])
 def test_a_batch_of_nulls_or_empty_lists_joins_one_whose_type_changed(how):
     def as_text(number):
         return None if pd.isna(number) else f"{number:.0f}"
 
     def each(change, values):
-        return change(values) if how == "map" else [change(it) for it in values]
+        return change(values) if how == "rows" else [change(it) for it in values]
 
     def spell(item):
         spelt = each(lambda numbers: [as_text(it) for it in numbers], item["ns"])
         return {"n": each(as_text, item["n"]), "ns": spelt}
 
     table = pa.table({"n": [None, 1], "ns": [[], [2]]})
-    blocks = [through(how, spell, table.slice(row, 1))[0] for row in range(2)]
+    blocks = [through(how, spell, table.slice(row, 1)) for row in range(2)]
     joined = pa.concat_tables(blocks, promote_options="default")
     assert joined.to_pydict() == {"n": [None, "1"], "ns": [[], ["2"]]}
 
 
-def test_vectors_of_one_length_are_left_to_ray_which_makes_tensors_of_them():
+def shown_next(table):
+    return Call(table, View("numpy", like_ray=True)).batch()
+
+
+def test_lists_that_all_have_one_length_are_2d_to_the_next_function_as_in_any_ray_data():
     table = pa.table({"v": pa.array([[1, 2], [3, 4]], pa.list_(pa.float32()))})
-    rays_own = BlockAccessor.batch_to_block(BlockAccessor.for_block(table).to_numpy())
-    assert through("numpy", lambda batch: batch, table, tensors={"v"}) == (rays_own, {})
+    assert shown_next(through("numpy", lambda batch: batch, table, {"v"}))["v"].shape == (2, 2)
+    assert shown_next(through("numpy", lambda batch: batch, table))["v"].shape == (2,)
 
 
 def test_vectors_that_a_function_pads_or_makes_are_tensors_to_the_next(batch_format):
@@ -319,8 +287,8 @@ def test_vectors_that_a_function_pads_or_makes_are_tensors_to_the_next(batch_for
         padded = [np.pad(it, (0, 3 - len(it))) for it in batch["v"]]
         return (dict if batch_format == "numpy" else pd.DataFrame)({"v": padded, "new": padded})
 
-    result, _ = through(batch_format, pad, pa.table({"v": [[1], [2, 3]]}))
-    shown = BlockAccessor.for_block(result).to_numpy()
+    result = through(batch_format, pad, pa.table({"v": [[1], [2, 3]]}))
+    shown = shown_next(result)
     assert shown["v"].shape == shown["new"].shape == (2, 3)
 
 
@@ -330,14 +298,14 @@ def test_a_batch_pickles_as_a_plain_dict_of_plain_arrays():
         assert (type(copied), type(copied["big"])) == (dict, np.ndarray)
         return batch
 
-    assert same(through("numpy", send_on, SAMPLE)[0], SAMPLE)
+    assert same(through("numpy", send_on, SAMPLE), SAMPLE)
 
 
 def test_keys_that_numpy_takes_for_one_are_separate_groups():
     def count(group):
         return {"big": group["big"][:1], "rows": [len(group["big"])]}
 
-    apply = OnGroups(OnBatches(Doubts(), "numpy", True, ()), ["big"])
+    apply = OnGroups(OnBatches(View("numpy", like_ray=True)), ["big"])
     merged = pa.table({"big": [BIG - 1, BIG, BIG, None]})
     for function in (count, lambda group: iter([count(group)])):
         result = apply(function, merged)

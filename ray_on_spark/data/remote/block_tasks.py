@@ -14,6 +14,7 @@ from ray_on_spark.data.remote.arrow_values import conform_batch, pieces
 from ray_on_spark.data.remote.channel import Address, connect, digest
 from ray_on_spark.data.remote.column_facts import Path, add_grains, is_solid
 from ray_on_spark.data.remote.fitting import fit_batch
+from ray_on_spark.data.remote.open_types import with_questions
 
 _BATCH_BYTES = 4 << 20
 
@@ -53,12 +54,13 @@ def survey(share: Share, declared: Target | None) -> Survey:
     for number, (reference, cuts) in share.items():
         block = ray.get(reference)
         schema, reasons = describe(block)
-        if schema not in found.schemas.values():
-            found.schemas[number] = schema
         found.refused.update(reasons)
         if reasons:
             continue
         table = as_table(block)
+        schema = with_questions(schema, table)
+        if not any(schema.equals(it, check_metadata=True) for it in found.schemas.values()):
+            found.schemas[number] = schema
         found.not_solid.update(it for it in table.column_names if not is_solid(table[it]))
         found.digests[number] = [digest(table[a:b]) for a, b in itertools.pairwise(cuts)]
         try:

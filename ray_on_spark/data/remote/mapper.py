@@ -16,7 +16,7 @@ import pyarrow as pa
 import ray
 
 from ray_on_spark.data.remote.arrow_types import natural_schema
-from ray_on_spark.data.remote.batch_formats import returned, shown
+from ray_on_spark.data.remote.batch_formats import Call, View
 from ray_on_spark.data.remote.channel import Channel, Listener
 from ray_on_spark.data.remote.fitting import takes_any_value
 from ray_on_spark.data.remote.ticket import Ticket
@@ -126,12 +126,11 @@ class _Mapping:
         else:
             batches = chunk.to_batches()
         for batch in batches:
-            result = self._function(shown(batch, work.batch_format), *args, **kwargs)
-            if (
-                self._is_lax
-                and isinstance(result, pa.RecordBatch)
-                and result.schema == self._schema
-            ):
-                yield result
-            else:
-                yield from returned(result, work.schema)
+            call = Call(batch, View(work.batch_format))
+            results = call.results(lambda shown: self._function(shown, *args, **kwargs))
+            for result in results:
+                is_batch = isinstance(result, pa.RecordBatch) and work.batch_format == "pyarrow"
+                if is_batch and self._is_lax and result.schema == self._schema:
+                    yield result
+                else:
+                    yield from call.fitted(result, work.schema, not isinstance(results, list))

@@ -1,55 +1,55 @@
-"""Wraps the function or class that a user hands to Ray Data, so that columns keep their types."""
+"""Wraps the function or class that a user hands to Ray Data, so that Ray calls it with blocks."""
 
+# Pickled by value, a function lacks the names that only the annotations of its classes use.
+from __future__ import annotations
+
+import asyncio
 import contextlib
 import inspect
+import itertools
+import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from ray.data import aggregate
-from ray.data.block import BlockAccessor
 
-from ray_on_spark.data.remote.batch_call import ZONE_UNKNOWN, BatchCall
-from ray_on_spark.data.remote.column_facts import is_number
-from ray_on_spark.data.remote.columns import is_fragile, whole
-from ray_on_spark.data.remote.notes import Notes
-from ray_on_spark.data.remote.returned_values import (
-    as_instants,
-    fit,
-    is_instant,
-    is_wall_clock,
-)
-from ray_on_spark.data.remote.row_call import filtered, mapped
+from ray_on_spark.data.remote.batch_formats import Call, View, whole
+from ray_on_spark.data.remote.block_tasks import as_table
 
-Call = Callable[[Any], Any]  # the user's function, with its further arguments bound
+Function = Callable[[Any], Any]  # the user's, with its further arguments bound
 
-_EXTREMES_NEED_NUMBERS = not hasattr(aggregate, "AggregateFnV2")
+_BYTES_OF_RESULTS = 32 << 20  # a function may turn a path into an image
+_ROWS_AWAITED_AT_ONCE = 16  # as in Ray
+_ROWS_GATHERED = 1024
 
 
 @dataclass
 class OnBatches:
-    notes: Notes
-    batch_format: str
-    writable: bool
-    tensors: Collection[str]
+    view: View
 
-    def __call__(self, call: Call, block: Any) -> Any:
-        batch, block_of = self.show(block)
-        result = call(batch)
-        if isinstance(result, Iterator):
-            return (block_of(it) for it in result)
-        return block_of(result)
+    def __call__(self, function: Function, block: Any) -> Any:
+        """A block, or a generator of blocks if the function is one."""
+        call = Call(as_table(block), self.view)
+        results = call.results(function)
+        return (
+            call.block(results[0])
+            if isinstance(results, list)
+            else (call.block(it) for it in results)
+        )
 
-    def show(self, block: Any) -> tuple[Any, Call]:
-        """The batch for the function, and what turns each of its results into a block."""
-        if self.batch_format == "pyarrow" or not isinstance(block, pa.Table):
-            return BlockAccessor.for_block(block).to_batch_format(self.batch_format), lambda it: it
-        shown = BatchCall(block, self.batch_format, self.writable, self.tensors, self.notes.doubt)
-        return shown.batch, shown.block_of
+    def blocks(self, function: Function, block: Any) -> list[pa.Table]:
+        made = self(function, block)
+        return [made] if isinstance(made, pa.Table) else list(made)
+
+    async def awaited(self, function: Function, block: Any) -> AsyncIterator[Any]:
+        call = Call(as_table(block), self.view)
+        with call.running():
+            async for result in _each_result(function(call.batch())):
+                yield call.block(result)
 
 
 @dataclass
@@ -57,32 +57,72 @@ class OnGroups:
     on_batches: OnBatches
     keys: Sequence[str]
 
-    def __call__(self, call: Call, block: pa.Table) -> Any:
+    def __call__(self, function: Function, block: pa.Table) -> pa.Table:
         # Older releases of Ray compare keys in NumPy, which merges some that differ.
         codes = [pc.index_in(block[key], whole(block[key])).to_numpy() for key in self.keys]
-        if not np.any(codes):
-            return self.on_batches(call, block)
-        numbers = np.unique(codes, axis=1, return_inverse=True)[1].ravel()
-        results: list[Any] = []
-        for number in range(numbers.max() + 1):
-            result = self.on_batches(call, block.filter(pa.array(numbers == number)))
-            results += result if isinstance(result, Iterator) else [result]
-        if not results:
-            return pa.table({})
-        tables = [BlockAccessor.for_block(BlockAccessor.batch_to_block(it)) for it in results]
-        return pa.concat_tables([it.to_arrow() for it in tables], promote_options="permissive")
+        groups = [block]
+        if np.any(codes):
+            numbers = np.unique(codes, axis=1, return_inverse=True)[1].ravel()
+            groups = [block.filter(pa.array(numbers == it)) for it in range(numbers.max() + 1)]
+        results = [it for rows in groups for it in self.on_batches.blocks(function, rows)]
+        return pa.concat_tables(results or [pa.table({})], promote_options="permissive")
 
 
 @dataclass
 class OnRows:
-    notes: Notes
     operation: str  # map, flat_map or filter
 
-    def __call__(self, call: Call, block: Any) -> Any:
+    def __call__(self, function: Function, block: Any) -> Iterator[pa.Table]:
+        call = Call(table := as_table(block), View("rows", like_ray=True))
+        return self._blocks(call, table, map(function, call.rows(self.operation != "filter")))
+
+    async def awaited(self, function: Function, block: Any) -> AsyncIterator[pa.Table]:
+        turns = asyncio.Semaphore(_ROWS_AWAITED_AT_ONCE)
+
+        async def outcome(row: Any) -> Any:
+            async with turns:
+                if inspect.isawaitable(result := function(row)):
+                    return await result
+                return [it async for it in result]
+
+        for batch in as_table(block).to_batches(_ROWS_GATHERED):
+            call = Call(table := pa.table(batch), View("rows", like_ray=True))
+            outcomes = await asyncio.gather(*map(outcome, call.rows(self.operation != "filter")))
+            for made in self._blocks(call, table, outcomes):
+                yield made
+
+    def _blocks(self, call: Call, table: pa.Table, outcomes: Iterable[Any]) -> Iterator[pa.Table]:
         if self.operation == "filter":
-            return filtered(block, call)
-        results = call if self.operation == "flat_map" else lambda row: [call(row)]
-        return mapped(block, results, self.notes.doubt)
+            yield table.filter(np.array([bool(it) for it in outcomes], bool))
+            return
+        is_flat = self.operation == "flat_map"
+        rows: list[dict[str, Any]] = []
+        size = 0
+        for row in itertools.chain.from_iterable(outcomes) if is_flat else outcomes:
+            if not isinstance(row, Mapping):
+                raise ValueError(f"The function must give a dict for a row, not {type(row)}.")
+            rows.append(dict(row))  # a function may reuse one dict for all its results
+            if (size := size + sum(map(_size, row.values()))) > _BYTES_OF_RESULTS:
+                yield _block(call, rows)
+                rows, size = [], 0
+        yield _block(call, rows)
+
+
+def _block(call: Call, rows: list[dict[str, Any]]) -> pa.Table:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return call.block({name: [row.get(name) for row in rows] for name in names})
+
+
+def _size(value: Any) -> int:
+    return int(value.nbytes) if isinstance(value, np.ndarray) else sys.getsizeof(value)
+
+
+async def _each_result(result: Any) -> AsyncIterator[Any]:
+    if inspect.isawaitable(result):
+        yield await result
+    else:
+        async for item in result:
+            yield item
 
 
 def is_async(function: Any) -> bool:
@@ -111,13 +151,8 @@ def wrap(function: Any, apply: Any, one_at_a_time: bool = False) -> Any:
 
     class Asynchronous(Stateful):
         async def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-            batch, block_of = apply.show(block)
-            result = self.inner(batch, *args, **kwargs)
-            if inspect.isawaitable(result):
-                yield block_of(await result)
-            else:
-                async for piece in result:
-                    yield block_of(piece)
+            async for made in apply.awaited(lambda it: self.inner(it, *args, **kwargs), block):
+                yield made
 
     wrapper: Any = plain
     if isinstance(function, type):
@@ -125,46 +160,3 @@ def wrap(function: Any, apply: Any, one_at_a_time: bool = False) -> Any:
     named = getattr(function, "func", function)  # of a partial
     wrapper.__name__ = wrapper.__qualname__ = getattr(named, "__name__", type(named).__name__)
     return wrapper
-
-
-def doubting(notes: Notes, why: str) -> Call:
-    """A step to put before one whose conversions cannot be reached."""
-
-    def note_types(block: Any) -> Any:
-        for field in block.schema if isinstance(block, pa.Table) else ():
-            if is_fragile(field.type):
-                notes.doubt(field.name, why)
-        return block
-
-    return note_types
-
-
-def after_aggregation(notes: Notes, keys: Sequence[str], known: pa.Schema | None) -> Call:
-    """Ray builds some aggregates row by row, which loses the types of keys, minima and maxima."""
-
-    def restore_types(block: Any) -> Any:
-        if not isinstance(block, pa.Table):
-            return block
-        schema = notes.schema() if known is None else known
-        kinds = {f"{end}({it.name})": it.type for it in schema for end in ("min", "max")}
-        kinds |= {it.name: it.type for it in schema if it.name in keys}
-        return pa.table(dict(_restored(block, kinds, notes)))
-
-    return restore_types
-
-
-def _restored(block: pa.Table, kinds: dict[str, Any], notes: Notes) -> Iterator[tuple[str, Any]]:
-    for name in block.column_names:
-        column, kind = whole(block[name]), kinds.get(name)
-        if kind is None:
-            if is_wall_clock(column.type) and any(map(is_instant, kinds.values())):
-                notes.doubt(name, ZONE_UNKNOWN)
-        elif pa.types.is_null(column.type):
-            if _EXTREMES_NEED_NUMBERS and name.endswith(")") and not is_number(kind):
-                notes.doubt(name, "this release of Ray finds extremes only of numbers")
-            column = pa.nulls(len(column), kind)
-        elif pa.types.is_date(kind) and is_wall_clock(column.type):
-            column = column.cast(kind)
-        else:
-            column = fit(as_instants(column) if is_instant(kind) else column, kind)
-        yield name, column

@@ -101,8 +101,8 @@ class Wording:
 class Either:
     """For what Ray has renamed."""
 
-    older: Wording
-    newer: Wording
+    older: Name | Wording
+    newer: Name | Wording
     since: tuple[int, ...] = ()
 
     def fault(self) -> str | None:

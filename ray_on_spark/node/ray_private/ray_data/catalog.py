@@ -10,6 +10,5 @@ EXTRAS = (optional_shortcuts.SHORTCUTS,)
 NEEDED = (
     *needed_datasets.INTERFACES,
     Name(f"{_STORE}:_internal_kv_get", call=(1, "namespace")),
-    Name(f"{_STORE}:_internal_kv_list", call=(1, "namespace")),
     Name(f"{_STORE}:_internal_kv_put", call=(2, "overwrite", "namespace")),
 )

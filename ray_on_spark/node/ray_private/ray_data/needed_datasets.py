@@ -1,22 +1,25 @@
-"""The steps of a Dataset, and what a GroupedData was made from."""
+"""A Dataset's last step, what a GroupedData was made from, and how an iterator batches.
+
+The functions travel by value to hosts that have only Ray, so they use nothing of ours.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..interfaces import Attribute, Name
+from ..interfaces import Attribute, Either, Name
 
 _PLANS = "ray.data._internal.logical.interfaces"
-_MAP_BATCHES = "ray.data._internal.logical.operators.map_operator:MapBatches"
 _BUNDLE = "ray.data._internal.execution.interfaces:RefBundle"
 INTERFACES = (
     Attribute("ray.data:Dataset", ("_logical_plan",)),
     Attribute(f"{_PLANS}:LogicalPlan", ("dag",)),
-    Attribute(f"{_PLANS}:LogicalOperator", ("input_dependencies",)),
-    Attribute(_MAP_BATCHES, ("fn", "_fn")),
-    Attribute(_MAP_BATCHES, ("batch_format", "_batch_format")),
     Attribute("ray.data.grouped_data:GroupedData", ("_dataset",)),
     Attribute("ray.data.grouped_data:GroupedData", ("_key",)),
+    Either(
+        Name("ray.data:DataIterator._iter_batches", parameters=("_collate_fn",)),
+        Name("ray.data:DataIterator.iter_batches", parameters=("_collate_fn",)),
+    ),
     # Ray offers these to developers without a promise, so their callers use them directly.
     Name("ray.data.dataset:MaterializedDataset"),
     Name("ray.data:Dataset.iter_internal_ref_bundles", call=(1,)),
@@ -32,15 +35,6 @@ def last_step(dataset: Any) -> Any:
     return dataset._logical_plan.dag
 
 
-def steps_before(step: Any) -> list[Any]:
-    return list(step.input_dependencies)
-
-
-def converts_blocks(step: Any) -> bool:
-    """Whether it shows them to a user's function as anything but Arrow."""
-    return bool(_field(step, "fn")) and _field(step, "batch_format") != "pyarrow"
-
-
 def group_keys(grouped: Any) -> list[str]:
     return [grouped._key] if isinstance(grouped._key, str) else list(grouped._key or [])
 
@@ -54,9 +48,16 @@ def regrouped(grouped: Any, dataset: Any) -> Any:
     from ray.data.grouped_data import GroupedData
 
     plain = object.__new__(GroupedData)
-    vars(plain).update(vars(grouped), _dataset=dataset)
+    rays = {name: it for name, it in vars(grouped).items() if not name.startswith("_spark_")}
+    vars(plain).update(rays, _dataset=dataset)
     return plain
 
 
-def _field(step: Any, name: str) -> Any:
-    return getattr(step, name, None) or getattr(step, f"_{name}", None)  # as older releases have it
+def batching_method(iterator: Any) -> str:
+    """The name of the one that all the others call, and that takes a `_collate_fn`."""
+    return "_iter_batches" if hasattr(iterator, "_iter_batches") else "iter_batches"
+
+
+def share_write_stats(written: Any, source: Any) -> None:
+    """So that `source.stats()` tells of the write, as if it had been called on `source` itself."""
+    source._write_ds = getattr(written, "_write_ds", None)

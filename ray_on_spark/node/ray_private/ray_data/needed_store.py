@@ -15,11 +15,5 @@ def stored(key: str) -> bytes | None:
     return internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
 
 
-def stored_under(prefix: str) -> list[bytes]:
-    keys = internal_kv._internal_kv_list(prefix, namespace=_NAMESPACE)
-    return [internal_kv._internal_kv_get(it, namespace=_NAMESPACE) for it in keys]
-
-
-def store_if_new(key: str, value: bytes) -> bool:
-    """True for the first writer only."""
-    return not internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_NAMESPACE)
+def store_if_new(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_NAMESPACE)

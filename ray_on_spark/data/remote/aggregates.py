@@ -1,0 +1,55 @@
+"""Ray builds some aggregates row by row, which loses the types of keys, minima and maxima."""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+from ray.data import aggregate
+
+from ray_on_spark.data.remote.column_facts import is_instant, is_number
+from ray_on_spark.data.remote.open_types import OPEN, ZONE
+from ray_on_spark.node.ray_private.ray_data.needed_store import store_if_new, stored
+
+_EXTREMES_NEED_NUMBERS = not hasattr(aggregate, "AggregateFnV2")
+
+
+class TypeKeeper:
+    """A step before the aggregation and one after. They meet in Ray's key-value store."""
+
+    def __init__(self, keys: Sequence[str], known: pa.Schema | None) -> None:
+        self._keys, self._known, self._name = keys, known, uuid.uuid4().hex
+
+    def note_types(self, block: Any) -> Any:
+        if self._known is None and isinstance(block, pa.Table) and block.num_rows:
+            store_if_new(self._name, block.schema.serialize().to_pybytes())
+            self._known = block.schema
+        return block
+
+    def restore_types(self, block: Any) -> Any:
+        if not isinstance(block, pa.Table):
+            return block
+        kept = None if self._known else stored(self._name)
+        schema = self._known or (pa.ipc.read_schema(pa.py_buffer(kept)) if kept else ())
+        kinds = {f"{end}({it.name})": it.type for it in schema for end in ("min", "max")}
+        kinds |= {it.name: it.type for it in schema if it.name in self._keys}
+        fields = []
+        for field in block.schema:
+            kind = kinds.get(field.name)
+            if kind is None:
+                is_plain_time = pa.types.is_timestamp(field.type) and not field.type.tz
+                if is_plain_time and any(map(is_instant, kinds.values())):
+                    field = field.with_metadata({OPEN: ZONE})
+            elif _is_lost(field, kind) and field.name not in self._keys:
+                raise ValueError(
+                    f"column {field.name!r}: this release of Ray finds extremes only of numbers. "
+                    "Use map_groups, or aggregate in Spark."
+                )
+            elif not (pa.types.is_nested(kind) or pa.types.is_null(kind)):
+                field = field.with_type(kind)
+            fields.append(field)
+        return block.cast(pa.schema(fields))
+
+
+def _is_lost(field: pa.Field, kind: pa.DataType) -> bool:
+    return _EXTREMES_NEED_NUMBERS and pa.types.is_null(field.type) and not is_number(kind)

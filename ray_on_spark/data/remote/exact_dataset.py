@@ -1,0 +1,304 @@
+"""Ray's Dataset, with our conversions wherever Ray would show a block to the user's code.
+
+These classes travel by value, so a Dataset stays exact in a task, a trainer or a trial.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+from ray.data import DataIterator, from_arrow
+from ray.data import Dataset as PlainDataset
+from ray.data.dataset import MaterializedDataset as PlainMaterialized
+from ray.data.grouped_data import GroupedData as PlainGrouped
+
+from ray_on_spark.data.remote.aggregates import TypeKeeper
+from ray_on_spark.data.remote.batch_formats import Call, View, is_pandas_arrow_backed
+from ray_on_spark.data.remote.block_tasks import as_table
+from ray_on_spark.data.remote.open_types import WHOLE, ready_to_write, require_settled
+from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows, wrap
+from ray_on_spark.node.ray_private.ray_data.needed_datasets import (
+    batching_method,
+    dataset_of,
+    group_keys,
+    regrouped,
+    share_write_stats,
+)
+
+ORIGIN = "_spark_origin"  # our attribute on Ray's objects
+
+_CONVERTING_FORMATS = {"default": "numpy", "numpy": "numpy", "pandas": "pandas"}
+_BATCH_OPTIONS = inspect.signature(PlainDataset.map_batches).parameters
+_ZERO_COPY = _BATCH_OPTIONS["zero_copy_batch"].default
+_TELLS_ROW_COUNT = "udf_modifying_row_count" in _BATCH_OPTIONS
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known of the columns that came from Spark, by name."""
+
+    types: dict[str, pa.DataType] = field(default_factory=dict)
+    tensors: frozenset[str] = frozenset()  # lists of one length, with no null
+
+
+def origin_of(dataset: Any) -> Origin:
+    return getattr(dataset, ORIGIN, None) or Origin()
+
+
+class ExactDataset(PlainDataset):
+    def map_batches(self, fn: Any, **options: Any) -> Any:
+        apply = on_batches(self, options, not options.get("zero_copy_batch", _ZERO_COPY))
+        if apply is not None and callable(fn):
+            fn, options = wrap(fn, apply), options | {"batch_format": None, "zero_copy_batch": True}
+        return adopt(super().map_batches(fn, **options), self)
+
+    def map(self, fn: Any, **options: Any) -> Any:
+        return self._on_rows("map", fn, options)
+
+    def flat_map(self, fn: Any, **options: Any) -> Any:
+        return self._on_rows("flat_map", fn, options)
+
+    def filter(self, fn: Any = None, *args: Any, **options: Any) -> Any:
+        if args or options.get("expr") is not None or not callable(fn):
+            return adopt(super().filter(fn, *args, **options), self)
+        options.pop("expr", None)
+        return self._on_rows("filter", fn, options)
+
+    def _on_rows(self, operation: str, fn: Any, options: dict[str, Any]) -> Any:
+        threaded = getattr(options.get("compute"), "enable_true_multi_threading", False)
+        wrapper = wrap(fn, OnRows(operation), one_at_a_time=not threaded)
+        if _TELLS_ROW_COUNT:
+            options["udf_modifying_row_count"] = operation != "map"
+        if options.get("num_gpus"):
+            options["batch_size"] = 1  # Ray demands one, and a larger one would merge blocks
+        return adopt(on_blocks(self, wrapper, **options), self)
+
+    def write_datasink(self, datasink: Any, **options: Any) -> None:
+        types, sink = origin_of(self).types, type(datasink).__name__
+
+        def check_columns(block: Any) -> Any:
+            table = ready_to_write(as_table(block), types)
+            if "Numpy" in sink:
+                _require_no_rounding(table, "write_numpy")
+            # Ray writes JSON with pandas, and would make floats of integers beside a null.
+            return Call(table, View("pandas", like_ray=True)).batch() if "JSON" in sink else table
+
+        PlainDataset.write_datasink(checked := on_blocks(self, check_columns), datasink, **options)
+        share_write_stats(checked, self)
+
+    def to_pandas(self, limit: int | None = None) -> Any:
+        if is_pandas_arrow_backed() or (limit is not None and self.count() > limit):
+            return super().to_pandas(limit)
+        frames = list(self.iter_batches(batch_size=sys.maxsize, batch_format="pandas"))
+        return frames[0] if frames else super().to_pandas(limit)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        kind = ExactMaterialized if isinstance(self, PlainMaterialized) else ExactDataset
+        return _revived, (kind, origin_of(self)), self.__getstate__()
+
+
+class ExactMaterialized(ExactDataset, PlainMaterialized):
+    pass
+
+
+class ExactGrouped(PlainGrouped):
+    def map_groups(self, fn: Any, **options: Any) -> Any:
+        is_arrow = options.get("batch_format") == "pyarrow"
+        apply = OnBatches(View("pyarrow", True)) if is_arrow else on_batches(self, options, True)
+        if apply is not None:
+            fn, options["batch_format"] = wrap(fn, OnGroups(apply, group_keys(self))), "pyarrow"
+        return adopt(regrouped(self, _as_plain(dataset_of(self))).map_groups(fn, **options), self)
+
+    def aggregate(self, *aggs: Any) -> Any:
+        source = dataset_of(self)
+        known = getattr(source.schema(fetch_if_missing=False), "base_schema", None)
+        keeper = TypeKeeper(group_keys(self), known if isinstance(known, pa.Schema) else None)
+        if not isinstance(known, pa.Schema):
+            source = on_blocks(source, keeper.note_types)
+        return adopt(
+            on_blocks(regrouped(self, source).aggregate(*aggs), keeper.restore_types), self
+        )
+
+
+class ExactIterator(DataIterator):
+    """Goes before one of Ray's classes of iterator."""
+
+    def _batches(self, **options: Any) -> Any:
+        collate = options.get("_collate_fn")
+        batch_format = _CONVERTING_FORMATS.get(options.get("batch_format", "default"))
+
+        def convert(block: Any) -> Any:
+            if isinstance(block, pa.Table):
+                require_settled(block, (WHOLE,))
+                if getattr(collate, "__module__", "").startswith("ray."):
+                    _require_no_rounding(block, "a tensor")
+            if batch_format:
+                block = Call(as_table(block), View(batch_format, True, writable=False)).batch()
+            return collate(block) if collate else block
+
+        options |= {"_collate_fn": convert} | ({"batch_format": None} if batch_format else {})
+        return getattr(super(), batching_method(DataIterator))(**options)
+
+    def iter_rows(self, **options: Any) -> Any:
+        options.pop("prefetch_blocks", None)
+        return _Rows(self._batches(batch_size=None, batch_format="pyarrow", **options))
+
+    def materialize(self) -> Any:
+        return adopt(super().materialize(), self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _revived, (type(self), origin_of(self)), vars(self)
+
+
+setattr(ExactIterator, batching_method(DataIterator), vars(ExactIterator)["_batches"])
+
+
+@dataclass
+class _Rows:
+    blocks: Any
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for block in self.blocks:
+            yield from Call(block, View("rows", like_ray=True)).rows(come_back=False)
+
+
+def on_batches(dataset: Any, options: dict[str, Any], writable: bool) -> OnBatches | None:
+    """None for a format that is no conversion."""
+    batch_format = _CONVERTING_FORMATS.get(options.get("batch_format", "default"))
+    view = View(batch_format or "", True, writable, origin_of(dataset).tensors)
+    return OnBatches(view) if batch_format else None
+
+
+def on_blocks(dataset: Any, function: Any, **options: Any) -> Any:
+    whole_blocks = {"batch_size": None, "batch_format": None, "zero_copy_batch": True}
+    return PlainDataset.map_batches(dataset, function, **whole_blocks | options)
+
+
+def exact(dataset: Any, origin: Origin) -> Any:
+    """For one of Ray's own that `to_ray` has made."""
+    setattr(dataset, ORIGIN, origin)
+    return adopt(dataset, dataset)
+
+
+def adopt(result: Any, *parents: Any) -> Any:
+    """Makes exact a Dataset or an iterator, or each of a list. Anything else is left alone."""
+    origins = [origin_of(it) for it in parents if ORIGIN in getattr(it, "__dict__", ())]
+    items = result if isinstance(result, list | tuple) else [result]
+    if not (origins and items and isinstance(items[0], PlainDataset | PlainGrouped | DataIterator)):
+        return result
+    for item in items:
+        kind = type(item)
+        if isinstance(item, DataIterator) and not isinstance(item, ExactIterator):
+            item.__class__ = type(kind.__name__, (ExactIterator, kind), {})
+        item.__class__ = _EXACT.get(kind, type(item))
+        if not hasattr(item, ORIGIN):
+            setattr(item, ORIGIN, origins[0] if len(origins) == 1 else _merged(origins))
+    return result
+
+
+def columns_from(empty: pa.Table, /, fn: Any, **options: Any) -> pa.Table:
+    """What a batch function gives for no rows. One row carries it to a worker, with its options."""
+    apply = on_batches(None, options, True) or OnBatches(View("pyarrow", True))
+
+    def describe(function: Any, _: Any) -> pa.Table:
+        schema = (apply.blocks(function, empty) or [pa.table({})])[0].schema
+        return pa.table({"schema": [schema.serialize().to_pybytes()]})
+
+    options |= {"batch_format": None, "zero_copy_batch": True}
+    (row,) = on_blocks(from_arrow(pa.table({"row": [0]})), wrap(fn, describe), **options).take_all()
+    return pa.ipc.read_schema(pa.py_buffer(row["schema"])).empty_table()
+
+
+def columns_after(empty: pa.Table, method: str, /, *args: Any, **kwargs: Any) -> pa.Table:
+    """What one of Ray's own steps gives for a row of nulls."""
+    nulls = from_arrow(pa.table([pa.nulls(1, it.type) for it in empty.schema], schema=empty.schema))
+    made = getattr(exact(nulls, Origin()), method)(*args, **kwargs)
+    row = made.take_batch(1, batch_format="pyarrow")
+    return ready_to_write(row, {it.name: it.type for it in empty.schema}).slice(0, 0)
+
+
+def patch_combining(then: Callable[..., Any] = lambda result, *_: result) -> None:
+    """Makes `other.union(exact)` exact, which is a call on a Dataset of Ray's own class.
+
+    The patch does nothing where no argument is exact. `then` gets the result and the call.
+    """
+
+    def patched(name: str, method: Any) -> Any:
+        @functools.wraps(method)
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = method(self, *args, **kwargs)
+            if hasattr(self, ORIGIN):
+                return result
+            result = adopt(result, *args, *kwargs.values())
+            return then(result, name, (self, *args), kwargs)
+
+        setattr(call, ORIGIN, None)
+        return call
+
+    for name in ("union", "zip", "join", "mix"):
+        if (method := getattr(PlainDataset, name, None)) and not hasattr(method, ORIGIN):
+            setattr(PlainDataset, name, patched(name, method))
+
+
+def _merged(origins: list[Origin]) -> Origin:
+    types = {name: kind for it in origins for name, kind in it.types.items()}
+    having = {name: [it for it in origins if name in it.types] for name in types}
+    return Origin(
+        {
+            name: kind
+            for name, kind in types.items()
+            if all(it.types[name] == kind for it in having[name])
+        },
+        frozenset(name for name in types if all(name in it.tensors for it in having[name])),
+    )
+
+
+def _as_plain(dataset: Any) -> Any:
+    return PlainDataset.copy(dataset, _as=PlainDataset)
+
+
+def _revived(kind: type, origin: Origin) -> Any:
+    patch_combining()
+    revived: Any = object.__new__(kind)
+    setattr(revived, ORIGIN, origin)
+    return revived
+
+
+def _require_no_rounding(table: pa.Table, target: str) -> None:
+    for name, values in Call(table, View("numpy", True, writable=False)).batch().items():
+        if values.dtype == object and getattr(values, "true_dtype", values.dtype).kind in "iu":
+            raise ValueError(
+                f"column {name!r} has nulls and integers above 2**53, which {target} cannot hold "
+                "together. Fill or drop the nulls first."
+            )
+
+
+_EXACT: dict[type, type] = {
+    PlainDataset: ExactDataset,
+    PlainMaterialized: ExactMaterialized,
+    PlainGrouped: ExactGrouped,
+}
+
+
+def public_methods(plain: type) -> list[str]:
+    names = (name for name, it in vars(plain).items() if inspect.isfunction(it))
+    return [it for it in names if not (it.startswith("_") or it.endswith("_internal"))]
+
+
+def _calling_super(ours: Any, name: str) -> Callable[..., Any]:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(super(ours, self), name)(*args, **kwargs)
+        return adopt(result, self, *args, *kwargs.values())
+
+    return call
+
+
+# Whatever else Ray makes from an exact Dataset is exact too.
+for _plain, _exact in ((PlainDataset, ExactDataset), (PlainGrouped, ExactGrouped)):
+    for _name in public_methods(_plain):
+        if _name not in vars(_exact):
+            setattr(_exact, _name, _calling_super(_exact, _name))

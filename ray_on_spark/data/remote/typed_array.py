@@ -1,0 +1,449 @@
+"""NumPy arrays that keep their nulls and their type through what a function does to them.
+
+NumPy has no null. So a null is shown as a NaN with a mark in its bits, which goes wherever the
+cell goes. Integers beside a null must then be shown as floats, and an instant without its zone:
+a `TypedArray` says what they stand for, and computes as the true values would.
+"""
+
+import contextlib
+import copy
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+# The marks are in the high bits, which a cast to a narrower float keeps. The second also says that
+# its neighbours were integers. The third is for a NaN that was in the table: pandas makes plain
+# ones to mean "missing".
+NULL, INTEGER_NULL, STORED_NAN = np.array(
+    [0x7FFDA5A0 << 32, 0x7FFDA5A1 << 32, 0x7FFA5A50 << 32], np.uint64
+).view(np.float64)
+ROUNDED = (
+    "NumPy holds its integers as floats beside a null, which rounds those above 2**53. Compute a "
+    'new array from the one that was given, or use batch_format="pandas" or "pyarrow"'
+)
+
+_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+_SEE_NAN = {"isnan", "isnat", "isfinite", "isinf", "fmin", "fmax"}
+_DECIDED_BY = {"logical_and": False, "bitwise_and": False, "logical_or": True, "bitwise_or": True}
+# NumPy builds these from the methods below, so they need no help, and views stay views.
+_BY_METHODS = {
+    *("reshape", "ravel", "squeeze", "transpose", "swapaxes", "moveaxis", "expand_dims", "flip"),
+    *("atleast_1d", "atleast_2d", "take", "take_along_axis", "repeat", "tile", "roll", "astype"),
+    *("split", "array_split", "shape", "ndim", "size", "may_share_memory", "shares_memory"),
+}
+_JOINING = {
+    *("concatenate", "stack", "hstack", "vstack", "column_stack", "append", "copy", "where"),
+}
+_WRITING = {
+    *("copyto", "place", "put", "putmask", "put_along_axis", "fill_diagonal"),
+    *("save", "savez", "savez_compressed", "savetxt"),
+}
+
+
+def has_mark(floats: Any, mark: Any, bits: int = 16) -> Any:
+    """With 20 bits, a null among integers differs from any other."""
+    found = np.asarray(np.isnan(floats))
+    if found.any():
+        bits = min(bits, np.finfo(floats.dtype).nmant)
+        heed = np.uint64(((1 << bits) - 1) << (52 - bits))
+        payloads = floats[found].astype(np.float64).view(np.uint64)
+        found[found] = payloads & heed == mark.view(np.uint64) & heed
+    return found
+
+
+def is_large(numbers: Any) -> bool:
+    """Whether a double may not hold each of these integers."""
+    return bool(numbers.size) and bool(numbers.max() >= 2**53 or numbers.min() <= -(2**53))
+
+
+def split(array: Any) -> tuple[Any, Any]:
+    """The true values as a plain array, with a harmless one for each null, and where those are."""
+    plain = np.asarray(array)
+    if np.ma.isMaskedArray(array):
+        values, nulls = split(plain)
+        return values, nulls | np.ma.getmaskarray(array)
+    if getattr(array, "hidden_nulls", None) is not None:
+        return plain, array.hidden_nulls
+    true_dtype = getattr(array, "true_dtype", plain.dtype)
+    if true_dtype == plain.dtype and plain.dtype.kind == "f":
+        return plain, has_mark(plain, NULL)
+    if plain.dtype.kind in "mM":
+        return plain, np.asarray(np.isnat(plain))
+    if plain.dtype.kind not in "fO":
+        return plain, np.zeros(plain.shape, bool)
+    if plain.dtype == object and true_dtype.kind not in "iu":
+        nulls = np.array([cell is None for cell in plain.flat], bool).reshape(plain.shape)
+    else:
+        nulls = np.asarray(plain != plain)
+    if true_dtype.kind == "O":
+        return plain, nulls
+    filled = np.where(nulls, true_dtype.kind != "b", plain)
+    if plain.dtype != object and is_large(filled):
+        raise ValueError(f"column {array.column!r} is no longer exact: {ROUNDED}")
+    with np.errstate(invalid="ignore"), contextlib.suppress(TypeError, ValueError, OverflowError):
+        if ((values := filled.astype(true_dtype)) == filled).all():
+            return values, nulls
+    return plain, nulls  # the function has written other values into it, such as a mean
+
+
+def joined(values: Any, nulls: Any, column: str = "", arrow_type: Any = None) -> Any:
+    """The reverse of `split`. It may write to `values`, which stay plain if they lack nothing."""
+    values, has_nulls = np.asarray(values), nulls.any()
+    kind, stored = values.dtype.kind, values
+    if not (has_nulls or arrow_type is not None or (kind == "f" and np.isnan(values).any())):
+        return values
+    if has_nulls and kind in "iu":
+        stored = values.astype(object if is_large(values[~nulls]) else np.float64)
+        stored[nulls] = float(INTEGER_NULL)
+    elif has_nulls and kind in "fmMO":
+        stored[nulls] = {"f": NULL, "O": None}.get(kind, "NaT")
+    array = stored.view(TypedArray)
+    array.true_dtype, array.column, array.arrow_type = values.dtype, column, arrow_type
+    if has_nulls and kind not in "iufmMO":
+        array.hidden_nulls = np.array(nulls)
+    return array
+
+
+class TypedArray(np.ndarray):
+    true_dtype: Any  # what it would have if no cell were null
+    arrow_type: Any  # where the dtype does not say it: a time's zone, or the type of objects
+    hidden_nulls: Any  # of booleans and fixed-width text, which have no value to spare for one
+    column: str  # that it was made from, for errors
+
+    def __array_finalize__(self, parent: Any) -> None:
+        is_alike = isinstance(parent, TypedArray) and parent.dtype == self.dtype
+        self.true_dtype = parent.true_dtype if is_alike else self.dtype
+        self.arrow_type = parent.arrow_type if is_alike else None
+        self.hidden_nulls = None
+        self.column = getattr(parent, "column", "")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        call, outs = getattr(ufunc, method), options.get("out", ())
+        is_python = ufunc.ntypes == 1 and "O" in ufunc.types[0]  # from `vectorize`
+        if is_python or method == "at" or any(map(_is_foreign, (*inputs, *outs))):
+            return call(*_mapped(np.asarray, inputs), **_mapped(np.asarray, options))
+        options.pop("out", None)
+        written = options.pop("where", True) if method == "__call__" else True
+        if method == "__call__" and not ufunc.signature and ufunc.__name__ not in _SEE_NAN:
+            results = _elementwise(ufunc, inputs, options)
+        else:
+            results = _on_floats(call, inputs, options)
+        for out, result in zip(outs, results if ufunc.nout > 1 else [results], strict=False):
+            _write(out, result, written, self.column)
+        return (outs if ufunc.nout > 1 else outs[0]) if outs else results
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        name = function.__name__
+        if name in _BY_METHODS or (name.endswith("_like") and options.get("dtype") is None):
+            return super().__array_function__(function, types, args, options)
+        if name == "sort":  # which may write plain NaNs over the marked ones
+            axis = (*args, options.get("axis", -1))[1]
+            array = args[0].ravel() if axis is None else args[0]
+            axis = -1 if axis is None else axis
+            return np.take_along_axis(array, np.argsort(array, axis, "stable"), axis)
+        if name in _WRITING or options.get("out") is not None or any(map(callable, args[:2])):
+            return function(*_mapped(np.asarray, args), **_mapped(np.asarray, options))
+        if name == "nan_to_num" and (*args, options.get("copy"))[1] is False:
+            rest = {key: it for key, it in options.items() if key != "copy"}
+            args[0][...] = function(args[0], True, *args[2:], **rest)
+            return args[0]
+        if name == "where":  # a null condition is false, as in SQL
+            args = (_filled(args[0]) if isinstance(args[0], TypedArray) else args[0], *args[1:])
+        return _on_floats(function, args, options, name in _JOINING)
+
+    def __getitem__(self, key: Any) -> Any:
+        key = _mapped(_filled, key)
+        part = super().__getitem__(key)
+        if self.dtype == object and self.true_dtype.kind == "O":
+            return part  # its cells may be arrays themselves
+        if not isinstance(part, np.ndarray):
+            is_integer = self.true_dtype.kind in "iu" and part == part and part % 1 == 0
+            return self.true_dtype.type(part) if is_integer else part
+        if self.hidden_nulls is not None:
+            part.hidden_nulls = self.hidden_nulls[key]
+        if self.true_dtype != self.dtype and not np.may_share_memory(part, self):
+            values, nulls = split(part)
+            return part if nulls.any() else values
+        return part
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key := _mapped(_filled, key), value)
+        if self.hidden_nulls is not None:
+            self.hidden_nulls[key] = split(value)[1]
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.ndim != 1:
+            return (self[row] for row in range(len(self)))
+        if self.true_dtype.kind not in "iu":
+            return iter(np.asarray(self))
+        return (INTEGER_NULL if null else value for value, null in zip(*split(self), strict=True))
+
+    def tolist(self) -> Any:
+        return (
+            _stored(self, object) if self.true_dtype.kind in "iu" else np.asarray(self)
+        ).tolist()
+
+    def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
+        values, nulls = split(self)
+        if (kind := np.dtype(dtype).kind) in "US":
+            text = np.where(nulls, "None" if self.dtype == object else "nan", values.astype(dtype))
+            return joined(text.astype(dtype), nulls, self.column)
+        cast = np.zeros(self.shape, dtype=values[~nulls].astype(dtype).dtype)
+        cast[~nulls] = values[~nulls].astype(dtype)
+        if self.hidden_nulls is not None and self.dtype == bool == cast.dtype:
+            cast = values.copy()
+        return joined(cast, nulls, self.column, _zone([self]) if kind == "M" else None)
+
+    def sort(self, axis: int = -1, *args: Any, **options: Any) -> None:
+        self[...] = np.sort(self, axis)
+
+    @property
+    def __arrow_array__(self) -> Callable[..., pa.Array]:
+        """Only where Arrow would guess wrong: it takes no `mask=` for an array that has this."""
+        kind, (values, nulls) = self.arrow_type, split(self)
+        if self.dtype == np.dtype("M8[us]") and getattr(kind, "tz", None):
+            array = pa.array(values).view(kind)
+        elif hasattr(kind, "precision") or (self.dtype == object and values.dtype.kind in "iu"):
+            array = pa.array(values, kind, mask=nulls)
+        else:
+            raise AttributeError("__arrow_array__")
+        return lambda type=None: array if type is None else array.cast(type)
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        if self.true_dtype.kind != "O":
+            return self.copy()
+        cells = copy.deepcopy(np.asarray(self), memo)
+        return joined(cells, np.False_, self.column, self.arrow_type)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)  # the reader may not have this class
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __str__(self) -> str:
+        return str(np.asarray(self))
+
+
+class FloatsWithNan(np.ndarray):
+    """For a pandas column, where a null and a NaN may meet. pandas does the rest."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        inputs, options = _mapped(np.asarray, (inputs, options), FloatsWithNan)
+        result = getattr(ufunc, method)(*inputs, **options)
+        is_new = method == "__call__" and not ufunc.signature and "out" not in options
+        if not (is_new and type(result) is np.ndarray and result.dtype.kind == "f"):
+            return result
+        _mark_again(result, inputs)
+        return result.view(FloatsWithNan)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+
+def _mark_again(result: Any, operands: Any) -> None:
+    """Some loops, such as that of tanh, make a new NaN. Of two NaNs, a processor keeps either."""
+    floats = [it for it in operands if isinstance(it, np.ndarray) and it.dtype.kind == "f"]
+    if (nan := np.isnan(result)).any():
+        for mark, values in itertools.product((STORED_NAN, NULL), floats):
+            result[nan & has_mark(values, mark)] = mark
+
+
+def _moving(name: str) -> Callable[..., Any]:
+    def method(self: TypedArray, *args: Any, **options: Any) -> Any:
+        args = _mapped(_filled, args)
+        moved = getattr(np.ndarray, name)(self, *args, **options)
+        if self.hidden_nulls is not None and isinstance(moved, TypedArray):
+            moved.hidden_nulls = getattr(self.hidden_nulls, name)(*args, **options)
+        return moved
+
+    return method
+
+
+def _computing(name: str) -> Callable[..., Any]:
+    return lambda *args, **options: _on_floats(getattr(np.ndarray, name), args, options)
+
+
+for _name in ("copy", "reshape", "ravel", "flatten", "squeeze", "transpose", "take", "repeat"):
+    setattr(TypedArray, _name, _moving(_name))
+for _name in ("mean", "std", "var", "round", "dot", "argsort", "argmin", "argmax", "searchsorted"):
+    setattr(TypedArray, _name, _computing(_name))
+TypedArray.T = property(TypedArray.transpose)
+
+
+def _elementwise(ufunc: Any, inputs: Any, options: Any) -> Any:
+    """Computes on the true values. A result is null where an operand is."""
+    name, typed = ufunc.__name__, [it for it in inputs if isinstance(it, TypedArray)]
+    if name in _COMPARISONS and (inputs[0] is inputs[1] or any(it is None for it in inputs)):
+        return ufunc(*_mapped(np.asarray, inputs), **options)  # a test for nulls
+    parts = [split(it) if isinstance(it, np.ndarray | float) else (it, np.False_) for it in inputs]
+    operands = [
+        _harmless(*part) if isinstance(it, np.ndarray) else it
+        for it, part in zip(inputs, parts, strict=True)
+    ]
+    if any(it.dtype == object and it.size and split(it)[1].all() for it in typed):
+        if name not in _COMPARISONS and typed[0].true_dtype.kind == "O":
+            return np.full(np.broadcast_shapes(*map(np.shape, inputs)), None)
+        if typed[0].true_dtype.kind == "O":  # None has no order, and no result will be seen
+            ufunc = np.equal
+    results = ufunc(*operands, **_mapped(np.asarray, options))
+
+    def finished(result: Any) -> Any:
+        result = np.asarray(result)
+        nulls = np.zeros(result.shape, bool)
+        for _, operand_nulls in parts:
+            nulls |= operand_nulls
+        if name in _COMPARISONS:
+            result[nulls] = name == "not_equal"  # what a NaN gives
+        elif name in _DECIDED_BY and result.dtype == bool:  # null or true is true, as in SQL
+            for values, operand_nulls in parts:
+                nulls &= operand_nulls | (np.asarray(values, bool) != _DECIDED_BY[name])
+        elif result.dtype.kind == "f":
+            _mark_again(result, operands)
+        vectors = typed[0].arrow_type if typed[0].ndim == result.ndim > 1 else None
+        arrow_type = _zone(typed) if result.dtype.kind == "M" else vectors
+        return _unboxed(joined(result, nulls, typed[0].column, arrow_type))
+
+    return tuple(map(finished, results)) if ufunc.nout > 1 else finished(results)
+
+
+def _on_floats(function: Any, args: Any, options: Any, is_joining: bool = False) -> Any:
+    """For what looks at several cells, and so must see each null as NaN.
+
+    A second call, with a number in the place of each null, shows the type that the result would
+    have without them, and which of its NaNs they are the cause of.
+    """
+    arrays: list[Any] = []
+    _mapped(arrays.append, (args, options), np.ndarray | np.generic | int)
+    typed = [it for it in arrays if isinstance(it, TypedArray)]
+
+    def run(convert: Callable[[Any], Any]) -> Any:
+        return function(*_mapped(convert, args), **_mapped(convert, options))
+
+    def is_disguised(array: TypedArray) -> bool:
+        kind = array.true_dtype.kind
+        return kind in "iu" or (kind == "b" and is_joining and split(array)[1].any())
+
+    model, working = None, np.float64
+    if any(it.dtype.kind == "f" or is_disguised(it) for it in typed):
+        with warnings.catch_warnings(), contextlib.suppress(ValueError, TypeError):
+            warnings.simplefilter("ignore")
+            model = run(_filled)
+    if any(map(is_disguised, typed)):
+        _mapped(arrays.append, model, np.ndarray | np.generic)
+        values = [split(it)[0] for it in arrays]
+        if getattr(model, "dtype", None) == np.dtype(object):
+            working = object
+        elif any(it.dtype.kind in "iu" and is_large(it) for it in values):
+            working = np.longdouble
+    if working is np.longdouble and np.finfo(working).nmant < 63:  # as on Apple's processors
+        raise ValueError(f"column {typed[0].column!r} cannot stay exact: {ROUNDED}")
+    results = run(lambda it: _stored(it, working) if is_disguised(it) else _visible(it))
+    column = typed[0].column if typed else ""
+
+    def finished(result: Any, model: Any) -> Any:
+        if not isinstance(result, np.ndarray | np.generic) or np.ma.isMaskedArray(result):
+            return result
+        result, kind = np.asarray(result), result.dtype.kind
+        if kind in "MO":
+            types = {it.arrow_type for it in typed if it.dtype == object and is_joining}
+            arrow_type = _zone(typed) if kind == "M" else types.pop() if len(types) == 1 else None
+            return _unboxed(joined(result, np.False_, column, arrow_type))
+        if kind != "f" or not isinstance(model, np.ndarray | np.generic):
+            is_text = typed and typed[0].dtype.kind in "US" and typed[0].shape == result.shape
+            is_text = is_text and ("char" in function.__module__ or "str" in function.__module__)
+            return _unboxed(joined(result, split(typed[0])[1] if is_text else np.False_, column))
+        nan = np.isnan(result)
+        if model.dtype.kind in "iub":
+            with np.errstate(invalid="ignore"):
+                whole = np.where(nan, 0, result).astype(model.dtype)
+            if ((whole == result) | nan).all():
+                return _unboxed(joined(whole, nan, column))
+        nulls = has_mark(result, NULL)
+        if model.shape == result.shape and model.dtype.kind == "f":
+            nulls |= nan & ~np.isnan(model)
+        floats = result.astype(model.dtype if model.dtype.kind == "f" else np.float64)
+        return _unboxed(joined(floats, nulls, column))
+
+    if type(results) in (list, tuple):
+        models: Any = model if type(model) is type(results) else [None] * len(results)
+        return type(results)(map(finished, results, models))
+    return finished(results, model)
+
+
+def _write(out: Any, result: Any, where: Any, column: str) -> None:
+    """For `out=`, and so for `+=`."""
+    result = np.asanyarray(result)
+    values, nulls = split(result)
+    if values.dtype.kind in "iu" and out.dtype.kind in "iu" and nulls.any():
+        raise ValueError(
+            f"column {column!r} has nulls, which an array of integers cannot take in place. "
+            "Write `a = a + b` for `a += b`."
+        )
+    if values.dtype.kind in "iu" and nulls.any():
+        result = _stored(result, object if out.dtype == object else np.float64)
+    np.copyto(np.asarray(out), np.asarray(result), where=_mapped(_filled, where))
+    if isinstance(out, TypedArray):
+        if values.dtype.kind == "f":
+            out.true_dtype = out.dtype
+        if out.hidden_nulls is not None:
+            np.copyto(out.hidden_nulls, nulls, where=_mapped(_filled, where))
+
+
+def _mapped(convert: Callable[[Any], Any], item: Any, wanted: Any = None) -> Any:
+    """With each `TypedArray` converted, also inside lists, tuples and dicts."""
+    if isinstance(item, wanted or TypedArray):
+        return convert(item)
+    if type(item) is dict:
+        return {name: _mapped(convert, it, wanted) for name, it in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(_mapped(convert, it, wanted) for it in item)
+    return item
+
+
+def _filled(array: TypedArray) -> Any:
+    values, nulls = split(array)
+    return np.where(nulls, values.dtype.type(1), values) if values.dtype.kind == "f" else values
+
+
+def _visible(array: TypedArray) -> Any:
+    return split(array)[0] if array.true_dtype.kind == "b" else np.asarray(array)
+
+
+def _stored(array: Any, dtype: Any) -> Any:
+    values, nulls = split(array)
+    stored = values.astype(dtype)
+    stored[nulls] = float(INTEGER_NULL)
+    return stored
+
+
+def _harmless(values: Any, nulls: Any) -> Any:
+    """Python has no arithmetic on None, so another of the objects stands in for it."""
+    if values.dtype != object or nulls.all() or not nulls.any():
+        return values
+    places = np.where(nulls, np.argmin(nulls), np.arange(nulls.size).reshape(nulls.shape))
+    return values.take(places)
+
+
+def _zone(arrays: list[TypedArray]) -> Any:
+    """The type of a time that is made from these. None if they mix instants and wall clocks."""
+    zones = {getattr(it.arrow_type, "tz", None) for it in arrays if it.dtype.kind == "M"}
+    is_known = all(it.arrow_type is not None for it in arrays if it.dtype.kind == "M")
+    return pa.timestamp("us", zones.pop()) if len(zones) == 1 and is_known else None
+
+
+def _is_foreign(operand: Any) -> bool:
+    """Such as a pandas Series or a masked array, which has its own idea of a null."""
+    is_ours = isinstance(operand, np.ndarray | int | float) and not np.ma.isMaskedArray(operand)
+    return not is_ours and hasattr(operand, "__array_ufunc__")
+
+
+def _unboxed(array: Any) -> Any:
+    return array if array.ndim else array[()]
