@@ -1,5 +1,6 @@
 """A schema that the user declares: what values are fitted to, and what Spark is told."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from ray_on_spark.data.remote.arrow_types import (
     repeated,
     repeated_columns,
 )
-from ray_on_spark.data.remote.fitting import GRAIN, MAX_LENGTH, SPARK_NAME
+from ray_on_spark.data.remote.fitting import GRAIN, MAX_LENGTH, READS_UTC, SPARK_NAME
 from ray_on_spark.data.schemas import arrow_type, spark_type
 from ray_on_spark.errors import ColumnError
 from ray_on_spark_server.jobs import is_connect
@@ -55,7 +56,7 @@ def declare(function: str, spark: Any, schema: str | StructType) -> Declared:
         kind = ArrayType(spark_types.DoubleType(), False) if is_vector else it.dataType
         try:
             crossing.add(plain_name, spark_type(natural_type(arrow_type(kind))))
-            fields.append(_field(it.name, kind, it.nullable))
+            fields.append(_field(it.name, kind, it.nullable, reads_utc=function == "to_spark"))
         except TypeError as error:
             refused[it.name] = str(error)
         columns.add(it.name, _loosened(it.dataType), metadata=it.metadata)
@@ -103,21 +104,25 @@ def _parse(function: str, spark: Any, text: str) -> Any:
         ) from None
 
 
-def _field(name: str, kind: DataType, nullable: bool) -> pa.Field:
+def _field(name: str, kind: DataType, nullable: bool, reads_utc: bool) -> pa.Field:
+    """Files such as Spark's own INT96 Parquet hold instants with no zone, hence `reads_utc`."""
+    inner = functools.partial(_field, reads_utc=reads_utc)
     metadata = {SPARK_NAME: kind.simpleString()}
     if isinstance(kind, spark_types.UserDefinedType):
         raise TypeError(f"{type(kind).__name__} cannot be declared here. Use a plain type")
     if isinstance(kind, StructType):
-        arrow = pa.struct([_field(it.name, it.dataType, it.nullable) for it in kind])
+        arrow = pa.struct([inner(it.name, it.dataType, it.nullable) for it in kind])
     elif isinstance(kind, ArrayType):
-        arrow = pa.list_(_field("item", kind.elementType, kind.containsNull))
+        arrow = pa.list_(inner("item", kind.elementType, kind.containsNull))
     elif isinstance(kind, MapType):
-        key = _field("key", kind.keyType, nullable=False)
-        arrow = pa.map_(key, _field("value", kind.valueType, kind.valueContainsNull))
+        key = inner("key", kind.keyType, nullable=False)
+        arrow = pa.map_(key, inner("value", kind.valueType, kind.valueContainsNull))
     elif is_variant(arrow := natural_type(arrow_type(kind))):
         arrow = pa.struct([it.with_nullable(False) for it in arrow])
     elif isinstance(kind, _BOUNDED_TEXT):
         metadata[MAX_LENGTH] = str(kind.length)
+    elif reads_utc and isinstance(kind, spark_types.TimestampType):
+        metadata[READS_UTC] = ""
     elif grain(kind) > 1:
         metadata[GRAIN] = str(grain(kind))
     return pa.field(name, arrow, nullable, metadata)

@@ -27,6 +27,7 @@ from ray_on_spark.data.remote.exact_casts import cast_exactly
 SPARK_NAME = b"spark"  # the type as the user knows it
 MAX_LENGTH = b"length"  # of text, in characters
 GRAIN = b"grain"  # an interval or a time is a multiple of this, in its unit
+READS_UTC = b"utc"  # a time with no zone is taken as one in UTC
 
 Place = tuple[str, ...]  # a column's name, then the fields, elements, keys or values inside it
 
@@ -125,7 +126,10 @@ def _fit_list_or_map(
 
 
 def _fit_leaf(array: pa.Array, field: pa.Field) -> pa.Array:
-    fitted, limits = cast_exactly(array, field.type), field.metadata or {}
+    limits = field.metadata or {}
+    if READS_UTC in limits and pa.types.is_timestamp(array.type):
+        array = array.view(pa.timestamp(array.type.unit, "UTC"))
+    fitted = cast_exactly(array, field.type)
     if MAX_LENGTH in limits:
         longest = pc.max(pc.utf8_length(fitted)).as_py() or 0
         if longest > int(limits[MAX_LENGTH]):
