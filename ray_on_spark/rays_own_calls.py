@@ -31,12 +31,13 @@ def from_spark(
     return ray_on_spark.to_ray(df, **options)
 
 
-def to_spark(active: _Active, dataset: Any, /, spark: Any) -> Any:
+def to_spark(active: _Active, dataset: Any, /, spark: Any, **options: Any) -> Any:
+    """`options` are those of our own `to_spark`."""
     if not hasattr(spark, "createDataFrame"):
         raise TypeError(f"Dataset.to_spark takes a SparkSession, not {type(spark)}.")
     cluster = active()
     if cluster is None or spark is cluster.spark:
-        return ray_on_spark.to_spark(dataset)
+        return ray_on_spark.to_spark(dataset, **options)
     ours = cluster.spark
     if is_connect(spark) or is_connect(ours) or spark.sparkContext is not ours.sparkContext:
         raise ConfigError(
@@ -44,7 +45,7 @@ def to_spark(active: _Active, dataset: Any, /, spark: Any) -> Any:
             f"{cluster.name}, so a DataFrame cannot be handed to it. Pass the session that the "
             "cluster was started in, or start the cluster in this one."
         )
-    frame = ray_on_spark.to_spark(dataset)
+    frame = ray_on_spark.to_spark(dataset, **options)
     return frame if _are_one_session(ours, spark) else _moved(frame, spark)
 
 

@@ -20,9 +20,11 @@ def ids(frame):
 
 def test_rays_own_calls_work_for_as_long_as_a_cluster_runs(monkeypatch):
     @ray.remote(num_cpus=0, max_calls=1)
-    def count_without_us(pickled):
-        sys.modules["ray_on_spark"] = None
-        return ray.cloudpickle.loads(pickled).count()
+    def halve_without_us(pickled):
+        for name in [it for it in sys.modules if it.startswith("ray_on_spark")] + ["ray_on_spark"]:
+            sys.modules[name] = None
+        dataset = ray.cloudpickle.loads(pickled)
+        return dataset.map_batches(lambda batch: {"id": batch["id"] // 2}).take_batch()["id"]
 
     with spark_session("local[3]") as spark:
         source = spark.range(6)
@@ -32,7 +34,9 @@ def test_rays_own_calls_work_for_as_long_as_a_cluster_runs(monkeypatch):
             doubled = ours.map_batches(lambda batch: {"id": batch["id"] * 2})
             assert ids(doubled.to_spark(spark)) == [0, 2, 4, 6, 8, 10]
             assert ids(ray.data.range(3).to_spark(SparkSession.getActiveSession())) == [0, 1, 2]
-            assert ray.get(count_without_us.remote(ray.cloudpickle.dumps(ours))) == 6
+            halved = ray.get(halve_without_us.remote(ray.cloudpickle.dumps(ours)))
+            assert list(halved) == [0, 0, 1, 1, 2, 2]
+            assert ours.to_spark(spark, schema="id tinyint").dtypes == [("id", "tinyint")]
 
             sibling = spark.newSession()
             ours.to_spark(sibling).createTempView("numbers")
