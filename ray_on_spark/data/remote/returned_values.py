@@ -146,7 +146,7 @@ class Converter:
         return _guessed(values, field, place, mask=nulls if nulls.any() else None)
 
     def were_integers(self, floats: Any, column: str) -> bool:
-        """Whether these may be integers that a plain array has held as floats, for a null's sake."""
+        """Whether these may be integers that a plain array has held as floats beside a null."""
         if isinstance(floats, TypedArray) or floats.dtype.kind != "f":
             return False
         values, nulls = split(floats)
