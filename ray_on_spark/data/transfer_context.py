@@ -30,6 +30,8 @@ _BUSY_CPU_SECONDS = 30
 NEW_WORKER_SECONDS = 300
 SECONDS_TO_REACH_A_NODE = 120  # longer than it takes to notice a host that vanished
 
+_connecting = threading.Lock()
+
 
 class Transfer:
     def __init__(self, name: str, cluster: Runtime, progress: Progress) -> None:
@@ -165,8 +167,9 @@ def begin(name: str) -> Iterator[Transfer]:
 
 
 def connect(cluster: Runtime, name: str) -> None:
-    if not ray.is_initialized():
-        ray.init(address=cluster.addresses.gcs)
+    with _connecting:  # Ray calls itself initialized before it can be used
+        if not ray.is_initialized():
+            ray.init(address=cluster.addresses.gcs)
     ours = {node.ray_node_id for node in cluster.last_status().nodes}
     if not ours & {node["NodeID"] for node in ray.nodes()}:
         raise TransferError(

@@ -8,6 +8,7 @@ import random
 import re
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import numpy as np
@@ -280,6 +281,13 @@ def test_a_frame_says_that_its_rows_went_with_the_connection(spark):
     ray.shutdown()
     with pytest.raises(Exception, match=r"lost its data at ray.shutdown\(\)"):
         df.count()
+
+
+def test_first_calls_from_several_threads_share_one_connection(spark):
+    ray.shutdown()
+    with ThreadPoolExecutor(4) as pool:
+        counts = pool.map(lambda rows: to_ray(spark.range(0, rows, 1, 1)).count(), range(1, 5))
+    assert list(counts) == [1, 2, 3, 4]
 
 
 @pytest.mark.slow
