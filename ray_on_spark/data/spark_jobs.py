@@ -15,6 +15,7 @@ from ray_on_spark_server.jvm import same_jvm_thread
 
 SECONDS_FOR_A_SLOT_AFTER_A_LOSS = 60  # Ray may have every slot for a while, to compute a block
 _CHECK_SECONDS = 1.0
+_SECONDS_TO_PLAN = 300
 
 _Result = TypeVar("_Result")
 
@@ -57,9 +58,24 @@ def run_watched(
             if failures:
                 raise failures[0] from None
             raise
+        except BaseException:  # Ctrl-C ends only Python's wait for the job
+            args = (transfer, cancel)
+            threading.Thread(target=_keep_cancelling, args=args, daemon=True).start()
+            with contextlib.suppress(Exception):
+                cancel()
+            raise
         finally:
             over.set()
             watcher.join()
+
+
+def _keep_cancelling(transfer: Transfer, cancel: Callable[[], None]) -> None:
+    """Spark may still be planning the job, and ignores a cancel that comes before it."""
+    with contextlib.suppress(Exception):  # Spark may stop
+        for _ in range(int(_SECONDS_TO_PLAN / _CHECK_SECONDS)):
+            if transfer.cluster.lifetime.closed.wait(_CHECK_SECONDS):
+                return
+            cancel()
 
 
 @contextlib.contextmanager

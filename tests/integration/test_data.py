@@ -6,6 +6,8 @@ import gc
 import json
 import random
 import re
+import signal
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -281,6 +283,32 @@ def test_a_frame_says_that_its_rows_went_with_the_connection(spark):
     ray.shutdown()
     with pytest.raises(Exception, match=r"lost its data at ray.shutdown\(\)"):
         df.count()
+
+
+def test_ctrl_c_cancels_the_job_of_to_ray(spark, tmp_path):
+    def stall(batches):
+        (tmp_path / "began").touch()
+        time.sleep(600)
+        yield from batches
+
+    def interrupt():
+        wait_until((tmp_path / "began").exists, "the job to run")
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    context = spark.sparkContext
+    tracker, handler = context.statusTracker(), signal.getsignal(signal.SIGINT)
+    # As in a notebook, where nothing else cancels jobs.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    context.setJobGroup("interrupted", "")
+    threading.Thread(target=interrupt).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            to_ray(spark.range(0, 1, 1, 1).mapInArrow(stall, "id long"))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        context.setLocalProperty("spark.jobGroup.id", None)
+    (job,) = tracker.getJobIdsForGroup("interrupted")
+    wait_until(lambda: tracker.getJobInfo(job).status == "FAILED", "the job to be cancelled")
 
 
 def test_first_calls_from_several_threads_share_one_connection(spark):
