@@ -2,7 +2,7 @@
 
 The DataFrame that `to_spark` returns is often dropped at once, as in `to_spark(ds).select(...)`,
 while plans made from it live on in the JVM. So a lease ends only when the function that those
-plans share has been collected.
+plans share has been collected, or, over Spark Connect, is in no view.
 """
 
 import contextlib
@@ -32,6 +32,7 @@ class _Lease:
     release: Callable[[], None]
     anchor: Callable[[], object]  # a weak reference to what Python holds
     plan: PlanWatch | None
+    name: str = ""  # over Spark Connect, that of the function in the server's plans
     sweeps: int = 0
 
 
@@ -61,7 +62,8 @@ def hold(
     """`frame` was made from `source`, which is `mapInArrow(fetch)`."""
     global _watching
     if is_connect(frame.sparkSession):  # plans are Python objects there, but a stream keeps none
-        lease = _Lease(cluster, release, weakref.ref(cluster if frame.isStreaming else fetch), None)
+        anchor = weakref.ref(cluster if frame.isStreaming else fetch)
+        lease = _Lease(cluster, release, anchor, None, fetch.__name__)
     else:
         lease = _Lease(cluster, release, weakref.ref(frame), PlanWatch(source))
     with _lock:
@@ -84,7 +86,30 @@ def sweep() -> None:
         plans[0].collect_garbage()
     for lease in dropped:
         lease.sweeps += 1
-    _end([lease for lease in dropped if lease.plan is None or not lease.plan.is_alive()])
+    remote = {lease.cluster for lease in dropped if lease.plan is None}
+    views = {cluster: _plans_of_views(cluster.spark) for cluster in remote}
+
+    def is_in_use(lease: _Lease) -> bool:
+        if lease.plan:
+            return lease.plan.is_alive()
+        return (text := views[lease.cluster]) is None or lease.name in text
+
+    _end([lease for lease in dropped if not is_in_use(lease)])
+
+
+def _plans_of_views(spark: Any) -> str | None:
+    """A Connect server keeps a temporary view's plan without Python. None if it does not answer."""
+    try:
+        shared = spark.conf.get("spark.sql.globalTempDatabase")
+        plans = []
+        for namespace, view, _ in spark.sql(
+            f"show views in `{shared}`"
+        ).collect():  # and local ones
+            name = ".".join(f"`{it.replace('`', '``')}`" for it in (namespace, view) if it)
+            plans += spark.sql(f"explain extended select * from {name}").collect()[0]
+        return "\n".join(plans)
+    except Exception:
+        return None
 
 
 def _end(ended: list[_Lease]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,9 @@ def _exported(code: Any, _connection: str | None) -> Any:
 
 def for_spark(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """As `functools.partial`, but its code is pickled once, and not for each DataFrame."""
-    return functools.partial(call_pickled, _pickled(function), *args)
+    bound: Any = functools.partial(call_pickled, _pickled(function), *args)
+    bound.__name__ = f"{function.__name__}_{uuid.uuid4().hex[:12]}"  # to find it in Spark's plans
+    return bound
 
 
 @functools.cache

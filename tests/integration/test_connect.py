@@ -18,7 +18,7 @@ from tests.support.sparks import SPARING
 pytestmark = pytest.mark.slow
 
 
-def test_it_scales_moves_data_and_gives_its_slots_back():
+def test_it_scales_moves_data_and_gives_its_slots_back(monkeypatch):
     with connect_session() as spark:
         with pytest.raises(ConfigError, match="Pass max_workers="):
             start_cluster(spark)
@@ -34,6 +34,19 @@ def test_it_scales_moves_data_and_gives_its_slots_back():
             assert to_spark(to_ray(spark.range(0, 3, 1, 1))).collect() == [(0,), (1,), (2,)]
             detached = to_spark(to_ray(spark.range(0, 20_000, 1, 1)), schema="id int", detach=True)
             assert map_in_ray(detached.coalesce(1), lambda it: it, "id long").count() == 20_000
+
+            released, close = [], Shelf.close
+            monkeypatch.setattr(Shelf, "close", lambda it: released.append(it.ticket) or close(it))
+            leases.sweep()
+            released.clear()
+            to_spark(to_ray(spark.range(0, 3, 1, 1))).where("id > 0").createTempView("`a.``b`")
+            to_spark(to_ray(spark.range(0, 1, 1, 1))).createGlobalTempView("shared")
+            leases.sweep()
+            assert spark.sql("table `a.``b` union all table global_temp.shared").count() == 3
+            assert released == []
+            spark.catalog.dropTempView("a.`b"), spark.catalog.dropGlobalTempView("shared")
+            leases.sweep()
+            assert len(set(released)) == 2
 
             # The third has no slot, so only its tag can end it.
             cluster.scale(3)
