@@ -271,7 +271,7 @@ def test_a_dataset_is_exact_in_a_task_and_so_is_a_trainers_shard(orders):
         return dataset.map_batches(lambda batch: batch).materialize(), shown
 
     dataset = to_ray(orders)
-    (shard,) = dataset.streaming_split(1)
+    (shard,) = dataset.copy(dataset).streaming_split(1)  # as Train does
     returned, shown = ray.get(work.remote(dataset, shard))
     assert shown == [2**53 + 1]
     assert_equal(to_spark(returned.map_batches(lambda batch: batch)), orders)

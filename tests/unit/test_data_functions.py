@@ -21,6 +21,7 @@ from ray_on_spark.data.labels import relabelled
 from ray_on_spark.data.remote.batch_formats import Call, View
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups
 from ray_on_spark.data.schemas import arrow_schema
+from ray_on_spark.errors import ColumnError
 from tests.support.columns import LEAVES, UTC, random_table
 from tests.support.conversions import as_in_spark, blocks_from, pandas_kinds
 
@@ -225,6 +226,117 @@ def test_in_pandas_a_new_nan_is_missing(batch_format):
     assert repr(result.select(["x", "y"]).to_pydict()) == repr(
         {"x": [None, None, None], "y": [1.0, None, 2.0]}
     )
+
+
+def cells(column):
+    return f"{column.type} {column.to_pylist()}".replace("<vector", "<item")
+
+
+def in_place(change):
+    def run(batch):
+        change(values := batch["n"])
+        return values
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("make", "result"),
+    [
+        (lambda b: np.roll(b["x"], 1), "double [nan, 1.5, None]"),
+        (lambda b: np.sqrt(b["x"] - 3), "double [nan, None, nan]"),
+        (lambda b: np.sort(b["x"]), "double [1.5, None, nan]"),
+        (lambda b: np.sort(b["big"]), f"int64 [{BIG - 1}, {BIG}, None]"),
+        (lambda b: b["big"] == BIG, "bool [True, None, False]"),
+        (lambda b: (b["n"] > 1) | (b["id"] == 1), "bool [False, True, True]"),
+        (lambda b: b["n"] != b["n"], "bool [False, True, False]"),
+        (lambda b: b["n"] - np.nanmax(b["n"]), "int16 [-2, None, 0]"),
+        (lambda b: np.where(np.isnan(b["n"]), None, b["big"]), f"int64 [{BIG}, None, {BIG - 1}]"),
+        (lambda b: np.char.add(b["n"].astype(str), "!"), "string ['1!', None, '3!']"),
+        (lambda b: b["at"].astype("M8[Y]").astype(int) + 1970, "int64 [2024, None, 2024]"),
+        (lambda b: np.arange(9)[b["n"][~np.isnan(b["n"])][[0, 1, 1]]], "int64 [1, 3, 3]"),
+        (lambda b: np.ma.masked_invalid(b["x"]) * 2, "double [3.0, None, None]"),
+        (lambda b: pa.array(b["x"]), "double [1.5, None, nan]"),
+        (
+            lambda b: np.array([["cat", "ox"]] * 3)[:, 1:],
+            "list<item: string> [['ox'], ['ox'], ['ox']]",
+        ),
+        (lambda b: np.array([b"c\0d"] * 3), f"binary {[b'c' + bytes(1) + b'd'] * 3}"),
+        (in_place(lambda n: n.__iadd__(1)), "int16 [2, None, 4]"),
+        (in_place(lambda n: n.__setitem__(1, 0.5)), "double [1.0, 0.5, 3.0]"),
+        (in_place(lambda n: np.nan_to_num(n, copy=False)), "int16 [1, 0, 3]"),
+    ],
+)
+def test_a_null_and_a_type_go_where_the_value_goes(make, result):
+    with np.errstate(invalid="ignore"):
+        made = through("numpy", lambda batch: {"new": make(batch)}, SAMPLE)
+    assert cells(as_in_spark([made])["new"]) == result
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda b: np.asarray(b["n"]) + 1, "'new'.*plain floats.*schema="),
+        (lambda b: np.array([b["n"], b["id"]]).T, "'new'.*plain floats.*schema="),
+        (lambda b: np.array(b["big"].tolist()), r"'new'.*2\*\*53"),
+        (in_place(lambda n: n.__setitem__(0, BIG)), r"'n'.*2\*\*53"),
+        (lambda b: b["id"].__iadd__(b["n"]), "'n' has nulls"),
+        (lambda b: [BIG, 0.5, None], "'new' mixes"),
+        (lambda b: np.full(len(b["id"]), np.datetime64("2024-01-01T00")), "'new'.*zone.*schema="),
+        (lambda b: np.full(len(b["at"]), np.datetime64("2024-01-01T00")), "'new'.*zone.*schema="),
+        (lambda b: pd.Series(b["at"]) + HOUR, "'new'.*zone.*schema="),
+    ],
+)
+def test_where_there_is_no_exact_way_back_the_error_names_the_column(make, message):
+    with pytest.raises((ValueError, ColumnError), match=message):
+        as_in_spark([through("numpy", lambda batch: {"new": make(batch)}, SAMPLE)])
+
+
+def test_a_time_with_no_zone_is_a_wall_clock_where_nothing_else_is_possible(batch_format):
+    def in_tokyo(batch):
+        times = pd.to_datetime(pd.Series(batch["at"]), utc=True).dt.tz_convert("Asia/Tokyo")
+        times = times.dt.tz_localize(None)
+        return {"at": pa.array(times) if batch_format == "numpy" else times}
+
+    late = MORNING.replace(tzinfo=None) + 9 * HOUR
+    assert as_in_spark([through(batch_format, in_tokyo, SAMPLE)])["at"].to_pylist() == [
+        late,
+        None,
+        late,
+    ]
+    constant = through("numpy", lambda _: {"at": np.array([late], "M8[s]")}, SAMPLE.select(["id"]))
+    assert as_in_spark([constant])["at"].to_pylist() == [late]
+
+
+def test_series_in_different_orders_are_refused_and_a_new_one_follows_its_rows(batch_format):
+    def mismatched(batch):
+        frame = pd.DataFrame(batch)
+        return {"id": frame["id"], "x": frame["x"].sort_index(ascending=False)}
+
+    def scored(batch):
+        return {"id": pd.DataFrame(batch)["id"][1:], "score": pd.Series([0.5, 1.5])}
+
+    with pytest.raises(ValueError, match="'id' and 'x' are Series with different indexes"):
+        through(batch_format, mismatched, SAMPLE)
+    assert through(batch_format, scored, SAMPLE).to_pydict() == {"id": [1, 2], "score": [0.5, 1.5]}
+
+
+def test_a_time_beyond_pythons_last_year_comes_back(batch_format):
+    far = pa.array([1608822900000000000, None, 0], pa.timestamp("us", "UTC"))
+    table = pa.table({"at": far, "pair": pa.StructArray.from_arrays([far], ["at"])})
+    for how in (batch_format, "rows"):
+        assert through(how, lambda it: it, table).equals(table)
+
+
+def test_pandas_maps_large_integers_beside_a_null_exactly(batch_format):
+    def spell(batch):
+        return {
+            "text": pd.Series(batch["big"]).dropna().map(str),
+            "all": pd.Series(batch["big"]).map(str).iloc[::2],
+        }
+
+    text = [str(BIG), str(BIG - 1)]
+    assert through(batch_format, spell, SAMPLE).to_pydict() == {"text": text, "all": text}
 
 
 def test_large_integers_that_are_only_passed_on_or_are_in_a_frame_stay_exact(batch_format):

@@ -66,7 +66,7 @@ class Call:
         viewer = self._viewer(view.like_ray)
         if view.batch_format == "numpy":
             arrays = {name: viewer.numpy(it, name) for name, it in _columns(source)}
-            for name in arrays.keys() & view.tensors:
+            for name in arrays.keys() & set(view.tensors):
                 if pa.types.is_list(kind := self._fields[name].type):
                     arrays[name].arrow_type = pa.list_(pa.field(VECTOR_ELEMENT, kind.value_type))
             return arrays
@@ -255,7 +255,7 @@ def _as_given(array: Any, source: Any) -> Any:
 
 def _is_tensor(values: Any) -> bool:
     is_array = hasattr(values, "__array__") and getattr(values, "ndim", 1) > 1
-    if not is_array or getattr(values, "arrow_type", None) is not None:
+    if not is_array or (values.ndim == 2 and getattr(values, "arrow_type", None) is not None):
         return False
     return getattr(values, "true_dtype", np.asanyarray(values).dtype).kind in "iufb"
 

@@ -17,7 +17,7 @@ from ray.data.dataset import MaterializedDataset as PlainMaterialized
 from ray.data.grouped_data import GroupedData as PlainGrouped
 
 from ray_on_spark.data.remote.aggregates import TypeKeeper
-from ray_on_spark.data.remote.batch_formats import Call, View, is_pandas_arrow_backed
+from ray_on_spark.data.remote.batch_formats import FORMATS, Call, View, is_pandas_arrow_backed
 from ray_on_spark.data.remote.block_tasks import as_table
 from ray_on_spark.data.remote.open_types import WHOLE, ready_to_write, require_settled
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows, wrap
@@ -107,8 +107,7 @@ class ExactMaterialized(ExactDataset, PlainMaterialized):
 
 class ExactGrouped(PlainGrouped):
     def map_groups(self, fn: Any, **options: Any) -> Any:
-        is_arrow = options.get("batch_format") == "pyarrow"
-        apply = OnBatches(View("pyarrow", True)) if is_arrow else on_batches(self, options, True)
+        apply = on_batches(self, options, True)
         if apply is not None:
             fn, options["batch_format"] = wrap(fn, OnGroups(apply, group_keys(self))), "pyarrow"
         return adopt(regrouped(self, _as_plain(dataset_of(self))).map_groups(fn, **options), self)
@@ -167,10 +166,11 @@ class _Rows:
 
 
 def on_batches(dataset: Any, options: dict[str, Any], writable: bool) -> OnBatches | None:
-    """None for a format that is no conversion."""
-    batch_format = _CONVERTING_FORMATS.get(options.get("batch_format", "default"))
-    view = View(batch_format or "", True, writable, origin_of(dataset).tensors)
-    return OnBatches(view) if batch_format else None
+    """None for a format that we do not know."""
+    asked = options.get("batch_format", "default")
+    batch_format = _CONVERTING_FORMATS.get(asked, asked)
+    view = View(batch_format, True, writable, tuple(sorted(origin_of(dataset).tensors)))
+    return OnBatches(view) if batch_format in FORMATS else None
 
 
 def on_blocks(dataset: Any, function: Any, **options: Any) -> Any:
@@ -180,13 +180,18 @@ def on_blocks(dataset: Any, function: Any, **options: Any) -> Any:
 
 def exact(dataset: Any, origin: Origin) -> Any:
     """For one of Ray's own that `to_ray` has made."""
+    dataset.__class__ = _EXACT[type(dataset)]
     setattr(dataset, ORIGIN, origin)
-    return adopt(dataset, dataset)
+    return dataset
+
+
+def is_exact(item: Any) -> bool:
+    return isinstance(item, ExactDataset | ExactGrouped | ExactIterator)
 
 
 def adopt(result: Any, *parents: Any) -> Any:
     """Makes exact a Dataset or an iterator, or each of a list. Anything else is left alone."""
-    origins = [origin_of(it) for it in parents if ORIGIN in getattr(it, "__dict__", ())]
+    origins = [origin_of(it) for it in parents if is_exact(it)]
     items = result if isinstance(result, list | tuple) else [result]
     if not (origins and items and isinstance(items[0], PlainDataset | PlainGrouped | DataIterator)):
         return result
@@ -231,7 +236,7 @@ def patch_combining(then: Callable[..., Any] = lambda result, *_: result) -> Non
         @functools.wraps(method)
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             result = method(self, *args, **kwargs)
-            if hasattr(self, ORIGIN):
+            if is_exact(self):
                 return result
             result = adopt(result, *args, *kwargs.values())
             return then(result, name, (self, *args), kwargs)

@@ -122,11 +122,10 @@ def filled(kind: pa.DataType, old: pa.DataType | None) -> pa.DataType:
 def ready_to_write(block: pa.Table, old_types: Mapping[str, pa.DataType]) -> pa.Table:
     """Each block is a file of its own, so a column of nulls takes the type that it had in Spark."""
     require_settled(block, (WHOLE, ZONE))
-    schema = pa.schema([(it.name, filled(it.type, old_types.get(it.name))) for it in block.schema])
-    columns = [
-        column
-        if column.type == kind
-        else pa.chunked_array([conform(it, kind) for it in column.chunks], kind)
-        for column, kind in zip(block.columns, schema.types, strict=True)
-    ]
-    return pa.table(columns, block.column_names)
+    for place, field in enumerate(block.schema):
+        kind, column = filled(field.type, old_types.get(field.name)), block[place]
+        if kind != field.type:
+            column = pa.chunked_array([conform(it, kind) for it in column.chunks], kind)
+        if kind != field.type or OPEN in (field.metadata or ()):
+            block = block.set_column(place, field.name, column)
+    return block

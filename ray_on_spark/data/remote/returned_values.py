@@ -141,9 +141,10 @@ class Converter:
                 return pa.nulls(len(values))
             if self.were_integers(array, place[0]) and nulls.all():
                 return pa.nulls(len(values))
-            if (nan := np.isnan(values)).any():  # no mark leaves: Arrow groups NaNs by their bits
+            # No mark is left in a NaN, since Arrow groups them by their bits.
+            if np.count_nonzero(nan := np.isnan(values) & ~nulls):
                 values = np.where(nan, values.dtype.type("nan"), values)
-        return _guessed(values, field, place, mask=nulls if nulls.any() else None)
+        return _guessed(values, field, place, mask=nulls if np.count_nonzero(nulls) else None)
 
     def were_integers(self, floats: Any, column: str) -> bool:
         """Whether these may be integers that a plain array has held as floats beside a null."""
@@ -285,15 +286,19 @@ class Converter:
         if len(classes) < 2 and classes <= {bool, str, bytes, datetime.date}:
             return _guessed(cells, field, place)
         rows_by_class = defaultdict(list)
+        are_plain = all(issubclass(it, int | float | Decimal) for it in classes)
         for row, cell in enumerate(cells):
-            is_zoned = getattr(cell, "tzinfo", None) is not None
-            rows_by_class[type(cell), is_zoned, getattr(cell, "dtype", None)].append(row)
+            form = are_plain or (
+                getattr(cell, "tzinfo", None) is None,
+                getattr(cell, "dtype", None),
+            )
+            rows_by_class[type(cell), form].append(row)
         groups = rows_by_class.values()
         parts = [self._alike([cells[row] for row in rows], field, place) for rows in groups]
         if field:
             parts = [fit_column(it, field.with_nullable(True), place) for it in parts]
         else:
-            are_made = [kind in (int, float) for kind, _, _ in rows_by_class]
+            are_made = [kind in (int, float) for kind, _ in rows_by_class]
             parts = self._of_one_type(parts, are_made, place)
         if len(parts) == 1:
             return parts[0]

@@ -113,6 +113,8 @@ class Viewer:
             array = pa.array(np.asarray(floats), mask=_nulls(array)) if has_nan else array
         if is_tensor(kind) and _has_nulls(array.storage):
             return _objects(list(self.numpy(array, column)))
+        if arrow_backed and (is_number(kind) or kind == pa.string()):
+            return pd.arrays.ArrowExtensionArray(array)
         if arrow_backed or isinstance(kind, pa.BaseExtensionType):
             return _rays_accessor(array).to_pandas()["it"].array
         if array.null_count and (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
@@ -179,9 +181,9 @@ class Viewer:
         data = array.buffers()[1] if len(array) else b""
         values = np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize * bool(data))
         nan = np.isnan(values) if dtype.kind == "f" else np.False_
-        if self.writable or array.null_count or nan.any():
-            values = values.copy()
-            if nan.any():
+        if (has_nan := np.count_nonzero(nan)) or self.writable or array.null_count:
+            values = values if array.null_count and dtype.kind in "iu" else values.copy()
+            if has_nan:
                 values[nan] = STORED_NAN
         else:
             values.flags.writeable = False
@@ -196,7 +198,7 @@ class Viewer:
         ):
             return None
         flat = self.numpy(lists.flatten(), column)
-        if getattr(flat, "true_dtype", flat.dtype).kind not in "iufb":
+        if getattr(flat, "true_dtype", flat.dtype).kind not in ("iufb" if self.like_ray else "iuf"):
             return None
         stacked = flat.reshape(len(lists), -1, *flat.shape[1:])
         if self.like_ray:  # so that it comes back as a list, as its neighbours of mixed lengths do
@@ -254,7 +256,11 @@ def _has_nulls(storage: pa.Array) -> bool:
 def _nulls(array: pa.Array) -> Any:
     if not array.null_count:
         return np.zeros(len(array), bool)
-    return array.is_null().to_numpy(False, True)
+    if pa.types.is_null(array.type):
+        return np.ones(len(array), bool)
+    first, skipped = divmod(array.offset, 8)  # a quarter of the time that `is_null` takes
+    bitmap = np.frombuffer(array.buffers()[0], np.uint8, offset=first)
+    return np.unpackbits(bitmap, count=skipped + len(array), bitorder="little")[skipped:] == 0
 
 
 def _cut(flat: Any, lists: pa.Array) -> list[Any]:

@@ -8,7 +8,6 @@ a `TypedArray` says what they stand for, and computes as the true values would.
 import contextlib
 import copy
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,18 +45,18 @@ _WRITING = {
 
 def has_mark(floats: Any, mark: Any, bits: int = 16) -> Any:
     """With 20 bits, a null among integers differs from any other."""
-    found = np.asarray(np.isnan(floats))
-    if found.any():
+    if floats.dtype != np.float64:
+        if not np.count_nonzero(nan := np.asarray(np.isnan(floats))):
+            return nan
         bits = min(bits, np.finfo(floats.dtype).nmant)
-        heed = np.uint64(((1 << bits) - 1) << (52 - bits))
-        payloads = floats[found].astype(np.float64).view(np.uint64)
-        found[found] = payloads & heed == mark.view(np.uint64) & heed
-    return found
+        floats = floats.astype(np.float64)
+    heed = np.uint64(((1 << (11 + bits)) - 1) << (52 - bits))  # the exponent, and so many more
+    return np.asarray(floats.view(np.uint64) & heed == mark.view(np.uint64) & heed)
 
 
 def is_large(numbers: Any) -> bool:
     """Whether a double may not hold each of these integers."""
-    return bool(numbers.size) and bool(numbers.max() >= 2**53 or numbers.min() <= -(2**53))
+    return bool(numbers.size and (numbers.max() >= 2.0**53 or numbers.min() <= -(2.0**53)))
 
 
 def split(array: Any) -> tuple[Any, Any]:
@@ -84,15 +83,15 @@ def split(array: Any) -> tuple[Any, Any]:
     filled = np.where(nulls, true_dtype.kind != "b", plain)
     if plain.dtype != object and is_large(filled):
         raise ValueError(f"column {array.column!r} is no longer exact: {ROUNDED}")
-    with np.errstate(invalid="ignore"), contextlib.suppress(TypeError, ValueError, OverflowError):
-        if ((values := filled.astype(true_dtype)) == filled).all():
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not np.count_nonzero((values := filled.astype(true_dtype)) != filled):
             return values, nulls
     return plain, nulls  # the function has written other values into it, such as a mean
 
 
 def joined(values: Any, nulls: Any, column: str = "", arrow_type: Any = None) -> Any:
     """The reverse of `split`. It may write to `values`, which stay plain if they lack nothing."""
-    values, has_nulls = np.asarray(values), nulls.any()
+    values, has_nulls = np.asarray(values), np.count_nonzero(nulls)
     kind, stored = values.dtype.kind, values
     if not (has_nulls or arrow_type is not None or (kind == "f" and np.isnan(values).any())):
         return values
@@ -305,7 +304,7 @@ def _elementwise(ufunc: Any, inputs: Any, options: Any) -> Any:
         elif name in _DECIDED_BY and result.dtype == bool:  # null or true is true, as in SQL
             for values, operand_nulls in parts:
                 nulls &= operand_nulls | (np.asarray(values, bool) != _DECIDED_BY[name])
-        elif result.dtype.kind == "f":
+        elif result.dtype.kind == "f" and np.count_nonzero(np.isnan(result) & ~nulls):
             _mark_again(result, operands)
         vectors = typed[0].arrow_type if typed[0].ndim == result.ndim > 1 else None
         arrow_type = _zone(typed) if result.dtype.kind == "M" else vectors
@@ -332,9 +331,8 @@ def _on_floats(function: Any, args: Any, options: Any, is_joining: bool = False)
         return kind in "iu" or (kind == "b" and is_joining and split(array)[1].any())
 
     model, working = None, np.float64
-    if any(it.dtype.kind == "f" or is_disguised(it) for it in typed):
-        with warnings.catch_warnings(), contextlib.suppress(ValueError, TypeError):
-            warnings.simplefilter("ignore")
+    if any(is_disguised(it) or (it.dtype.kind == "f" and split(it)[1].any()) for it in typed):
+        with np.errstate(all="ignore"), contextlib.suppress(ValueError, TypeError):
             model = run(_filled)
     if any(map(is_disguised, typed)):
         _mapped(arrays.append, model, np.ndarray | np.generic)
@@ -441,8 +439,8 @@ def _zone(arrays: list[TypedArray]) -> Any:
 
 def _is_foreign(operand: Any) -> bool:
     """Such as a pandas Series or a masked array, which has its own idea of a null."""
-    is_ours = isinstance(operand, np.ndarray | int | float) and not np.ma.isMaskedArray(operand)
-    return not is_ours and hasattr(operand, "__array_ufunc__")
+    is_ours = isinstance(operand, np.ndarray) or hasattr(type(operand), "arrow_type")
+    return hasattr(operand, "__array_ufunc__") and (np.ma.isMaskedArray(operand) or not is_ours)
 
 
 def _unboxed(array: Any) -> Any:

@@ -7,15 +7,18 @@ import asyncio
 import contextlib
 import inspect
 import itertools
+import pickle
 import sys
 import threading
+import zlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from ray import cloudpickle
 
 from ray_on_spark.data.remote.batch_formats import Call, View, whole
 from ray_on_spark.data.remote.block_tasks import as_table
@@ -25,6 +28,7 @@ Function = Callable[[Any], Any]  # the user's, with its further arguments bound
 _BYTES_OF_RESULTS = 32 << 20  # a function may turn a path into an image
 _ROWS_AWAITED_AT_ONCE = 16  # as in Ray
 _ROWS_GATHERED = 1024
+_SETTINGS_KEPT = 100
 
 
 @dataclass
@@ -130,11 +134,35 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(called) or inspect.isasyncgenfunction(called)
 
 
+class _Cache(dict[str, bytes]):
+    def __reduce__(self) -> Any:
+        return dict, ()  # of this process only
+
+
+_packed_by_settings = _Cache()
+
+
+def _packed(apply: Any) -> bytes:
+    """The conversions take 0.1 s to pickle by value, and Ray pickles a function for every run."""
+    key = repr(apply)
+    if (packed := _packed_by_settings.get(key)) is None:
+        packed = zlib.compress(cloudpickle.dumps(apply), 1)
+        if is_dataclass(apply) and len(_packed_by_settings) < _SETTINGS_KEPT:
+            _packed_by_settings[key] = packed
+    return packed
+
+
 def wrap(function: Any, apply: Any, one_at_a_time: bool = False) -> Any:
     """Of the same kind and name as `function`, for Ray to call with a block."""
+    packed, unpacked = _packed(apply), list[Any]()
+
+    def applier() -> Any:
+        if not unpacked:
+            unpacked.append(pickle.loads(zlib.decompress(packed)))
+        return unpacked[0]
 
     def plain(block: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return apply(lambda item: function(item, *args, **kwargs), block)
+        return applier()(lambda item: function(item, *args, **kwargs), block)
 
     class Stateful:
         def __init__(self, /, *args: Any, **kwargs: Any) -> None:
@@ -147,11 +175,11 @@ def wrap(function: Any, apply: Any, one_at_a_time: bool = False) -> Any:
                 with self.turn:
                     return self.inner(item, *args, **kwargs)
 
-            return apply(call, block)
+            return applier()(call, block)
 
     class Asynchronous(Stateful):
         async def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-            async for made in apply.awaited(lambda it: self.inner(it, *args, **kwargs), block):
+            async for made in applier().awaited(lambda it: self.inner(it, *args, **kwargs), block):
                 yield made
 
     wrapper: Any = plain
