@@ -44,6 +44,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.many_workers
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.data_speed
+	$(BIN)/python -m benchmarks.wide_tables
 	$(BIN)/python -m benchmarks.data_round_trip
 	$(BIN)/python -m benchmarks.data_round_trip --routes toPandas --scale
 
