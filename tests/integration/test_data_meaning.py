@@ -120,9 +120,12 @@ def test_a_cell_depends_on_nothing_but_itself_and_is_what_spark_sql_gives(spark,
             map_in_ray(df, function, result.schema, batch_format=batch_format)
         )
     in_sql = [f"{sql} as `{name}`" for name, (_, sql) in library(batch_format).items() if sql]
-    # The values, since NumPy and Spark widen numbers by different rules.
-    spark_gives = described(df.selectExpr("id", *in_sql)).items()
-    found["SQL"] = first | {name: (first[name][0], cells) for name, (_, cells) in spark_gives}
+    # Only what is moved has Spark's type too, since NumPy and Spark widen numbers differently.
+    moved = [name for name, (_, sql) in library(batch_format).items() if sql in df.columns]
+    found["SQL"] = first | {
+        name: (kind if name in moved else first[name][0], cells)
+        for name, (kind, cells) in described(df.selectExpr("id", *in_sql)).items()
+    }
     wrong = [
         f"{change}:\n{text}" for change, it in found.items() if (text := differences(it, first))
     ]
