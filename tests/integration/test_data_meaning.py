@@ -3,6 +3,7 @@
 import datetime
 import math
 import random
+import time
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ import ray
 import ray.data
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import types as T
+from ray.data.preprocessors import SimpleImputer
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
 from ray_on_spark.data.declared import declare
@@ -278,6 +280,35 @@ def test_a_dataset_is_exact_in_a_task_and_so_is_a_trainers_shard(orders):
     returned, shown = ray.get(work.remote(dataset, shard))
     assert shown == [2**53 + 1]
     assert_equal(to_spark(returned.map_batches(lambda batch: batch)), orders)
+
+
+def test_a_block_of_constants_fits_in_with_the_numbers_that_were_moved(spark, tmp_path):
+    df = spark.range(0, 6, 1, 3).selectExpr("id", "int(if(id < 3, id, null)) as n")
+    expected = df.selectExpr("id", "coalesce(n, 0) as n")
+    filled = to_ray(df).map(lambda row: {**row, "n": row["n"] or 0}).materialize()
+    assert_equal(to_spark(filled.sort("id").map_batches(lambda it: it, batch_size=6)), expected)
+    to_ray(df).map(lambda row: {"new": row["n"] or 0}).write_parquet(str(tmp_path))
+    assert sorted(spark.read.parquet(str(tmp_path)).collect()) == sorted(
+        expected.select("n").collect()
+    )
+
+
+def test_rays_imputer_puts_the_mean_among_integers(spark):
+    df = spark.range(0, 3, 1, 1).selectExpr("id", "int(nullif(id, 2)) as n", "nullif(id, 0) as m")
+    imputed = SimpleImputer(["n"]).fit_transform(to_ray(df))
+    assert_equal(to_spark(imputed), df.selectExpr("id", "coalesce(double(n), 0.5d) as n", "m"))
+
+
+def test_blocks_stay_in_order_when_the_first_is_the_slowest(spark, tmp_path):
+    def first_comes_last(batch):
+        (tmp_path / str(batch["id"][0])).touch()
+        while not (tmp_path / "2").exists():
+            time.sleep(0.05)
+        return batch
+
+    dataset = to_ray(spark.range(0, 3, 1, 3)).materialize()
+    slowed = dataset.map_batches(first_comes_last, batch_size=None, num_cpus=0.25)
+    assert to_spark(slowed).collect() == [(0,), (1,), (2,)]
 
 
 def test_blocks_that_no_one_type_holds_are_refused_at_the_call(spark):

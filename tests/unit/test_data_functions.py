@@ -214,7 +214,7 @@ def test_a_changed_column_keeps_its_new_type_and_the_others_theirs(name, make, k
 )
 def test_in_rows_what_is_moved_keeps_its_type_and_what_is_computed_is_wide(name, make, kind):
     result = through("rows", lambda row: {**row, name: make(row)}, SAMPLE)
-    assert str(result[name].type) == kind
+    assert str(as_in_spark([result])[name].type).replace("element", "item") == kind
     assert result[name].to_pylist() == [make(row) for row in SAMPLE.to_pylist()]
 
 
@@ -249,6 +249,14 @@ def in_place(change):
         (lambda b: np.sort(b["big"]), f"int64 [{BIG - 1}, {BIG}, None]"),
         (lambda b: b["big"] == BIG, "bool [True, None, False]"),
         (lambda b: (b["n"] > 1) | (b["id"] == 1), "bool [False, True, True]"),
+        (lambda b: np.tile(np.roll(b["n"] > 1, 1), 1), "bool [True, False, None]"),
+        (lambda b: np.array([7, 8])[(b["n"] > 1).astype(int)], "int64 [7, 7, 8]"),
+        (lambda b: (b["n"] > 1) * 2.5, "double [0.0, None, 2.5]"),
+        (lambda b: np.asarray(np.column_stack([b["n"] > 1, b["id"]]))[:, 0], "int32 [0, 0, 1]"),
+        (lambda b: np.column_stack([b["n"] > 1, b["id"]])[:, 0], "int32 [0, None, 1]"),
+        (lambda b: np.where((s := b["n"].astype(str)) == "nan", "?", s), "string ['1', '?', '3']"),
+        (lambda b: np.stack([b["n"].astype(str)] * 2, 1)[:, 0], "string ['1', None, '3']"),
+        (lambda b: (b["n"] * 3 + 1) ** 0.5, f"double [2.0, None, {10**0.5}]"),
         (lambda b: b["n"] != b["n"], "bool [False, True, False]"),
         (lambda b: b["n"] - np.nanmax(b["n"]), "int16 [-2, None, 0]"),
         (lambda b: np.where(np.isnan(b["n"]), None, b["big"]), f"int64 [{BIG}, None, {BIG - 1}]"),
@@ -357,6 +365,11 @@ def test_large_integers_that_are_only_passed_on_or_are_in_a_frame_stay_exact(bat
 def test_a_batch_may_come_back_in_another_container(pack):
     table = SAMPLE.select(["id", "n", "x", "at", "price", "big"])
     assert same(as_in_spark([through("numpy", pack, table)]), table)
+
+
+def test_a_block_of_nulls_has_no_say_in_the_type():
+    blocks = [pa.table({"day": pa.nulls(1, pa.timestamp("us"))}), SAMPLE.select(["day"])]
+    assert as_in_spark(blocks)["day"].to_pylist() == [None, *SAMPLE["day"].to_pylist()]
 
 
 def test_a_map_that_became_something_else_is_that():

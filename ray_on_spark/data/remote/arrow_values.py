@@ -50,7 +50,7 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         return pa.array([], target)
     if source == target and not _has_empty_part(array):
         return array
-    if pa.types.is_null(source):
+    if array.null_count == len(array) and source != target:
         return pa.nulls(len(array), target)
     if pa.types.is_dictionary(source):
         return conform(array.dictionary, target).take(array.indices)

@@ -17,10 +17,10 @@ import pyarrow.compute as pc
 from ray_on_spark.data.remote.arrow_values import UNCONVERTIBLE
 from ray_on_spark.data.remote.column_facts import holds, is_instant, is_number
 from ray_on_spark.data.remote.fitting import check_names, fit_batch
-from ray_on_spark.data.remote.open_types import OPEN, WHOLE, WIDTH, ZONE
+from ray_on_spark.data.remote.open_types import OPEN, WHOLE, WIDTH, ZONE, narrowest, widest
 from ray_on_spark.data.remote.returned_values import Converter, NoArrowType, with_missing_as_null
 from ray_on_spark.data.remote.shown_values import VECTOR_ELEMENT, Viewer, is_narrow
-from ray_on_spark.data.remote.typed_array import split
+from ray_on_spark.data.remote.typed_array import hidden_nulls, split
 
 FORMATS = ("pyarrow", "pandas", "numpy")
 
@@ -44,6 +44,7 @@ class View:
     like_ray: bool = False  # with Ray Data's containers, and no schema for what comes back
     writable: bool = True
     tensors: Collection[str] = ()  # lists of one length, which Ray would hand on as a 2-D array
+    nullable_dtypes: bool = True  # in pandas; if not, integers beside a null are floats
 
 
 class Call:
@@ -54,7 +55,7 @@ class Call:
         kinds = {str(it): it for it in source.schema.types if view.like_ray}.values()
         self._has_maps = any(holds(it, pa.types.is_map) for it in kinds)
         self._asks = {
-            WHOLE: True,
+            WHOLE: view.nullable_dtypes,
             WIDTH: any(holds(it, is_narrow) for it in kinds),
             ZONE: view.batch_format == "numpy" and any(holds(it, is_instant) for it in kinds),
         }
@@ -73,7 +74,12 @@ class Call:
         import pandas as pd
 
         backed = view.like_ray and is_pandas_arrow_backed()
-        columns = {name: viewer.pandas(it, name, backed) for name, it in _columns(source)}
+        columns = {
+            name: viewer.pandas(it, name, backed)
+            if view.nullable_dtypes or not pa.types.is_integer(it.type)
+            else np.asarray(viewer.numpy(it, name))
+            for name, it in _columns(source)
+        }
         return pd.DataFrame(columns, copy=False)
 
     def rows(self, come_back: bool) -> Iterator[dict[str, Any]]:
@@ -153,12 +159,15 @@ class Call:
         question = converter.question if self._asks.get(converter.question or b"") else None
         if old is None:
             return array, question
+        if question == WIDTH and _holds_all(old.type, array):
+            array = array.cast(old.type)  # so that Ray can join it to blocks of moved numbers
         if pa.types.is_map(old.type) and array.type == pa.list_(pa.null()):
             return pa.array(array.to_pylist(), old.type), None  # Ray cannot join these to maps
         # pandas and Arrow take our arrays for plain ones, and a dropped row takes its mark along.
         is_rewrapped = hasattr(values, "isna") or isinstance(values, pa.Array | pa.ChunkedArray)
         is_suspect = self._view.batch_format == "numpy" and is_rewrapped
-        if question in (WHOLE, ZONE) or (is_suspect and _was_shown_as(array, self._source[name])):
+        is_suspect = is_suspect and _was_shown_as(array, self._source[name])
+        if question == ZONE or converter.question == WHOLE or is_suspect:
             same = _as_given(array, self._source[name])
             if same is not None and not old.metadata:
                 return same, None
@@ -235,6 +244,11 @@ def _require_one_order(columns: Mapping[str, Any]) -> None:
             )
 
 
+def _holds_all(kind: pa.DataType, numbers: Any) -> bool:
+    is_alike = is_number(kind) and pa.types.is_integer(kind) == pa.types.is_integer(numbers.type)
+    return is_alike and widest([kind, narrowest(numbers)]) == kind
+
+
 def _was_shown_as(array: Any, source: Any) -> bool:
     if pa.types.is_integer(source.type):
         return bool(array.type == pa.float64() and source.null_count and not array.null_count)
@@ -263,6 +277,7 @@ def _is_tensor(values: Any) -> bool:
 def _tensors(name: str, values: Any) -> Any:
     """Ray's own type for them, which has room for nulls although Ray never writes one."""
     plain, nulls = split(values)
+    nulls = nulls | hidden_nulls(values)
     tensors = _rays_own(name, np.ascontiguousarray(plain))
     if not nulls.any():
         return tensors

@@ -7,25 +7,31 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
-from ray.data import DataIterator, from_arrow
+from ray.data import DataIterator, Preprocessor, from_arrow
 from ray.data import Dataset as PlainDataset
 from ray.data.dataset import MaterializedDataset as PlainMaterialized
 from ray.data.grouped_data import GroupedData as PlainGrouped
 
-from ray_on_spark.data.remote.aggregates import TypeKeeper
 from ray_on_spark.data.remote.batch_formats import FORMATS, Call, View, is_pandas_arrow_backed
 from ray_on_spark.data.remote.block_tasks import as_table
-from ray_on_spark.data.remote.open_types import WHOLE, ready_to_write, require_settled
+from ray_on_spark.data.remote.open_types import (
+    WHOLE,
+    ready_to_write,
+    require_settled,
+    with_types_of,
+)
+from ray_on_spark.data.remote.shared_schemas import SharedSchema, TypeKeeper
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows, wrap
 from ray_on_spark.node.ray_private.ray_data.needed_datasets import (
     batching_method,
     dataset_of,
     group_keys,
     regrouped,
+    run_with_its_context,
     share_write_stats,
 )
 
@@ -52,6 +58,9 @@ def origin_of(dataset: Any) -> Origin:
 class ExactDataset(PlainDataset):
     def map_batches(self, fn: Any, **options: Any) -> Any:
         apply = on_batches(self, options, not options.get("zero_copy_batch", _ZERO_COPY))
+        if apply and isinstance(getattr(fn, "__self__", None), Preprocessor):
+            # Ray's own imputer writes a mean among integers, which only floats can take.
+            apply = OnBatches(replace(apply.view, nullable_dtypes=False))
         if apply is not None and callable(fn):
             fn, options = wrap(fn, apply), options | {"batch_format": None, "zero_copy_batch": True}
         return adopt(super().map_batches(fn, **options), self)
@@ -79,9 +88,12 @@ class ExactDataset(PlainDataset):
 
     def write_datasink(self, datasink: Any, **options: Any) -> None:
         types, sink = origin_of(self).types, type(datasink).__name__
+        agreed = SharedSchema()
 
         def check_columns(block: Any) -> Any:
             table = ready_to_write(as_table(block), types)
+            if "Parquet" in sink and table.num_rows:  # Spark reads no folder of mixed types
+                table = with_types_of(table, agreed.offer(table.schema))
             if "Numpy" in sink:
                 _require_no_rounding(table, "write_numpy")
             # Ray writes JSON with pandas, and would make floats of integers beside a null.
@@ -89,6 +101,9 @@ class ExactDataset(PlainDataset):
 
         PlainDataset.write_datasink(checked := on_blocks(self, check_columns), datasink, **options)
         share_write_stats(checked, self)
+
+    def materialize(self) -> Any:
+        return adopt(PlainDataset.materialize(run_with_its_context(self)), self)
 
     def to_pandas(self, limit: int | None = None) -> Any:
         if is_pandas_arrow_backed() or (limit is not None and self.count() > limit):
@@ -195,11 +210,15 @@ def adopt(result: Any, *parents: Any) -> Any:
     items = result if isinstance(result, list | tuple) else [result]
     if not (origins and items and isinstance(items[0], PlainDataset | PlainGrouped | DataIterator)):
         return result
+    datasets = (it for it in parents if isinstance(it, ExactDataset))
+    keeps_order = any(it.context.execution_options.preserve_order for it in datasets)
     for item in items:
         kind = type(item)
         if isinstance(item, DataIterator) and not isinstance(item, ExactIterator):
             item.__class__ = type(kind.__name__, (ExactIterator, kind), {})
         item.__class__ = _EXACT.get(kind, type(item))
+        if keeps_order and isinstance(item, PlainDataset):  # which Ray 2.37 forgets in places
+            item.context.execution_options.preserve_order = True
         if not hasattr(item, ORIGIN):
             setattr(item, ORIGIN, origins[0] if len(origins) == 1 else _merged(origins))
     return result

@@ -4,6 +4,7 @@ A constant has no width, and a null has no type. The block then gets the type th
 its field may say in its metadata what is still open.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from ray_on_spark.data.remote.column_facts import holds, is_number
 OPEN = b"ray_on_spark.open"  # the key in a field's metadata, for one of these:
 WIDTH = b"width"  # Python numbers that the function made, which fit in with a narrower column
 WHOLE = b"whole"  # whole floats, made from integers that were floats only because of a null
+BLANK = b"blank"  # only nulls, whose type a library may have chosen for want of a value
 ZONE = b"zone"  # plain `datetime64`, from a function that saw instants without their zone
 
 _LEAST = b"least"
@@ -47,7 +49,8 @@ def with_questions(schema: pa.Schema, block: pa.Table) -> pa.Schema:
     """`schema` has the block's columns as they cross. A column of constants adds its least type."""
     fields = list(schema)
     for place, field in enumerate(block.schema):
-        if question := open_question(field, block[place]):
+        is_blank = block[place].null_count == block.num_rows
+        if question := BLANK if is_blank else open_question(field, block[place]):
             least = str(narrowest(block[place])) if question == WIDTH else ""
             fields[place] = fields[place].with_metadata({OPEN: question, _LEAST: least})
     return pa.schema(fields)
@@ -62,13 +65,12 @@ def settled_type(fields: list[pa.Field]) -> pa.DataType:
     has_floats = any(holds(it, pa.types.is_floating) for it in sure)
     if by_question[ZONE] or (by_question[WHOLE] and not has_floats):
         raise ValueError(why_open(ZONE if by_question[ZONE] else WHOLE))
-    kinds = [it.type for it in fields]
-    if sure:
-        kinds = sure + [
-            pa.type_for_alias(it.metadata[_LEAST].decode()) for it in by_question[WIDTH]
-        ]
+    constants = [it.metadata[_LEAST].decode() for it in by_question[WIDTH]]
+    if not sure:
+        constants = ["int64" if "int" in it else "double" for it in constants]
+    kinds = [*sure, *map(pa.type_for_alias, constants), *(it.type for it in by_question[WHOLE])]
     try:
-        return natural_type(widest(kinds + [it.type for it in by_question[WHOLE]]))
+        return natural_type(widest(kinds or [it.type for it in fields]))
     except (pa.ArrowException, TypeError):
         first, *others = dict.fromkeys(str(it.type) for it in fields if it.type != pa.null())
         raise ValueError(f"it is {first} in one block and {others[-1]} in another") from None
@@ -128,4 +130,27 @@ def ready_to_write(block: pa.Table, old_types: Mapping[str, pa.DataType]) -> pa.
             column = pa.chunked_array([conform(it, kind) for it in column.chunks], kind)
         if kind != field.type or OPEN in (field.metadata or ()):
             block = block.set_column(place, field.name, column)
+    return block
+
+
+def with_types_of(block: pa.Table, first: pa.Schema) -> pa.Table:
+    """With the types of the first block that was written, where that changes no value."""
+    kinds = {it.name: it.type for it in first if not holds(it.type, pa.types.is_null)}
+    for place, field in enumerate(block.schema):
+        column, kind = block[place], kinds.get(field.name, field.type)
+        if kind == field.type or isinstance(kind, pa.BaseExtensionType):
+            continue
+        with contextlib.suppress(pa.ArrowException):
+            if column.null_count == len(column):
+                column = pa.nulls(len(column), kind)
+            else:
+                widest([kind, field.type])  # which refuses text beside numbers, and the like
+                cast = column.cast(kind)
+                column = cast if cast.cast(field.type).equals(column) else column
+        if column.type != kind:
+            raise ValueError(
+                f"column {field.name!r} is {kind} in one block and {field.type} in another, and "
+                "their files could not be read together. Give it one type in the function."
+            )
+        block = block.set_column(place, field.name, column)
     return block

@@ -33,6 +33,7 @@ from ray_on_spark.data.remote.typed_array import (
     FloatsWithNan,
     TypedArray,
     has_mark,
+    hidden_nulls,
     is_large,
     joined,
     split,
@@ -101,11 +102,10 @@ class Converter:
             if values.ndim > 1 or true_dtype.kind not in "OUST":
                 return self._numpy(values, field, place)
             cells = np.asarray(values).tolist()
-            if values.dtype != object or np.ma.isMaskedArray(values):
-                cells = [
-                    None if null else it for it, null in zip(cells, split(values)[1], strict=True)
-                ]
-                old = {"U": pa.string(), "S": pa.binary()}.get(values.dtype.kind)
+            if values.dtype != object or np.ma.isMaskedArray(values) or hidden_nulls(values).any():
+                nulls = split(values)[1] | hidden_nulls(values)
+                cells = [None if null else it for it, null in zip(cells, nulls, strict=True)]
+                old = {"U": pa.string(), "S": pa.binary()}.get(values.dtype.kind, old)
             values = cells
         return self._cells(values, field, place, old)
 
@@ -134,6 +134,7 @@ class Converter:
             return group(flat, np.full(rows, width), _list_of(flat.type, is_vector=True), None)
         old = getattr(array, "arrow_type", None)
         values, nulls = split(array)
+        nulls = nulls | hidden_nulls(array)
         if values.dtype.kind in "mM":
             return self._times(values, nulls, old, field, place)
         if values.dtype.kind == "f":

@@ -36,6 +36,7 @@ _BY_METHODS = {
 }
 _JOINING = {
     *("concatenate", "stack", "hstack", "vstack", "column_stack", "append", "copy", "where"),
+    *("compress", "delete", "insert", "broadcast_to"),
 }
 _WRITING = {
     *("copyto", "place", "put", "putmask", "put_along_axis", "fill_diagonal"),
@@ -65,8 +66,6 @@ def split(array: Any) -> tuple[Any, Any]:
     if np.ma.isMaskedArray(array):
         values, nulls = split(plain)
         return values, nulls | np.ma.getmaskarray(array)
-    if getattr(array, "hidden_nulls", None) is not None:
-        return plain, array.hidden_nulls
     true_dtype = getattr(array, "true_dtype", plain.dtype)
     if true_dtype == plain.dtype and plain.dtype.kind == "f":
         return plain, has_mark(plain, NULL)
@@ -89,35 +88,46 @@ def split(array: Any) -> tuple[Any, Any]:
     return plain, nulls  # the function has written other values into it, such as a mean
 
 
-def joined(values: Any, nulls: Any, column: str = "", arrow_type: Any = None) -> Any:
+def hidden_nulls(array: Any) -> Any:
+    hidden = getattr(array, "hidden", None)
+    return np.False_ if hidden is None else hidden
+
+
+def joined(
+    values: Any, nulls: Any, column: str = "", arrow_type: Any = None, hidden: Any = np.False_
+) -> Any:
     """The reverse of `split`. It may write to `values`, which stay plain if they lack nothing."""
-    values, has_nulls = np.asarray(values), np.count_nonzero(nulls)
+    values = np.asarray(values)
     kind, stored = values.dtype.kind, values
-    if not (has_nulls or arrow_type is not None or (kind == "f" and np.isnan(values).any())):
+    if kind not in "iufmMO":
+        nulls, hidden = np.False_, hidden | nulls
+    has_nulls, has_hidden = np.count_nonzero(nulls), np.count_nonzero(hidden)
+    if not (has_nulls or has_hidden or arrow_type is not None or _has_nan(values)):
         return values
     if has_nulls and kind in "iu":
         stored = values.astype(object if is_large(values[~nulls]) else np.float64)
         stored[nulls] = float(INTEGER_NULL)
-    elif has_nulls and kind in "fmMO":
+    elif has_nulls:
         stored[nulls] = {"f": NULL, "O": None}.get(kind, "NaT")
     array = stored.view(TypedArray)
     array.true_dtype, array.column, array.arrow_type = values.dtype, column, arrow_type
-    if has_nulls and kind not in "iufmMO":
-        array.hidden_nulls = np.array(nulls)
+    array.hidden = np.broadcast_to(hidden, values.shape).copy() if has_hidden else None
     return array
 
 
 class TypedArray(np.ndarray):
     true_dtype: Any  # what it would have if no cell were null
     arrow_type: Any  # where the dtype does not say it: a time's zone, or the type of objects
-    hidden_nulls: Any  # of booleans and fixed-width text, which have no value to spare for one
+    # Booleans and text have no value to spare for a null. They, and what is computed from them,
+    # show what plain NumPy would give, and this says which cells are null if they are returned.
+    hidden: Any
     column: str  # that it was made from, for errors
 
     def __array_finalize__(self, parent: Any) -> None:
         is_alike = isinstance(parent, TypedArray) and parent.dtype == self.dtype
         self.true_dtype = parent.true_dtype if is_alike else self.dtype
         self.arrow_type = parent.arrow_type if is_alike else None
-        self.hidden_nulls = None
+        self.hidden = None
         self.column = getattr(parent, "column", "")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
@@ -137,7 +147,8 @@ class TypedArray(np.ndarray):
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         name = function.__name__
-        if name in _BY_METHODS or (name.endswith("_like") and options.get("dtype") is None):
+        is_like = name.endswith("_like") and options.get("dtype") is None
+        if is_like or (name in _BY_METHODS and self.hidden is None):
             return super().__array_function__(function, types, args, options)
         if name == "sort":  # which may write plain NaNs over the marked ones
             axis = (*args, options.get("axis", -1))[1]
@@ -151,51 +162,58 @@ class TypedArray(np.ndarray):
             args[0][...] = function(args[0], True, *args[2:], **rest)
             return args[0]
         if name == "where":  # a null condition is false, as in SQL
-            args = (_filled(args[0]) if isinstance(args[0], TypedArray) else args[0], *args[1:])
-        return _on_floats(function, args, options, name in _JOINING)
+            args = (_mapped(_filled, args[0]), *args[1:])
+        return _on_floats(function, args, options, name in _JOINING | _BY_METHODS)
 
     def __getitem__(self, key: Any) -> Any:
         key = _mapped(_filled, key)
         part = super().__getitem__(key)
-        if self.dtype == object and self.true_dtype.kind == "O":
+        if self.true_dtype.kind == "O" and not (
+            self.hidden is not None and np.ndim(self.hidden[key])
+        ):
             return part  # its cells may be arrays themselves
         if not isinstance(part, np.ndarray):
             is_integer = self.true_dtype.kind in "iu" and part == part and part % 1 == 0
             return self.true_dtype.type(part) if is_integer else part
-        if self.hidden_nulls is not None:
-            part.hidden_nulls = self.hidden_nulls[key]
-        if self.true_dtype != self.dtype and not np.may_share_memory(part, self):
+        if self.hidden is not None:
+            part.hidden = self.hidden[key]
+        elif self.true_dtype != self.dtype and not np.may_share_memory(part, self):
             values, nulls = split(part)
             return part if nulls.any() else values
         return part
 
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key := _mapped(_filled, key), value)
-        if self.hidden_nulls is not None:
-            self.hidden_nulls[key] = split(value)[1]
+        if self.hidden is not None:
+            self.hidden[key] = hidden_nulls(value)
+
+    def __pow__(self, exponent: Any) -> Any:
+        """For floats NumPy takes `** 0.5` and `** -1` for other functions, of other types."""
+        is_disguised = self.true_dtype != self.dtype
+        return np.power(self, exponent) if is_disguised else super().__pow__(exponent)
 
     def __iter__(self) -> Iterator[Any]:
         if self.ndim != 1:
             return (self[row] for row in range(len(self)))
-        if self.true_dtype.kind not in "iu":
+        if self.true_dtype.kind not in "iu" or self.true_dtype == self.dtype:
             return iter(np.asarray(self))
         return (INTEGER_NULL if null else value for value, null in zip(*split(self), strict=True))
 
     def tolist(self) -> Any:
-        return (
-            _stored(self, object) if self.true_dtype.kind in "iu" else np.asarray(self)
-        ).tolist()
+        is_disguised = self.true_dtype.kind in "iu" and self.true_dtype != self.dtype
+        return (_stored(self, object) if is_disguised else np.asarray(self)).tolist()
 
     def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
         values, nulls = split(self)
         if (kind := np.dtype(dtype).kind) in "US":
-            text = np.where(nulls, "None" if self.dtype == object else "nan", values.astype(dtype))
-            return joined(text.astype(dtype), nulls, self.column)
-        cast = np.zeros(self.shape, dtype=values[~nulls].astype(dtype).dtype)
-        cast[~nulls] = values[~nulls].astype(dtype)
-        if self.hidden_nulls is not None and self.dtype == bool == cast.dtype:
-            cast = values.copy()
-        return joined(cast, nulls, self.column, _zone([self]) if kind == "M" else None)
+            words = np.where(nulls, "None" if self.dtype == object else "nan", values.astype(dtype))
+            cast = words.astype(dtype)
+        else:
+            present = values[~nulls].astype(dtype)
+            cast = np.zeros(self.shape, present.dtype)
+            cast[~nulls] = present
+        zone = _zone([self]) if kind == "M" else None
+        return joined(cast, nulls, self.column, zone, hidden_nulls(self))
 
     def sort(self, axis: int = -1, *args: Any, **options: Any) -> None:
         self[...] = np.sort(self, axis)
@@ -259,8 +277,8 @@ def _moving(name: str) -> Callable[..., Any]:
     def method(self: TypedArray, *args: Any, **options: Any) -> Any:
         args = _mapped(_filled, args)
         moved = getattr(np.ndarray, name)(self, *args, **options)
-        if self.hidden_nulls is not None and isinstance(moved, TypedArray):
-            moved.hidden_nulls = getattr(self.hidden_nulls, name)(*args, **options)
+        if self.hidden is not None and isinstance(moved, TypedArray):
+            moved.hidden = getattr(self.hidden, name)(*args, **options)
         return moved
 
     return method
@@ -296,19 +314,22 @@ def _elementwise(ufunc: Any, inputs: Any, options: Any) -> Any:
 
     def finished(result: Any) -> Any:
         result = np.asarray(result)
-        nulls = np.zeros(result.shape, bool)
-        for _, operand_nulls in parts:
+        nulls, hidden = np.zeros(result.shape, bool), np.False_
+        for operand, (_, operand_nulls) in zip(inputs, parts, strict=True):
             nulls |= operand_nulls
+            hidden = hidden | hidden_nulls(operand)
         if name in _COMPARISONS:
             result[nulls] = name == "not_equal"  # what a NaN gives
         elif name in _DECIDED_BY and result.dtype == bool:  # null or true is true, as in SQL
-            for values, operand_nulls in parts:
-                nulls &= operand_nulls | (np.asarray(values, bool) != _DECIDED_BY[name])
+            nulls, hidden = nulls | hidden, np.False_
+            for operand, (values, operand_nulls) in zip(inputs, parts, strict=True):
+                is_other = np.asarray(values, bool) != _DECIDED_BY[name]
+                nulls &= operand_nulls | hidden_nulls(operand) | is_other
         elif result.dtype.kind == "f" and np.count_nonzero(np.isnan(result) & ~nulls):
             _mark_again(result, operands)
         vectors = typed[0].arrow_type if typed[0].ndim == result.ndim > 1 else None
         arrow_type = _zone(typed) if result.dtype.kind == "M" else vectors
-        return _unboxed(joined(result, nulls, typed[0].column, arrow_type))
+        return _unboxed(joined(result, nulls, typed[0].column, arrow_type, hidden))
 
     return tuple(map(finished, results)) if ufunc.nout > 1 else finished(results)
 
@@ -328,7 +349,7 @@ def _on_floats(function: Any, args: Any, options: Any, is_joining: bool = False)
 
     def is_disguised(array: TypedArray) -> bool:
         kind = array.true_dtype.kind
-        return kind in "iu" or (kind == "b" and is_joining and split(array)[1].any())
+        return array.true_dtype != array.dtype and (kind in "iu" or is_joining)
 
     model, working = None, np.float64
     if any(is_disguised(it) or (it.dtype.kind == "f" and split(it)[1].any()) for it in typed):
@@ -343,7 +364,18 @@ def _on_floats(function: Any, args: Any, options: Any, is_joining: bool = False)
             working = np.longdouble
     if working is np.longdouble and np.finfo(working).nmant < 63:  # as on Apple's processors
         raise ValueError(f"column {typed[0].column!r} cannot stay exact: {ROUNDED}")
-    results = run(lambda it: _stored(it, working) if is_disguised(it) else _visible(it))
+
+    def visible(array: TypedArray) -> Any:
+        return _stored(array, working) if is_disguised(array) else _visible(array)
+
+    results, hidden = run(visible), np.False_
+    if any(it.hidden is not None for it in typed) and isinstance(results, np.ndarray):
+        if is_joining:  # other values in their place show where those cells have gone
+            others = run(lambda it: np.where(hidden_nulls(it), _other(visible(it)), visible(it)))
+            hidden = (results != others) & (results == results)
+        elif typed[0].dtype.kind in "US" and typed[0].shape == results.shape:
+            is_text = any(it in function.__module__ for it in ("char", "string"))
+            hidden = hidden_nulls(typed[0]) & is_text
     column = typed[0].column if typed else ""
 
     def finished(result: Any, model: Any) -> Any:
@@ -353,22 +385,20 @@ def _on_floats(function: Any, args: Any, options: Any, is_joining: bool = False)
         if kind in "MO":
             types = {it.arrow_type for it in typed if it.dtype == object and is_joining}
             arrow_type = _zone(typed) if kind == "M" else types.pop() if len(types) == 1 else None
-            return _unboxed(joined(result, np.False_, column, arrow_type))
+            return _unboxed(joined(result, np.False_, column, arrow_type, hidden))
         if kind != "f" or not isinstance(model, np.ndarray | np.generic):
-            is_text = typed and typed[0].dtype.kind in "US" and typed[0].shape == result.shape
-            is_text = is_text and ("char" in function.__module__ or "str" in function.__module__)
-            return _unboxed(joined(result, split(typed[0])[1] if is_text else np.False_, column))
+            return _unboxed(joined(result, np.False_, column, None, hidden))
         nan = np.isnan(result)
         if model.dtype.kind in "iub":
             with np.errstate(invalid="ignore"):
                 whole = np.where(nan, 0, result).astype(model.dtype)
             if ((whole == result) | nan).all():
-                return _unboxed(joined(whole, nan, column))
+                return _unboxed(joined(whole, nan, column, None, hidden))
         nulls = has_mark(result, NULL)
         if model.shape == result.shape and model.dtype.kind == "f":
             nulls |= nan & ~np.isnan(model)
         floats = result.astype(model.dtype if model.dtype.kind == "f" else np.float64)
-        return _unboxed(joined(floats, nulls, column))
+        return _unboxed(joined(floats, nulls, column, None, hidden))
 
     if type(results) in (list, tuple):
         models: Any = model if type(model) is type(results) else [None] * len(results)
@@ -391,8 +421,8 @@ def _write(out: Any, result: Any, where: Any, column: str) -> None:
     if isinstance(out, TypedArray):
         if values.dtype.kind == "f":
             out.true_dtype = out.dtype
-        if out.hidden_nulls is not None:
-            np.copyto(out.hidden_nulls, nulls, where=_mapped(_filled, where))
+        if out.hidden is not None:
+            np.copyto(out.hidden, hidden_nulls(result), where=_mapped(_filled, where))
 
 
 def _mapped(convert: Callable[[Any], Any], item: Any, wanted: Any = None) -> Any:
@@ -420,6 +450,17 @@ def _stored(array: Any, dtype: Any) -> Any:
     stored = values.astype(dtype)
     stored[nulls] = float(INTEGER_NULL)
     return stored
+
+
+def _other(values: Any) -> Any:
+    """In each cell, a value of the same dtype that differs from the one there."""
+    if values.dtype.kind in "US":
+        return np.where(values == values.dtype.type(), "x", "").astype(values.dtype)
+    return (values == 0).astype(values.dtype) if values.dtype.kind in "biuf" else values
+
+
+def _has_nan(values: Any) -> bool:
+    return values.dtype.kind == "f" and bool(np.count_nonzero(np.isnan(values)))
 
 
 def _harmless(values: Any, nulls: Any) -> Any:

@@ -61,3 +61,16 @@ def batching_method(iterator: Any) -> str:
 def share_write_stats(written: Any, source: Any) -> None:
     """So that `source.stats()` tells of the write, as if it had been called on `source` itself."""
     source._write_ds = getattr(written, "_write_ds", None)
+
+
+def run_with_its_context(dataset: Any) -> Any:
+    """For `materialize`, which on Ray 2.37 runs with the process's context, and so in any order."""
+    from ray.data import Dataset
+
+    def keeps_order(it: Any) -> bool:
+        return bool(it.context.execution_options.preserve_order)
+
+    if keeps_order(dataset) and not keeps_order(Dataset.copy(dataset, _deep_copy=True)):
+        dataset = Dataset.copy(dataset)
+        dataset._plan.execute()  # `materialize` then finds the blocks made
+    return dataset

@@ -1,4 +1,4 @@
-"""Ray builds some aggregates row by row, which loses the types of keys, minima and maxima."""
+"""Types that the tasks of a Dataset must agree on: across an aggregation, or in one write."""
 
 import uuid
 from collections.abc import Sequence
@@ -14,23 +14,38 @@ from ray_on_spark.node.ray_private.ray_data.needed_store import store_if_new, st
 _EXTREMES_NEED_NUMBERS = not hasattr(aggregate, "AggregateFnV2")
 
 
+class SharedSchema:
+    """The first that any task of one step offers. The tasks meet in Ray's key-value store."""
+
+    def __init__(self, known: pa.Schema | None = None) -> None:
+        self._known, self._name = known, uuid.uuid4().hex
+
+    def offer(self, schema: pa.Schema) -> pa.Schema:
+        if self._known is None:
+            store_if_new(self._name, schema.serialize().to_pybytes())
+        return self.get()
+
+    def get(self) -> pa.Schema:
+        if self._known is None and (kept := stored(self._name)):
+            self._known = pa.ipc.read_schema(pa.py_buffer(kept))
+        return pa.schema([]) if self._known is None else self._known
+
+
 class TypeKeeper:
-    """A step before the aggregation and one after. They meet in Ray's key-value store."""
+    """Ray builds some aggregates row by row, which loses the types of keys, minima and maxima."""
 
     def __init__(self, keys: Sequence[str], known: pa.Schema | None) -> None:
-        self._keys, self._known, self._name = keys, known, uuid.uuid4().hex
+        self._keys, self._source = keys, SharedSchema(known)
 
     def note_types(self, block: Any) -> Any:
-        if self._known is None and isinstance(block, pa.Table) and block.num_rows:
-            store_if_new(self._name, block.schema.serialize().to_pybytes())
-            self._known = block.schema
+        if isinstance(block, pa.Table) and block.num_rows:
+            self._source.offer(block.schema)
         return block
 
     def restore_types(self, block: Any) -> Any:
         if not isinstance(block, pa.Table):
             return block
-        kept = None if self._known else stored(self._name)
-        schema = self._known or (pa.ipc.read_schema(pa.py_buffer(kept)) if kept else ())
+        schema = self._source.get()
         kinds = {f"{end}({it.name})": it.type for it in schema for end in ("min", "max")}
         kinds |= {it.name: it.type for it in schema if it.name in self._keys}
         fields = []
