@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import ray
 from ray import cloudpickle
 
 from ray_on_spark.data.remote.batch_formats import Call, View, whole
@@ -29,6 +30,8 @@ _BYTES_OF_RESULTS = 32 << 20  # a function may turn a path into an image
 _ROWS_AWAITED_AT_ONCE = 16  # as in Ray
 _ROWS_GATHERED = 1024
 _SETTINGS_KEPT = 100
+# Ray 2.37's loop for async classes races with its reader, which then hangs or drops results.
+_RAY_CAN_AWAIT = tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 50)
 
 
 @dataclass
@@ -182,9 +185,24 @@ def wrap(function: Any, apply: Any, one_at_a_time: bool = False) -> Any:
             async for made in applier().awaited(lambda it: self.inner(it, *args, **kwargs), block):
                 yield made
 
+    class WithOwnLoop(Stateful):
+        def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.loop = asyncio.new_event_loop()
+            threading.Thread(target=self.loop.run_forever, daemon=True).start()
+
+        def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> Any:
+            blocks = applier().awaited(lambda it: self.inner(it, *args, **kwargs), block)
+
+            async def gathered() -> list[Any]:
+                return [made async for made in blocks]
+
+            yield from asyncio.run_coroutine_threadsafe(gathered(), self.loop).result()
+
     wrapper: Any = plain
     if isinstance(function, type):
-        wrapper = Asynchronous if is_async(function) else Stateful
+        awaiting = Asynchronous if _RAY_CAN_AWAIT else WithOwnLoop
+        wrapper = awaiting if is_async(function) else Stateful
     named = getattr(function, "func", function)  # of a partial
     wrapper.__name__ = wrapper.__qualname__ = getattr(named, "__name__", type(named).__name__)
     return wrapper
