@@ -42,7 +42,7 @@ def dataset_from(df: Any, count: int | None = None) -> ray.data.Dataset:
                 spark_types={field.name: field.dataType for field in df.schema},
                 why_gone=functools.partial(why_gone, transfer.cluster, "This Dataset"),
                 sources=(source,),
-                empty_run=schema.empty_table,
+                empty_run=lambda: schema.empty_table(),
             )
             origin = Origin({it.name: it.type for it in schema}, source.tensor_columns)
             dataset = adopt(exact(dataset, origin), lineage)

@@ -17,7 +17,7 @@ from ray_on_spark.data.remote.arrow_types import natural_schema
 from ray_on_spark.data.remote.block_tasks import Target, describe
 from ray_on_spark.data.remote.exact_dataset import origin_of
 from ray_on_spark.data.remote.reading import read_blocks
-from ray_on_spark.data.remote_calls import for_spark
+from ray_on_spark.data.remote_calls import for_spark, in_cluster
 from ray_on_spark.data.room_for_spark import make_room_for_spark
 from ray_on_spark.data.schemas import (
     common_schema,
@@ -127,7 +127,7 @@ def _columns_of_empty(dataset: Any, blocks: list[Block], known: Any) -> Declared
     lineage, failure = lineage_of(dataset), None
     if lineage.empty_run:
         try:
-            described = [natural_schema(lineage.empty_run().schema)]
+            described = [natural_schema(in_cluster(lineage.empty_run).schema)]
         except Exception as error:
             described, failure = [], error
     refuse("to_spark", {name: why for _, reasons in described for name, why in reasons.items()})

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ray_on_spark.data.empty_datasets import EmptyRun, next_empty_run
+from ray_on_spark.data.remote.empty_datasets import EmptyRun, next_empty_run
 from ray_on_spark.data.remote.errands import call_method
 from ray_on_spark.data.remote.exact_dataset import (
     ExactDataset,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
-from ray.data import DataIterator, Preprocessor, from_arrow
+from ray.data import DataIterator, Preprocessor
 from ray.data import Dataset as PlainDataset
 from ray.data.dataset import MaterializedDataset as PlainMaterialized
 from ray.data.grouped_data import GroupedData as PlainGrouped
@@ -25,6 +25,7 @@ from ray_on_spark.data.remote.open_types import (
     with_types_of,
 )
 from ray_on_spark.data.remote.shared_schemas import SharedSchema, TypeKeeper
+from ray_on_spark.data.remote.typed_array import is_large
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows, wrap
 from ray_on_spark.node.ray_private.ray_data.needed_datasets import (
     batching_method,
@@ -224,27 +225,6 @@ def adopt(result: Any, *parents: Any) -> Any:
     return result
 
 
-def columns_from(empty: pa.Table, /, fn: Any, **options: Any) -> pa.Table:
-    """What a batch function gives for no rows. One row carries it to a worker, with its options."""
-    apply = on_batches(None, options, True) or OnBatches(View("pyarrow", True))
-
-    def describe(function: Any, _: Any) -> pa.Table:
-        schema = (apply.blocks(function, empty) or [pa.table({})])[0].schema
-        return pa.table({"schema": [schema.serialize().to_pybytes()]})
-
-    options |= {"batch_format": None, "zero_copy_batch": True}
-    (row,) = on_blocks(from_arrow(pa.table({"row": [0]})), wrap(fn, describe), **options).take_all()
-    return pa.ipc.read_schema(pa.py_buffer(row["schema"])).empty_table()
-
-
-def columns_after(empty: pa.Table, method: str, /, *args: Any, **kwargs: Any) -> pa.Table:
-    """What one of Ray's own steps gives for a row of nulls."""
-    nulls = from_arrow(pa.table([pa.nulls(1, it.type) for it in empty.schema], schema=empty.schema))
-    made = getattr(exact(nulls, Origin()), method)(*args, **kwargs)
-    row = made.take_batch(1, batch_format="pyarrow")
-    return ready_to_write(row, {it.name: it.type for it in empty.schema}).slice(0, 0)
-
-
 def patch_combining(then: Callable[..., Any] = lambda result, *_: result) -> None:
     """Makes `other.union(exact)` exact, which is a call on a Dataset of Ray's own class.
 
@@ -293,8 +273,9 @@ def _revived(kind: type, origin: Origin) -> Any:
 
 
 def _require_no_rounding(table: pa.Table, target: str) -> None:
-    for name, values in Call(table, View("numpy", True, writable=False)).batch().items():
-        if values.dtype == object and getattr(values, "true_dtype", values.dtype).kind in "iu":
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        is_shown_as_floats = pa.types.is_integer(column.type) and column.null_count
+        if is_shown_as_floats and is_large(column.drop_null().to_numpy()):
             raise ValueError(
                 f"column {name!r} has nulls and integers above 2**53, which {target} cannot hold "
                 "together. Fill or drop the nulls first."

@@ -57,14 +57,10 @@ def with_missing_as_null(values: Any) -> Any:
             values = np.asarray(values)
         elif values.dtype.kind == "f":
             values = values.to_numpy(values.dtype.numpy_dtype, na_value=np.nan)
-    if type(values) is np.ndarray and values.dtype.kind == "f":
+    if type(values) in (np.ndarray, FloatsWithNan) and values.dtype.kind == "f":
+        values = np.asarray(values)
         missing = np.isnan(values) & ~has_mark(values, STORED_NAN) & ~has_mark(values, NULL)
         return np.where(missing, values.dtype.type(NULL), values) if missing.any() else values
-    if (
-        isinstance(values, FloatsWithNan)
-        or getattr(values, "true_dtype", np.dtype(int)).kind == "f"
-    ):
-        return with_missing_as_null(np.asarray(values))
     is_objects = type(values) is np.ndarray and values.dtype == object and values.ndim == 1
     if is_objects or isinstance(values, list):
         return [None if _is_missing(cell) else cell for cell in values]
@@ -128,8 +124,6 @@ class Converter:
             rows, width, *rest = array.shape
             inner = np.asarray(array) if isinstance(array, np.matrix) else array
             inner = inner.reshape(rows * width, *rest)
-            if isinstance(inner, TypedArray) and is_list(inner.arrow_type or pa.null()):
-                inner.arrow_type = None
             flat = self.arrow(inner, field and field.type.value_field, (*place, "element"))
             return group(flat, np.full(rows, width), _list_of(flat.type, is_vector=True), None)
         old = getattr(array, "arrow_type", None)
