@@ -293,6 +293,12 @@ def test_a_block_of_constants_fits_in_with_the_numbers_that_were_moved(spark, tm
     )
 
 
+def test_vectors_from_a_row_function_are_written_as_one_array(spark, tmp_path):
+    vectors = to_ray(spark.range(0, 2, 1, 1)).map(lambda row: {"v": np.full(3, row["id"])})
+    vectors.write_numpy(str(tmp_path), column="v")
+    assert [np.load(it).tolist() for it in tmp_path.iterdir()] == [[[0] * 3, [1] * 3]]
+
+
 def test_rays_imputer_puts_the_mean_among_integers(spark):
     df = spark.range(0, 3, 1, 1).selectExpr("id", "int(nullif(id, 2)) as n", "nullif(id, 0) as m")
     imputed = SimpleImputer(["n"]).fit_transform(to_ray(df))

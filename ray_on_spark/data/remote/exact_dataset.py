@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from ray.data import DataIterator, Preprocessor
 from ray.data import Dataset as PlainDataset
@@ -97,6 +98,11 @@ class ExactDataset(PlainDataset):
                 table = with_types_of(table, agreed.offer(table.schema))
             if "Numpy" in sink:
                 _require_no_rounding(table, "write_numpy")
+                call = Call(table, View("numpy", like_ray=True))  # vectors must be tensors here
+                arrays = call.batch().items()
+                return call.block(
+                    {name: np.asarray(it) if it.ndim > 1 else it for name, it in arrays}
+                )
             # Ray writes JSON with pandas, and would make floats of integers beside a null.
             return Call(table, View("pandas", like_ray=True)).batch() if "JSON" in sink else table
 
