@@ -42,7 +42,7 @@ from ray_on_spark.data.remote.typed_array import (
 Field = Any  # an Arrow field, or None where no schema is declared
 
 # By name, so that pandas need not be imported.
-_NULLS = frozenset({"NoneType", "NAType", "NaTType", "MaskedConstant"})
+_NULLS = frozenset({"NAType", "NaTType", "MaskedConstant"})
 _NUMPY_DTYPES = ("NumpyEADtype", "PandasDtype")  # the second before pandas 2.1
 
 
@@ -169,7 +169,9 @@ class Converter:
 
     def _cells(self, values: Any, field: Field, place: Place, old: Any = None) -> pa.Array:
         """`old` is the type that they were shown with, for the places that hold only nulls."""
-        cells = [None if type(cell).__name__ in _NULLS else cell for cell in values]
+        cells = list(values)
+        if nulls := {it for it in set(map(type, cells)) if it.__name__ in _NULLS}:
+            cells = [None if type(cell) in nulls else cell for cell in cells]
         first = next((cell for cell in cells if cell is not None), None)
         if field is None and first is None:
             return pa.nulls(len(cells), old)
@@ -280,16 +282,18 @@ class Converter:
         classes = set(map(type, cells)) - {type(None)}
         if len(classes) < 2 and classes <= {bool, str, bytes, datetime.date}:
             return _guessed(cells, field, place)
-        rows_by_class = defaultdict(list)
+        rows_by_class: dict[Any, Any] = defaultdict(list)
         are_plain = all(issubclass(it, int | float | Decimal) for it in classes)
-        for row, cell in enumerate(cells):
-            form = are_plain or (
-                getattr(cell, "tzinfo", None) is None,
-                getattr(cell, "dtype", None),
-            )
+        if are_plain and len(set(map(type, cells))) == 1:  # as in a long vector
+            rows_by_class[type(cells[0]), None] = None
+        for row, cell in enumerate(() if rows_by_class else cells):
+            form = are_plain or (getattr(cell, "tzinfo", None) is None, getattr(cell, "dtype", 0))
             rows_by_class[type(cell), form].append(row)
         groups = rows_by_class.values()
-        parts = [self._alike([cells[row] for row in rows], field, place) for rows in groups]
+        parts = [
+            self._alike([cells[row] for row in rows] if rows else cells, field, place)
+            for rows in groups
+        ]
         if field:
             parts = [fit_column(it, field.with_nullable(True), place) for it in parts]
         else:
@@ -308,7 +312,9 @@ class Converter:
         elif isinstance(first, np.datetime64):
             array = self._numpy(np.array(cells), field, place)
         elif isinstance(first, np.number | float):
-            array = self._numpy(joined(*split(np.array(cells))), field, place)
+            array = self._numpy(
+                joined(*split(np.fromiter(cells, getattr(first, "dtype", float)))), field, place
+            )
         else:
             array = _guessed(cells, field, place)
         if isinstance(first, float | np.floating) and array.null_count == len(array):
