@@ -383,8 +383,7 @@ def through_declared(df, schema, function=lambda batch: batch, batch_format="pya
     def work(batches):
         for batch in batches:
             named = pa.RecordBatch.from_arrays(batch.columns, names)
-            call = Call(named, View(batch_format))
-            yield from call.fitted(call.results(function)[0], arrow, False)
+            yield from Call(named, View(batch_format)).fitted(function, arrow)
 
     plain = df.toDF(*(f"c{place}" for place in range(len(names))))
     return declared.label(plain.mapInArrow(work, declared.crossing))

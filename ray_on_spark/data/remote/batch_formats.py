@@ -127,14 +127,15 @@ class Call:
             _calls_with_nan.pop()
             pandas.set_option(_NAN_OPTION, bool(_calls_with_nan))
 
-    def fitted(self, result: Any, schema: pa.Schema, was_yielded: bool) -> list[pa.RecordBatch]:
-        """For a declared schema. Batches without rows are left out."""
-        columns = self._returned(result, was_yielded)
-        if not any(map(len, columns.values())):
-            return []
-        check_names(list(columns), schema.names, ())
-        arrays = [Converter().arrow(columns[it.name], it, (it.name,)) for it in schema]
-        return [fit_batch(it, schema) for it in pa.table(arrays, schema.names).to_batches()]
+    def fitted(self, function: Callable[..., Any], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        """The function's results, for a declared schema. Batches without rows are left out."""
+        for result in (results := self.results(function)):
+            columns = self._returned(result, was_yielded=not isinstance(results, list))
+            if any(map(len, columns.values())):
+                check_names(list(columns), schema.names, ())
+                arrays = [Converter().arrow(columns[it.name], it, (it.name,)) for it in schema]
+                for batch in pa.table(arrays, schema.names).to_batches():
+                    yield fit_batch(batch, schema)
 
     def block(self, result: Any) -> pa.Table:
         """With the types that the values themselves show."""

@@ -120,17 +120,23 @@ class _Mapping:
 
     def _results(self, chunk: pa.Table) -> Iterator[pa.RecordBatch]:
         work, (args, kwargs) = self._work, self._arguments
+        view = View(work.batch_format)
+
+        def function(shown: Any) -> Any:
+            return self._function(shown, *args, **kwargs)
+
         if size := work.batch_size:
             slices = (chunk.slice(start, size) for start in range(0, chunk.num_rows, size))
             batches = [batch for it in slices for batch in it.combine_chunks().to_batches()]
         else:
             batches = chunk.to_batches()
         for batch in batches:
-            call = Call(batch, View(work.batch_format))
-            results = call.results(lambda shown: self._function(shown, *args, **kwargs))
-            for result in results:
-                is_batch = isinstance(result, pa.RecordBatch) and work.batch_format == "pyarrow"
-                if is_batch and self._is_lax and result.schema == self._schema:
+            if work.batch_format == "pyarrow":  # nothing to convert, and batches may be small
+                result = function(batch)
+                is_ready = self._is_lax and isinstance(result, pa.RecordBatch)
+                if is_ready and result.schema == self._schema:
                     yield result
                 else:
-                    yield from call.fitted(result, work.schema, not isinstance(results, list))
+                    yield from Call(batch, view).fitted(lambda _, it=result: it, work.schema)
+            else:
+                yield from Call(batch, view).fitted(function, work.schema)
