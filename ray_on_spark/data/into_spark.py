@@ -121,15 +121,16 @@ def _partition_numbers(spark: Any, count: int, size: int, declared: Declared) ->
 
 
 def _columns_of_empty(dataset: Any, blocks: list[Block], known: Any) -> Declared:
-    described = [describe(block) for block in ray.get([block.reference for block in blocks])]
-    if isinstance(known, pa.Schema):
-        described.append(natural_schema(known))
     lineage, failure = lineage_of(dataset), None
     if lineage.empty_run:
         try:
             described = [natural_schema(in_cluster(lineage.empty_run).schema)]
         except Exception as error:
             described, failure = [], error
+    else:
+        described = [describe(block) for block in ray.get([block.reference for block in blocks])]
+        if isinstance(known, pa.Schema):
+            described.append(natural_schema(known))
     refuse("to_spark", {name: why for _, reasons in described for name, why in reasons.items()})
     schema = with_old_types(common_schema(it for it, _ in described), origin_of(dataset).types)
     if not schema.names:
