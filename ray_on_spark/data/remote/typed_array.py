@@ -163,7 +163,7 @@ class TypedArray(np.ndarray):
             return args[0]
         if name == "where":  # a null condition is false, as in SQL
             args = (_mapped(_filled, args[0]), *args[1:])
-        return _on_floats(function, args, options, name in _JOINING | _BY_METHODS)
+        return _on_floats(function, args, options, name in _JOINING or name in _BY_METHODS)
 
     def __getitem__(self, key: Any) -> Any:
         key = _mapped(_filled, key)
@@ -305,7 +305,10 @@ def _elementwise(ufunc: Any, inputs: Any, options: Any) -> Any:
         _harmless(*part) if isinstance(it, np.ndarray) else it
         for it, part in zip(inputs, parts, strict=True)
     ]
-    if any(it.dtype == object and it.size and split(it)[1].all() for it in typed):
+    if any(
+        isinstance(it, TypedArray) and it.dtype == object and it.size and nulls.all()
+        for it, (_, nulls) in zip(inputs, parts, strict=True)
+    ):
         if name not in _COMPARISONS and typed[0].true_dtype.kind == "O":
             return np.full(np.broadcast_shapes(*map(np.shape, inputs)), None)
         if typed[0].true_dtype.kind == "O":  # None has no order, and no result will be seen
