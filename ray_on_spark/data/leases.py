@@ -101,10 +101,9 @@ def _plans_of_views(spark: Any) -> str | None:
     """A Connect server keeps a temporary view's plan without Python. None if it does not answer."""
     try:
         shared = spark.conf.get("spark.sql.globalTempDatabase")
+        views = spark.sql(f"show views in `{shared}`").collect()  # which lists the local ones too
         plans = []
-        for namespace, view, _ in spark.sql(
-            f"show views in `{shared}`"
-        ).collect():  # and local ones
+        for namespace, view, _ in views:
             name = ".".join(f"`{it.replace('`', '``')}`" for it in (namespace, view) if it)
             plans += spark.sql(f"explain extended select * from {name}").collect()[0]
         return "\n".join(plans)
