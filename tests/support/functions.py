@@ -182,11 +182,9 @@ def library(batch_format):
     }
 
 
-def function_for(batch_format, variant, names=None):
-    """One that gives `id`, and a column for each of these names in the library."""
-    chosen = {
-        name: it for name, (it, _) in library(batch_format).items() if name in (names or [name])
-    }
+def function_for(batch_format, variant):
+    """One that gives `id`, and a column for each function in the library."""
+    chosen = {name: it for name, (it, _) in library(batch_format).items()}
     prefix, reads_all = variant.prefix, variant.reads_all
 
     class Columns:
