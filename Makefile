@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PACKAGE ?= --editable=.
 MODELS := .tools/models
 
-.PHONY: demo test test-slow models test-platforms test-ray test-databricks unit simulate lint bench soak
+.PHONY: demo test test-slow models test-platforms test-ray test-databricks unit simulate lint docs bench soak
 
 demo: $(VENV)/.runtime
 	@$(BIN)/ray-on-spark demo
@@ -40,6 +40,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.launchers

@@ -1,0 +1,39 @@
+# `make docs` builds this manual into build/docs. The build and the site need no network.
+site_name: Ray on Spark
+site_dir: build/docs
+use_directory_urls: false # so that the pages also open straight from the disk
+strict: true
+
+validation:
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: readthedocs
+  highlightjs: false # it would come from a CDN, so Pygments colours the code instead
+extra_css: [site.css]
+
+hooks: [docs/repository_links.py]
+exclude_docs: |
+  /repository_links.py
+  __pycache__/
+
+markdown_extensions:
+  - pymdownx.highlight: {noclasses: true}
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., server]
+          options:
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
