@@ -9,5 +9,8 @@ setup(
         "ray_on_spark": "ray_on_spark",
         "ray_on_spark_server": "server/ray_on_spark_server",
     },
-    package_data={"ray_on_spark": ["py.typed"], "ray_on_spark_server": ["py.typed", "templates/*"]},
+    package_data={
+        "ray_on_spark": ["py.typed"],
+        "ray_on_spark_server": ["py.typed", "http/templates/*"],
+    },
 )

@@ -17,7 +17,7 @@ import psutil
 import requests
 
 from ray_on_spark import start_cluster
-from ray_on_spark_server.client import JobServerClient
+from ray_on_spark_server.http.client import JobServerClient
 from ray_on_spark_server.nodes import Cause, State
 from ray_on_spark_server.wire import ReportExit
 from tests.support.job_server import SECRET, job_server

@@ -6,9 +6,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api import active_cluster, plan_cluster, start_cluster
     from .attached import AttachedCluster, attach
     from .cluster import RayCluster
-    from .config import WorkerGroup
+    from .config.model import WorkerGroup
     from .diagnostics.doctor import doctor
     from .diagnostics.report import DoctorCheck, DoctorReport
     from .dropin import (
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
         TransferError,
         WorkerTimeoutError,
     )
-    from .launch import active_cluster, plan_cluster, start_cluster
     from .reporting.events import Event
     from .reporting.status import ClusterStatus
     from .reporting.usage import ClusterUsage
@@ -40,14 +40,14 @@ _HOMES = {
     "reporting.status": "ClusterStatus",
     "reporting.usage": "ClusterUsage",
     "cluster": "RayCluster",
-    "config": "WorkerGroup",
+    "config.model": "WorkerGroup",
     "diagnostics.doctor": "doctor",
     "diagnostics.report": "DoctorCheck DoctorReport",
     "dropin": "MAX_NUM_WORKER_NODES setup_global_ray_cluster setup_ray_cluster "
     "shutdown_ray_cluster",
     "errors": "ClusterClosedError ColumnError ConfigError RayOnSparkError StartupError "
     "TransferError WorkerTimeoutError",
-    "launch": "active_cluster plan_cluster start_cluster",
+    "api": "active_cluster plan_cluster start_cluster",
     "sizing.plan": "ClusterPlan",
     "transfer": "map_in_ray to_ray to_spark",
 }

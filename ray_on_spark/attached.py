@@ -10,15 +10,15 @@ from collections.abc import Iterator
 
 from pydantic import TypeAdapter
 
-from ray_on_spark_server.client import JobServerClient, JobServerError, UnknownRoute
+from ray_on_spark_server.http.client import JobServerClient, JobServerError, UnknownRoute
 from ray_on_spark_server.wire import Adapt
 
-from . import connection_variables
-from .config import WorkerGroup, check_wait
+from .config.model import WorkerGroup, check_wait
+from .driver import patches
+from .driver.auth import variables
+from .driver.records import Record, find_records
 from .errors import ClusterClosedError, ConfigError, RayOnSparkError, WorkerTimeoutError
 from .node.folder import NodeFolder
-from .node.ray_private import ray_connection
-from .records import Record, find_records
 from .reporting.events import Event
 from .reporting.status import ClusterStatus
 from .reporting.usage import ClusterUsage
@@ -123,7 +123,7 @@ class AttachedCluster:
             if time.monotonic() > deadline:
                 raise RayOnSparkError(f"{self.name} is still closing after {_SECONDS_TO_CLOSE} s.")
             time.sleep(0.05)
-        connection_variables.drop_adopted(self._folder)
+        variables.drop_adopted(self._folder)
 
     def __repr__(self) -> str:
         return f"<AttachedCluster {self.name} at {self._address}>"
@@ -131,8 +131,8 @@ class AttachedCluster:
     def _let_ray_in(self) -> None:
         # A process has one set of variables, and a cluster of its own or a connection needs them.
         owns_one = any(record.pid == os.getpid() for record, _ in find_records())
-        if not owns_one and not ray_connection.is_connected():
-            connection_variables.adopt(self._folder)
+        if not owns_one and not patches.is_connected():
+            variables.adopt(self._folder)
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:

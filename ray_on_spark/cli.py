@@ -16,8 +16,8 @@ import click
 
 import ray_on_spark
 
+from .console.text import printable
 from .errors import ClusterClosedError, ConfigError, RayOnSparkError, refuse_windows
-from .terminal import printable
 
 _config = click.option("--config", metavar="FILE", help="A YAML file of settings.")
 _master = click.option("--master", help="Spark's master.  [default: spark-submit's, or local[*]]")
@@ -45,7 +45,7 @@ def main() -> None:
 @main.command()
 def demo() -> None:
     """Run a job on a cluster that grows from zero and shrinks again."""
-    from .demo import run_demo
+    from .diagnostics.demo import run_demo
 
     run_demo()
 
@@ -95,8 +95,8 @@ def run(config: str | None, master: str | None, script: str, args: tuple[str, ..
 @click.option("--name", help="A name to find it by.")
 def up(config: str | None, master: str | None, name: str | None) -> None:
     """Start a cluster, and keep it until Ctrl-C or `down`."""
-    from .config_sources import load_config
-    from .launch import launch
+    from .api import launch
+    from .config.sources import load_config
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _spark(master, config, name=name) as spark:
@@ -118,7 +118,7 @@ def list_clusters() -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from .records import find_records
+    from .driver.records import find_records
 
     table = Table("NAME", "ID", "ADDRESS", "DRIVER PID", "STARTED", box=None, pad_edge=False)
     for record, _ in find_records():
@@ -201,8 +201,8 @@ def down(name: str | None) -> None:
 
 @contextlib.contextmanager
 def _spark(master: str | None, config: str | None, **settings: Any) -> Iterator[Any]:
-    from .config_sources import load_config
-    from .embedded import embedded_spark
+    from .config.sources import load_config
+    from .driver.embedded_spark import embedded_spark
 
     load_config(settings, config)  # a mistake is told now, not after Spark has started
     with embedded_spark(master) as spark:

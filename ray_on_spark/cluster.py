@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 
-from .config import check_wait
+from .config.model import check_wait
+from .driver.runtime import Runtime
 from .errors import StartupError
 from .reporting.events import Event
 from .reporting.status import ClusterStatus
 from .reporting.usage import ClusterUsage
-from .runtime import Runtime
 from .sizing.plan import ClusterPlan
 
 _log = logging.getLogger("ray_on_spark")
@@ -130,7 +130,7 @@ class RayCluster:
         return f"<RayCluster {self.name} at {self.address}, workers: {running}>"
 
     def _repr_html_(self) -> str:
-        from .display import card
+        from .console.html import card
 
         status = self.status()
         sections = {key: it for key, it in status._sections().items() if key != "Nodes"}

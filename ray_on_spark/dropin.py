@@ -8,15 +8,16 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from .config import SMALLEST_OBJECT_STORE, ClusterConfig, refuse_unknown
-from .config_sources import load_config
+from .api import Launched, close_last_cluster, launch
+from .config.model import SMALLEST_OBJECT_STORE, ClusterConfig, refuse_unknown
+from .config.sources import load_config
+from .config.units import GIB, format_size
+from .driver.cluster_spec import Mode
+from .driver.keep_alive import serve_after_the_script
+from .driver.runtime import Runtime
 from .dropin_words import ARGUMENTS, argument_for, reword
 from .errors import ClusterClosedError, ConfigError, StartupError
-from .keep_alive import serve_after_the_script
-from .launch import Launched, close_last_cluster, launch
-from .runtime import Mode, Runtime
 from .sizing.plan import ClusterPlan
-from .units import GIB, format_size
 
 MAX_NUM_WORKER_NODES = -1
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from .config import ClusterConfig
-from .config_sources import variable_for
+from .config.model import ClusterConfig
+from .config.sources import variable_for
 
 ARGUMENTS = {
     "max_workers": "max_worker_nodes",

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from .terminal import printable
+from .console.text import printable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])  # so that editors keep its docstring
 

@@ -11,8 +11,8 @@ import pytest
 
 import ray_on_spark
 
+from .console.text import printable
 from .errors import refuse_windows, with_short_tracebacks
-from .terminal import printable
 
 if TYPE_CHECKING:
     from .cluster import RayCluster
@@ -54,7 +54,7 @@ def ray_cluster_factory(
 
     Each call closes the cluster of the call before. Meanwhile the shared cluster has no workers.
     """
-    from .launch import set_aside
+    from .api import set_aside
 
     with contextlib.ExitStack() as aside, contextlib.ExitStack() as own:
 
@@ -70,7 +70,7 @@ def ray_cluster_factory(
 @pytest.fixture(scope="session")
 def _ray_cluster_spark(request: pytest.FixtureRequest) -> Iterator[Any]:
     refuse_windows()
-    from .embedded import embedded_spark
+    from .driver.embedded_spark import embedded_spark
 
     with contextlib.ExitStack() as stack:
         try:
@@ -134,10 +134,10 @@ def _option(config: pytest.Config, name: str) -> Any:
 def _connected(config: pytest.Config, spark: Any, settings: dict[str, Any]) -> Iterator[RayCluster]:
     import ray
 
-    from .config_sources import load_config
-    from .connection_variables import environment
-    from .embedded import NO_USAGE_REPORTS
-    from .launch import launch
+    from .api import launch
+    from .config.sources import load_config
+    from .driver.auth.variables import environment
+    from .driver.embedded_spark import NO_USAGE_REPORTS
 
     file = settings.pop("config", None) or _option(config, "config")
     given = {"cpus": _option(config, "cpus"), **settings}

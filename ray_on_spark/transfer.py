@@ -30,7 +30,7 @@ def to_ray(df: DataFrame, *, blocks: int | None = None) -> Dataset:
         raise ConfigError(f"to_ray: blocks must be {_A_COUNT}, not {blocks!r}.")
     _require_data_extra()
     _require_rays_interfaces()
-    from ray_on_spark.data.into_ray import dataset_from
+    from ray_on_spark.data.to_ray import dataset_from
 
     return dataset_from(df, blocks and int(blocks))
 
@@ -48,7 +48,7 @@ def to_spark(
     """
     _require_data_extra()
     _require_rays_interfaces()
-    from ray_on_spark.data.into_spark import dataframe_from
+    from ray_on_spark.data.to_spark import dataframe_from
 
     return dataframe_from(ds, schema, detach)
 
@@ -82,7 +82,7 @@ def map_in_ray(
     bounds = _bounds(concurrency)
     _require_data_extra()
     _require_rays_interfaces()
-    from ray_on_spark.data.through_ray import Call, mapped_frame
+    from ray_on_spark.data.map_in_ray import Call, mapped_frame
 
     call = Call(
         function_or_class,
@@ -113,8 +113,8 @@ def _is_count(value: object) -> bool:
 
 @functools.cache
 def _require_rays_interfaces() -> None:
-    from ray_on_spark.node.ray_private.kinds import UnsupportedRay, require, warning_about
-    from ray_on_spark.node.ray_private.ray_data.catalog import EXTRAS, NEEDED
+    from ray_on_spark.data.ray_catalog import EXTRAS, NEEDED
+    from ray_on_spark.node.ray_compat.features import UnsupportedRay, require, warning_about
 
     try:
         require(NEEDED)

@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..node.ray_private.http_guard import HttpGuard
-from ..node.ray_private.needed_autoscaler import run_autoscaler
-from ..node.ray_private.needed_gcs import Gcs
-from ..node.ray_private.needed_http_guards import guard_metrics
+from ..node.ray_compat.autoscaler import run_autoscaler
+from ..node.ray_compat.gcs import Gcs
+from ..node.ray_compat.http_guard import HttpGuard
+from ..node.ray_compat.http_servers import guard_metrics
 from .request import Request
 
 _SECONDS_TO_REMEMBER_NODES = 0.5

@@ -13,9 +13,9 @@ from ray.autoscaler import tags as ray_tags
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 from ray.autoscaler.node_provider import NodeProvider
 
-from ray_on_spark_server.backoff import Backoff
-from ray_on_spark_server.client import JobServerClient, JobServerError
+from ray_on_spark_server.http.client import JobServerClient, JobServerError
 from ray_on_spark_server.nodes import LISTED, State
+from ray_on_spark_server.registry.backoff import Backoff
 from ray_on_spark_server.wire import ListedNode
 
 from ..node.spec import HEAD, HEAD_ID_VARIABLE

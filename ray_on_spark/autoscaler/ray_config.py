@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..config import MAX_WORKERS
+from ..config.model import MAX_WORKERS
 from ..errors import ConfigError
 from ..node.spec import HEAD
 from ..sizing.plan import ClusterPlan, NodeShape

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..config.units import format_size
+from ..console.text import one_line
 from ..sizing.plan import NodeShape
-from ..terminal import one_line
-from ..units import format_size
 
 # The resources that go with a Spark slot.
 COMPUTE = ("CPU", "GPU")

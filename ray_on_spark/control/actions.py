@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ray_on_spark_server.nodes import Cause, Claim, Ending, Node, Reason, TaskShape
 
-from .picture import GroupBounds
+from .state import GroupBounds
 
 
 @dataclass(frozen=True)

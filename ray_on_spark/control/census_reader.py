@@ -9,8 +9,8 @@ from ray_on_spark_server.nodes import JOINED, State
 
 from ..sizing.plan import ON_WORKER
 from .load import Load, Tallies
-from .picture import Picture
-from .ray_reader import HeadUnavailable
+from .ray_client import HeadUnavailable
+from .state import Picture
 
 WORKERS_PER_CENSUS = 100
 SECONDS_A_CENSUS_HOLDS = 5.0

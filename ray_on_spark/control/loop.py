@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ray_on_spark_server.bounds import Refused
 from ray_on_spark_server.nodes import Cause, Node
-from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.registry.bounds import Refused
+from ray_on_spark_server.registry.registry import Registry
 
 from . import actions
 from .actions import Action
 from .observer import Observer
-from .picture import GroupBounds, Phase, Picture
 from .policies import decide
-from .policies.causes import SCALED_DOWN
-from .ray_reader import RayReader
-from .spark_reader import SparkReader
+from .policies.failures import SCALED_DOWN
+from .ray_client import RayReader
+from .spark_client import SparkReader
+from .state import GroupBounds, Phase, Picture
 
 # A longer gap between two passes means that this process stood still, and heard no one.
 _SECONDS_THAT_MEAN_A_FREEZE = 10.0

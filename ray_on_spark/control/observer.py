@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.registry.registry import Registry
 
-from .picture import Memory, Phase, Picture, Settings
-from .ray_reader import Head, RayReader
-from .spark_reader import SparkReader
+from .ray_client import Head, RayReader
+from .spark_client import SparkReader
+from .state import Memory, Phase, Picture, Settings
 
 
 class Observer:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import ray
 import ray.data
 
-from ray_on_spark.data.remote import errands
+from ray_on_spark.data.ray_compat import stored_bundles
+from ray_on_spark.data.remote import client_proxy
 from ray_on_spark.data.remote_calls import in_cluster
-from ray_on_spark.data.transfer_context import Transfer
-from ray_on_spark.node.ray_private.ray_data.optional_shortcuts import stored_bundles
+from ray_on_spark.data.transfer import Transfer
 
 # Ray itself sends a smaller result to the driver, instead of leaving it on its node.
 SMALL_BYTES = 100 << 10
@@ -53,11 +53,11 @@ def execute(transfer: Transfer, dataset: ray.data.Dataset) -> list[Block]:
     if not isinstance(dataset, ray.data.dataset.MaterializedDataset):
         transfer.require_cpu()
     elif (bundles := stored_bundles(dataset)) is not None:
-        return [Block(*it) for bundle in bundles for it in errands.blocks_in(bundle)]
+        return [Block(*it) for bundle in bundles for it in client_proxy.blocks_in(bundle)]
     with transfer.ticking(lambda: "running the Dataset"):
-        return [Block(*it) for it in in_cluster(errands.executed, dataset)]
+        return [Block(*it) for it in in_cluster(client_proxy.executed, dataset)]
 
 
 def locate(blocks: list[Block]) -> list[list[str]]:
     """The Ray nodes that have a copy of each block."""
-    return list(in_cluster(errands.locations, [block.reference for block in blocks]))
+    return list(in_cluster(client_proxy.locations, [block.reference for block in blocks]))

@@ -4,12 +4,12 @@ import concurrent.futures
 import time
 from typing import Any
 
-from ray_on_spark.data.desk import Desk, Visitor
-from ray_on_spark.data.pool import Pool
+from ray_on_spark.data.actor_pool import Pool
+from ray_on_spark.data.coordinator import Desk, Visitor
 from ray_on_spark.data.pool_members import DEATHS_IN_A_ROW, Member
 from ray_on_spark.data.pool_shape import ActorShape
-from ray_on_spark.data.remote.channel import Channel
-from ray_on_spark.data.transfer_context import SECONDS_TO_REACH_A_NODE, unreachable
+from ray_on_spark.data.remote.protocol.channel import Channel
+from ray_on_spark.data.transfer import SECONDS_TO_REACH_A_NODE, unreachable
 from ray_on_spark.errors import TransferError
 
 _SECONDS_TO_HEAR_OF_A_DEATH = 10.0

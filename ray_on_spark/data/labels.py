@@ -5,7 +5,7 @@ from typing import Any
 
 from pyspark.sql import types as spark_types
 
-from ray_on_spark.data.remote.column_facts import Path
+from ray_on_spark.data.remote.conversion.column_facts import Path
 
 _INTERVAL = spark_types.DayTimeIntervalType
 _MICROSECONDS = {

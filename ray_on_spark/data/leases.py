@@ -14,10 +14,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ray_on_spark.data.transfer_context import why_gone
-from ray_on_spark.runtime import Runtime
-from ray_on_spark_server.jobs import is_connect
-from ray_on_spark_server.jvm import PlanWatch
+from ray_on_spark.data.transfer import why_gone
+from ray_on_spark.driver.runtime import Runtime
+from ray_on_spark_server.spark.jobs import is_connect
+from ray_on_spark_server.spark.jvm import PlanWatch
 
 _CHECK_SECONDS = 1.0
 # Collecting garbage pauses the driver, so at most this share of its time is spent on it.

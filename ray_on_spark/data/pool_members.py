@@ -8,9 +8,9 @@ from typing import Any
 
 import ray
 
-from ray_on_spark.data.desk import Desk
-from ray_on_spark.data.remote.channel import Address, Channel
+from ray_on_spark.data.coordinator import Desk
 from ray_on_spark.data.remote.mapper import Mapper, Work, map_until_dismissed
+from ray_on_spark.data.remote.protocol.channel import Address, Channel
 from ray_on_spark.data.remote_calls import connection, remote_call
 
 DEATHS_IN_A_ROW = 3

@@ -7,10 +7,10 @@ from typing import Any
 
 import ray
 
-from ray_on_spark.data.remote.channel import Address, Channel
-from ray_on_spark.data.remote.errands import run_generator, yielded
+from ray_on_spark.data.remote.client_proxy import run_generator, yielded
+from ray_on_spark.data.remote.protocol.channel import Address, Channel
+from ray_on_spark.data.remote.protocol.credentials import Ticket
 from ray_on_spark.data.remote.receiving import receive
-from ray_on_spark.data.remote.ticket import Ticket
 from ray_on_spark.data.remote_calls import CRUMB, deputy, is_client, near, remote_call
 
 _SECONDS_FOR_ALL_TO_OPEN = 10

@@ -12,9 +12,9 @@ import ray.cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_on_spark.data import remote
-from ray_on_spark.data.remote.errands import Deputy
-from ray_on_spark.data.remote.ticket import call_pickled
-from ray_on_spark.node.ray_private.ray_data import needed_datasets, needed_store
+from ray_on_spark.data.remote import kv_store, ray_compat
+from ray_on_spark.data.remote.client_proxy import Deputy
+from ray_on_spark.data.remote.protocol.credentials import call_pickled
 from ray_on_spark.sizing.plan import ON_WORKER
 
 # Of ON_WORKER: enough to keep work off the head, and to make the autoscaler add a first worker.
@@ -23,7 +23,7 @@ _ON_HEAD = {"node:__internal_head__": 0.001}
 _ERRANDS_AT_ONCE = 2000
 
 # Each engine has its own copy of cloudpickle. Registering a package covers its modules.
-for _code in (remote, needed_datasets, needed_store):
+for _code in (remote, ray_compat, kv_store):
     pyspark.cloudpickle.register_pickle_by_value(_code)
     ray.cloudpickle.register_pickle_by_value(_code)
 

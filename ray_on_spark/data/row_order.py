@@ -6,8 +6,8 @@ from pyspark.sql import functions
 from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
 from ray_on_spark.sizing.plan import ClusterPlan
-from ray_on_spark_server.jobs import is_connect
-from ray_on_spark_server.jvm import Jvm, order_after_shuffle
+from ray_on_spark_server.spark.jobs import is_connect
+from ray_on_spark_server.spark.jvm import Jvm, order_after_shuffle
 
 
 def in_repeatable_order(frame: Any, plan: ClusterPlan) -> Any:

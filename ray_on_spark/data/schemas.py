@@ -8,15 +8,15 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import types as spark_types
 
-from ray_on_spark.data.remote.arrow_types import (
+from ray_on_spark.data.remote.conversion.arrow_types import (
     VARIANT_IN_RAY,
     is_variant,
     natural_type,
     repeated_columns,
     require_distinct_fields,
 )
-from ray_on_spark.data.remote.column_facts import is_number
-from ray_on_spark.data.remote.open_types import filled, settled_type
+from ray_on_spark.data.remote.conversion.column_facts import is_number
+from ray_on_spark.data.remote.conversion.open_types import filled, settled_type
 from ray_on_spark.errors import ColumnError
 
 _PLAIN = [

@@ -12,13 +12,13 @@ import ray
 
 from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import SMALL_BYTES, Block
-from ray_on_spark.data.desk import Desk, Visitor
+from ray_on_spark.data.coordinator import Desk, Visitor
 from ray_on_spark.data.receivers import Receiver, Run, are_open
-from ray_on_spark.data.recomputation import Recomputation
-from ray_on_spark.data.remote.channel import Channel
+from ray_on_spark.data.recovery import Recomputation
+from ray_on_spark.data.remote.protocol.channel import Channel
 from ray_on_spark.data.remote.sending import RECEIPT_COLUMNS, rows_of, send_partition
 from ray_on_spark.data.remote_calls import for_spark
-from ray_on_spark.data.transfer_context import unreachable
+from ray_on_spark.data.transfer import unreachable
 
 # A silent host takes 10 s each time, so these outlast the noticing of one that vanished.
 _FAILURES_TO_REACH_A_RECEIVER, _SECONDS_AFTER_A_FAILURE = 12, 0.5

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ray_on_spark.data import placement
-from ray_on_spark.data.transfer_context import POLL_SECONDS, Transfer
-from ray_on_spark_server.jobs import is_connect
-from ray_on_spark_server.jvm import same_jvm_thread
+from ray_on_spark.data.transfer import POLL_SECONDS, Transfer
+from ray_on_spark_server.spark.jobs import is_connect
+from ray_on_spark_server.spark.jvm import same_jvm_thread
 
 SECONDS_FOR_A_SLOT_AFTER_A_LOSS = 60  # Ray may have every slot for a while, to compute a block
 _CHECK_SECONDS = 1.0

@@ -9,18 +9,19 @@ import threading
 import time
 from typing import Any
 
-from .. import live_line
-from ..config import ClusterConfig
-from ..config_sources import load_config
+from ..api import active_cluster
+from ..config.model import ClusterConfig
+from ..config.sources import load_config
+from ..console import live_line
+from ..console.progress import Progress
+from ..driver import patches
+from ..driver.application import session_or_active
 from ..errors import StartupError, with_short_tracebacks
-from ..launch import active_cluster
-from ..node.ray_private import ray_connection
-from ..progress import Progress
-from ..runtime import session_or_active
-from .doors import check_doors
+from .checks import Versions
 from .fallbacks import check_fallbacks, collected_warnings
 from .leftovers import Leftovers
 from .parking import check_parking
+from .ports import check_doors
 from .redaction import Redactor
 from .report import DoctorReport, Finding
 from .small_cluster import SmallCluster
@@ -28,7 +29,6 @@ from .spark_side import SparkSide
 from .steps import Step, Steps
 from .time_limits import in_new_thread, in_this_thread
 from .transfers import check_map_in_ray, check_round_trip
-from .versions import Versions
 
 _DEFAULTS = {"startup_timeout": 120}
 # A start that runs out of time says why, so it gets the time to do that and to roll back.
@@ -63,7 +63,7 @@ def doctor(
             f"The doctor starts a cluster of its own, and this process already has {running.name}. "
             "Call active_cluster().close() first."
         )
-    if ray_connection.is_connected():
+    if patches.is_connected():
         raise StartupError(
             "The doctor starts a cluster of its own, and this process is connected to Ray. "
             "Call ray.shutdown() first."

@@ -6,7 +6,7 @@ import functools
 
 from ray_on_spark_server.nodes import Cause
 
-from ..units import counted
+from ..config.units import counted
 from . import on_hosts
 from .report import Finding
 from .small_cluster import SmallCluster

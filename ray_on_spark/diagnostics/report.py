@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from ..terminal import printable
-from ..units import counted
+from ..config.units import counted
+from ..console.text import printable
 
 Outcome = Literal["ok", "warning", "failed", "skipped"]
 

@@ -13,15 +13,15 @@ from typing import Any
 import ray
 import ray.cloudpickle
 
+from ..api import launch
 from ..cluster import RayCluster
-from ..config import ClusterConfig, WorkerGroup
-from ..embedded import NO_USAGE_REPORTS
-from ..launch import launch
+from ..config.model import ClusterConfig, WorkerGroup
+from ..driver.cluster_spec import Mode, plan_only
+from ..driver.embedded_spark import NO_USAGE_REPORTS
+from ..driver.records import find_records
 from ..node.processes import MARKER
 from ..node.spec import HEAD, join_address
-from ..records import find_records
 from ..reporting.status import NodeStatus
-from ..runtime import Mode, plan_only
 from ..sizing.plan import ClusterPlan, GroupPlan
 from . import on_hosts
 from .redaction import Redactor

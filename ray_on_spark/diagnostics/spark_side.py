@@ -13,17 +13,17 @@ from typing import Any
 
 import pyspark.cloudpickle
 
-from ray_on_spark_server.jobs import Job, is_connect
 from ray_on_spark_server.nodes import ExecutorName
+from ray_on_spark_server.spark.jobs import Job, is_connect
 
-from ..config import ClusterConfig
+from ..config.model import ClusterConfig
+from ..config.units import counted
+from ..driver.application import Application
 from ..node import ports
 from ..node.packaging import portable
 from ..node.spec import family_of
 from ..platforms import detect_platform
-from ..runtime import Application
 from ..sizing.spark_conf import is_on, manager_of
-from ..units import counted
 from . import on_hosts
 from .report import Finding
 

@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 
 from .command import OF_OLDER_RELEASES, as_arguments, start_options
 from .folder import NodeFolder
-from .head_proxy import HeadProxy
+from .head.proxy import HeadProxy
 from .ports import wait_for_listener
-from .ray_private import catalog
-from .ray_private.kinds import UnsupportedRay, require, warning_about
-from .ray_private.needed_gcs import Gcs
-from .ray_private.needed_start_command import StartCommand
+from .ray_compat import catalog
+from .ray_compat.features import UnsupportedRay, require, warning_about
+from .ray_compat.gcs import Gcs
+from .ray_compat.start_command import StartCommand
 from .service_variables import given_to_services
 from .spec import NodeSpec
 

@@ -9,8 +9,8 @@ from . import tls
 from .folder import NodeFolder
 from .interpreter import missing_paths
 from .processes import MARKER
-from .ray_private import optional_queue_length
-from .ray_private.http_guard import READ_KEY, TOKEN
+from .ray_compat import queue_length
+from .ray_compat.http_guard import READ_KEY, TOKEN
 from .spec import NodeSpec
 
 _OF_ANOTHER_CLUSTER = (
@@ -54,7 +54,7 @@ def node_environment(spec: NodeSpec, inherited: Mapping[str, str]) -> dict[str, 
     env = {name: value for name, value in inherited.items() if name not in _OF_ANOTHER_CLUSTER}
     if spec.outlives_task:
         # Ray would end the idle Python processes of a parked worker, which has no free CPU.
-        env = {"RAY_num_workers_soft_limit": str(spec.cpus)} | optional_queue_length.VARIABLES | env
+        env = {"RAY_num_workers_soft_limit": str(spec.cpus)} | queue_length.VARIABLES | env
     env = {**_DEFAULTS, **env, **spec.env}
     if missing := missing_paths():
         env["PYTHONPATH"] = python_path([], os.pathsep.join([env.get("PYTHONPATH", ""), *missing]))

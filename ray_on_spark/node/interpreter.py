@@ -9,7 +9,7 @@ import subprocess
 import sys
 import sysconfig
 
-from .ray_private.installation import ray_folder
+from .ray_compat.installation import ray_folder
 
 _ASK = "import json, sys; print(json.dumps(sys.path))"
 

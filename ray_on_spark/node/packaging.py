@@ -10,7 +10,7 @@ from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
-_FOLDERS_THAT_TRAVEL = ("", "ray_private/")  # without the folders in them
+_FOLDERS_THAT_TRAVEL = ("", "head/", "ray_compat/")
 # Set by the importer below on executors, where the package exists only in memory.
 _shipped: dict[str, str] | None = globals().get("__shipped_sources__")
 

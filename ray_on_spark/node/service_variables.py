@@ -11,8 +11,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from .ray_private.optional_silent_dashboard import silent_dashboard
-from .ray_private.patching import replaced
+from .ray_compat.dashboard_variables import silent_dashboard
+from .ray_compat.patching import replaced
 
 
 def given_to_services(folder: Path) -> contextlib.AbstractContextManager[None]:

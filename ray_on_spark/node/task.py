@@ -13,11 +13,11 @@ import threading
 from typing import Any
 
 from . import checkin, host, logs, processes, tls
+from .agent import Keeper
 from .environment import from_spark_task, node_environment
 from .folder import NodeFolder
-from .keeper import Keeper
 from .owner import describe_exit, write_code
-from .ray_private.kinds import UnsupportedRay
+from .ray_compat.features import UnsupportedRay
 from .slot import wait_for_release
 from .spec import NodeSpec
 
@@ -65,7 +65,7 @@ def _hold_for_new_keeper(spec: NodeSpec, caller: checkin.Caller, inherited: dict
         sockets = [caller.fileno(), theirs.fileno()]
         with folder.launch_log.open("ab") as launch_log:
             keeper = subprocess.Popen(
-                [sys.executable, str(folder.code), "keeper"],
+                [sys.executable, str(folder.code), "agent"],
                 stdin=subprocess.PIPE,
                 stdout=launch_log,
                 stderr=launch_log,

@@ -16,7 +16,7 @@ from ray_on_spark.errors import ConfigError
 from ray_on_spark.platforms.base import Platform
 from ray_on_spark.sizing.grant import Growth
 from ray_on_spark.sizing.plan import ClusterPlan
-from ray_on_spark_server.jobs import is_connect
+from ray_on_spark_server.spark.jobs import is_connect
 
 logger = logging.getLogger("ray_on_spark")
 
@@ -201,7 +201,7 @@ class Databricks(Platform):
     def _cluster_tag(self, name: str) -> str:
         if value := self._conf(f"spark.databricks.clusterUsageTags.{name}"):
             return value
-        from ray_on_spark_server.jvm import java_class  # a Connect client may have no Py4J
+        from ray_on_spark_server.spark.jvm import java_class  # a Connect client may have no Py4J
 
         driver = java_class(self.spark.sparkContext, _DRIVER_CLASS)
         return str(driver.commandContext().get().toStringMap().apply("tags").apply(name))

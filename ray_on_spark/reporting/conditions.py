@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from ray_on_spark_server.nodes import State
 
-from ..control.picture import Picture
+from ..control.state import Picture
 from .events import EventLog
 from .problems import problems_of_nodes, problems_of_readings
 from .status import Demand
-from .summary import slots, why_in_its_state
+from .status_builder import slots, why_in_its_state
 
 _SECONDS_TO_COUNT_AS_STANDING = {
     "infeasible": 1.0,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ..control.explanations import DemandExplainer, Explanation
 from ..control.load import Requests
-from ..control.picture import Picture
-from ..control.verdicts import DemandExplainer, Explanation
+from ..control.state import Picture
 from .status import Bundle, Demand
 
 

@@ -14,7 +14,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from ..terminal import printable
+from ..console.text import printable
 
 EVENT_LIMIT = 10_000
 FORMAT_VERSION = 1

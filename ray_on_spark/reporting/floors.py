@@ -7,7 +7,7 @@ from enum import Enum, auto
 from ray_on_spark_server.nodes import State
 
 from ..control.load import Load
-from ..control.picture import Picture
+from ..control.state import Picture
 
 
 class Floor(Enum):

@@ -6,7 +6,7 @@ from collections import Counter, deque
 
 from ray_on_spark_server.nodes import Node, Reason, Slot
 
-from ..units import counted
+from ..config.units import counted
 from .events import EventLog
 
 SECONDS_BETWEEN_COUNTS = 600.0

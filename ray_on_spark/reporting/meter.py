@@ -14,7 +14,7 @@ from typing import Any
 from ray_on_spark_server.nodes import JOINED, WITHOUT_SLOTS, Node, State
 
 from ..control.load import RayNode
-from ..control.picture import SECONDS_A_READING_HOLDS, Picture
+from ..control.state import SECONDS_A_READING_HOLDS, Picture
 from ..sizing.plan import ClusterPlan
 from .advice import Slack, advice_for
 from .floors import Floor, kept_by_floors

@@ -7,8 +7,8 @@ from collections import Counter, deque
 
 from ray_on_spark_server.nodes import Node, State
 
+from ..config.units import counted
 from ..sizing.plan import ClusterPlan, NodeShape
-from ..units import counted
 from .events import EventLog
 
 

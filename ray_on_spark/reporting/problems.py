@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..control.picture import SECONDS_A_READING_HOLDS, Picture, Reading
+from ..control.state import SECONDS_A_READING_HOLDS, Picture, Reading
 
 
 def problems_of_nodes(picture: Picture) -> list[str]:

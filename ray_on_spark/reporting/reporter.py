@@ -7,7 +7,7 @@ from collections import deque
 
 from ray_on_spark_server.nodes import State
 
-from ..control.picture import Phase, Picture
+from ..control.state import Phase, Picture
 from .conditions import ConditionEvents
 from .demand import pending_demand
 from .events import Event, EventLog

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..autoscaler.request import format_amount
-from ..control.verdicts import Verdict
-from ..terminal import one_line, printable
-from ..units import format_size
+from ..config.units import format_size
+from ..console.text import one_line, printable
+from ..control.explanations import Verdict
 
 DEMAND_LIMIT = 100  # entries in each list of demand; the rest are counted in `demand_omitted`
 _ROWS_IN_TEXT = 20
@@ -164,7 +164,7 @@ class ClusterStatus:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from ..display import card
+        from ..console.html import card
 
         return card(self._title(), self._sections(), {"Ray dashboard": self.dashboard_link})
 

@@ -6,8 +6,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from ..terminal import one_line
-from ..units import counted
+from ..config.units import counted
+from ..console.text import one_line
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -78,7 +78,7 @@ class ClusterUsage(_Figures):
         return "\n".join(map(one_line, lines))
 
     def _repr_html_(self) -> str:
-        from ..display import card
+        from ..console.html import card
 
         return card(self._title(), self._sections())
 

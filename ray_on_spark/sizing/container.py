@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ..units import MIB, format_size
+from ..config.units import MIB, format_size
 from .host import Host
 from .spark_conf import WITH_CONTAINERS, is_on, jvm_memory, manager_of, size_in
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..units import MIB, format_size
+from ..config.units import MIB, format_size
 from .container import Container
 from .findings import Finding
 from .host import Host
+from .memory_request import USEFUL_MEMORY, USEFUL_STORE, Wish, goes_to_disk, small_size
 from .room import AMPLE_MEMORY, Limit, Room
-from .wish import USEFUL_MEMORY, USEFUL_STORE, Wish, goes_to_disk, small_size
 
 _IDLE_HEADS_AMPLE_MEMORY = 256 * MIB  # it runs no tasks, so this is the driver's to grow into
 _MEASURES = {

@@ -9,7 +9,7 @@ import operator
 from dataclasses import astuple, dataclass
 from typing import Literal
 
-from ..units import MIB
+from ..config.units import MIB
 from .container import Container
 
 Measure = Literal["once", "summed", "mapped"]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..config import ClusterConfig, WorkerGroup
+from ..config.model import ClusterConfig, WorkerGroup
+from ..config.units import counted
 from ..errors import ConfigError
-from ..units import counted
 from .grant import Grant
 from .plan import GroupPlan
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..config.units import GIB, MIB
 from ..errors import ConfigError
-from ..units import GIB, MIB
 
 
 @dataclass(frozen=True)

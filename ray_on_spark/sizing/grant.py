@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from ray_on_spark_server.jobs import Executor
+from ray_on_spark_server.spark.jobs import Executor
 
-from ..units import GIB, parse_duration
+from ..config.units import GIB, parse_duration
 from .container import Container, executor_container
 from .host import Host
 from .spark_conf import WITH_PROFILES, is_on, manager_of, off_heap, size_in

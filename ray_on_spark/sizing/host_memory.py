@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..config import SMALLEST_OBJECT_STORE
+from ..config.model import SMALLEST_OBJECT_STORE
+from ..config.units import GIB, MIB, counted, format_size
 from ..errors import ConfigError
-from ..units import GIB, MIB, counted, format_size
 from .findings import Finding
 from .grant import Grant
 from .host import Host
-from .wish import (
+from .memory_request import (
     OBJECT_STORE_SHARE,
     USEFUL_MEMORY,
     Wish,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ray_on_spark_server.bounds import Bounds, Footprint, GroupLimits
 from ray_on_spark_server.nodes import Claim, TaskShape
+from ray_on_spark_server.registry.bounds import Bounds, Footprint, GroupLimits
 
-from ..terminal import printable
-from ..units import counted, format_size
+from ..config.units import counted, format_size
+from ..console.text import printable
 from .container import Container
 
 # Ray cannot be asked for "any worker, but not the head" without a CPU, which needs a Spark slot.
@@ -94,7 +94,7 @@ class ClusterPlan:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from ..display import card
+        from ..console.html import card
 
         sections = {"Nodes": self._nodes(), "Why": self.arithmetic, "To change": self.warnings}
         return card("Ray cluster plan", sections)

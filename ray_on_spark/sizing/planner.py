@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from ray_on_spark_server.nodes import Claim, TaskShape
 
-from ..config import ClusterConfig, WorkerGroup
+from ..config.model import ClusterConfig, WorkerGroup
+from ..config.units import GIB, counted, format_size
 from ..errors import ConfigError
-from ..units import GIB, counted, format_size
 from . import counts, recovery_mode
 from .container import driver_container
 from .container_memory import ContainerMemory
@@ -17,8 +17,8 @@ from .findings import warnings_from
 from .grant import Grant
 from .host import Host
 from .host_memory import HostMemory, driver_budget, executor_budget
+from .memory_request import Wish, slow_store_on_macos
 from .plan import ClusterPlan, GroupPlan, NodeShape
-from .wish import Wish, slow_store_on_macos
 
 DEFAULT_IDLE_TIMEOUT = 60.0
 _RAYS_ADDRESS_SPACE = 32 * GIB  # mapped by each Ray process, most of it never used

@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
-from ray_on_spark_server.cancels import Cancels
-from ray_on_spark_server.jobs import Job, SparkJobs, UnsupportedSpark
+from ray_on_spark_server.spark.cancels import Cancels
+from ray_on_spark_server.spark.jobs import Job, SparkJobs, UnsupportedSpark
 
 from ..errors import ConfigError, StartupError
 from ..node import host, ports

@@ -4,18 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..config import SMALLEST_OBJECT_STORE
-from ..units import GIB, MIB
+from ..config.model import SMALLEST_OBJECT_STORE
+from ..config.units import GIB, MIB
 from . import costs
 from .container import Container
 from .costs import Cost, Measure
-from .wish import (
-    OBJECT_STORE_SHARE,
-    USEFUL_MEMORY,
-    USEFUL_STORE,
-    Wish,
-    whole_mib,
-)
+from .memory_request import OBJECT_STORE_SHARE, USEFUL_MEMORY, USEFUL_STORE, Wish, whole_mib
 
 AMPLE_MEMORY = GIB
 _RAY_KILLS_AT = 0.95  # of a cgroup's limit

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from ..units import GIB, parse_size
+from ..config.units import GIB, parse_size
 
 # Spark refuses resource profiles under any other.
 WITH_PROFILES = ("standalone", "yarn", "kubernetes")

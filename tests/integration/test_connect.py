@@ -6,9 +6,9 @@ import pytest
 import ray
 
 from ray_on_spark import ConfigError, map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data import leases, slot_queue
-from ray_on_spark.data.recomputation import Recomputation
-from ray_on_spark.data.shelf import Shelf
+from ray_on_spark.data import deadlocks, leases
+from ray_on_spark.data.block_server import Shelf
+from ray_on_spark.data.recovery import Recomputation
 from tests.support.clusters import ending_of, node_id_task, raylet_of, settle, small_cluster
 from tests.support.connect import connect_session
 from tests.support.daemons import SPARK_HOME
@@ -72,7 +72,7 @@ def test_lost_blocks_come_back_and_a_stream_runs_through_ray(tmp_path, monkeypat
         ending_of(cluster, node)
         settle(cluster, 1)
         with monkeypatch.context() as patch:  # the query gets the one free slot first
-            patch.setattr(slot_queue, "SECONDS_TO_SUSPECT_A_CIRCLE", 1)
+            patch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_CIRCLE", 1)
             with pytest.raises(Exception, match=r"were lost .* Run the query again"):
                 df.collect()
         assert [row.id for row in df.collect()] == list(range(60_000))

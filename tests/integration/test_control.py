@@ -14,10 +14,10 @@ import ray
 import requests
 
 from ray_on_spark import attach
-from ray_on_spark.control import picture
+from ray_on_spark.control import state
 from ray_on_spark.reporting.status import Holdings
-from ray_on_spark_server.classic_jobs import ClassicJobs
-from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.registry.registry import Registry
+from ray_on_spark_server.spark.classic_jobs import ClassicJobs
 from ray_on_spark_server.wire import Adapt
 from tests.support.clusters import (
     ending_of,
@@ -94,7 +94,7 @@ def test_one_thread_reads_spark_however_many_ask_for_the_status(cluster, monkeyp
 
 
 def test_the_status_is_whole_right_after_the_driver_stood_still(cluster, monkeypatch):
-    monkeypatch.setattr(picture, "SECONDS_A_READING_HOLDS", 2)
+    monkeypatch.setattr(state, "SECONDS_A_READING_HOLDS", 2)
     ctypes.PyDLL(None).sleep(3)  # holds the interpreter's lock, as a large pickle does
     status = cluster.status()
     assert (status.slots.total, status.resources["CPU"].total) == (2, 1)

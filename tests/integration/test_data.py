@@ -27,9 +27,10 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data import blocks, into_ray, leases, transfer_context
+from ray_on_spark.data import blocks, leases, transfer
+from ray_on_spark.data import to_ray as into_ray
+from ray_on_spark.data.dataset import lineage_of
 from ray_on_spark.data.source import Source
-from ray_on_spark.data.typed_dataset import lineage_of
 from ray_on_spark.errors import ColumnError, ConfigError, TransferError
 from tests.support.columns import random_table
 from tests.support.leaks import ray_processes
@@ -164,7 +165,7 @@ def test_a_retried_task_adds_no_rows_and_order_is_kept(spark, monkeypatch, capsy
 
     monkeypatch.setattr(Source, "claim", count_unclaimed)
     monkeypatch.setattr(into_ray, "BLOCK_BYTES", 2 << 20)
-    monkeypatch.setattr(transfer_context, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(transfer, "_QUIET_SECONDS", 0)
     each = 2_000_000
     dataset = to_ray(spark.range(0, 3 * each, 1, 3).mapInArrow(fail_once_at_the_end, "id long"))
 
@@ -272,7 +273,7 @@ def test_a_block_larger_than_a_piece_arrives_whole(spark, monkeypatch):
 
 
 def test_a_long_to_spark_shows_its_progress(spark, monkeypatch, capsys):
-    monkeypatch.setattr(transfer_context, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(transfer, "_QUIET_SECONDS", 0)
     to_spark(ray.data.range(1).map_batches(lambda batch: time.sleep(0.5) or batch))
     assert "to_spark: running the Dataset" in capsys.readouterr().err
 

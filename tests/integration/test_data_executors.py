@@ -3,7 +3,7 @@
 import pytest
 
 from ray_on_spark import to_ray, to_spark
-from ray_on_spark.data import into_ray
+from ray_on_spark.data import to_ray as into_ray
 from tests.support.clusters import ending_of, executor_of, small_cluster, workers
 from tests.support.sparks import spark_session
 

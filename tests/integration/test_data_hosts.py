@@ -14,7 +14,7 @@ import ray.experimental
 from pyspark import TaskContext
 
 from ray_on_spark import start_cluster, to_ray, to_spark
-from ray_on_spark.data import into_ray
+from ray_on_spark.data import to_ray as into_ray
 from tests.support.hosts import standalone_cluster
 from tests.support.sparks import spark_session
 from tests.support.waiting import wait_until

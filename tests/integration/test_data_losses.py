@@ -17,8 +17,9 @@ import ray.experimental
 from pyspark import TaskContext
 
 from ray_on_spark import TransferError, map_in_ray, to_ray, to_spark
-from ray_on_spark.data import into_ray, leases
-from ray_on_spark.data.recomputation import Recomputation
+from ray_on_spark.data import leases
+from ray_on_spark.data import to_ray as into_ray
+from ray_on_spark.data.recovery import Recomputation
 from tests.support.clusters import ending_of, raylet_of, settle, small_cluster, workers
 from tests.support.waiting import wait_until
 

@@ -16,9 +16,9 @@ from pyspark.sql import types as T
 from ray.data.preprocessors import SimpleImputer
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data.declared import declare
-from ray_on_spark.data.remote.arrow_types import natural_schema
-from ray_on_spark.data.remote.batch_formats import FORMATS, Call, View
+from ray_on_spark.data.declared_schema import declare
+from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.batch_formats import FORMATS, Call, View
 from ray_on_spark.data.schemas import spark_schema
 from ray_on_spark.errors import ColumnError
 from tests.support.columns import random_table

@@ -7,8 +7,8 @@ import ray
 import ray.data
 
 from ray_on_spark import start_cluster, to_ray, to_spark
-from ray_on_spark.control.picture import Picture
-from ray_on_spark.data import placement, transfer_context
+from ray_on_spark.control.state import Picture
+from ray_on_spark.data import placement, transfer
 from ray_on_spark.errors import TransferError
 from tests.support.clusters import workers
 from tests.support.sharing import take_slots
@@ -54,7 +54,7 @@ def test_a_transfer_scales_ray_from_zero_and_its_blocks_keep_their_node(spark, c
 
 
 def test_a_transfer_is_silent_on_a_cluster_without_progress(spark, cluster, monkeypatch, capsys):
-    monkeypatch.setattr(transfer_context, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(transfer, "_QUIET_SECONDS", 0)
     assert to_ray(spark.range(0, 100, 1, 1)).count() == 100
     assert "to_ray:" not in capsys.readouterr().err
 

@@ -22,7 +22,7 @@ from ray_on_spark import (
     setup_ray_cluster,
     shutdown_ray_cluster,
 )
-from ray_on_spark.runtime import host_process
+from ray_on_spark.driver import host_process
 from tests.support.clusters import Gate, small_cluster, wait_for, workers
 from tests.support.databricks import CLUSTER_ID, SCHEDULER, databricks_runtime
 from tests.support.leaks import nothing_left

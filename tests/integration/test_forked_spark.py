@@ -12,11 +12,11 @@ import ray
 from py4j.java_gateway import JavaObject
 
 from ray_on_spark import ConfigError, map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data import leases, slot_queue
-from ray_on_spark_server.cancels import Cancels
-from ray_on_spark_server.classic_jobs import ClassicJobs
-from ray_on_spark_server.jobs import Job
-from ray_on_spark_server.jvm import (
+from ray_on_spark.data import deadlocks, leases
+from ray_on_spark_server.spark.cancels import Cancels
+from ray_on_spark_server.spark.classic_jobs import ClassicJobs
+from ray_on_spark_server.spark.jobs import Job
+from ray_on_spark_server.spark.jvm import (
     PlanWatch,
     Reaches,
     TaskSets,
@@ -337,7 +337,7 @@ def test_without_any_extra_map_in_ray_runs_from_no_worker_and_with_actors_on_eve
 
 @pytest.mark.slow
 def test_a_query_that_keeps_the_slots_from_a_worker_fails_and_then_runs(spark, monkeypatch):
-    monkeypatch.setattr(slot_queue, "SECONDS_TO_SUSPECT_A_CIRCLE", 3)
+    monkeypatch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_CIRCLE", 3)
     with refusing(EVERY_EXTRA), small_cluster(spark, max_workers=1) as cluster:
         df = map_in_ray(spark.range(0, 800, 1, 8), lambda batch: batch, "id long")
         cluster.scale(0, force=True)

@@ -27,7 +27,7 @@ from ray_on_spark import (
     shutdown_ray_cluster,
     start_cluster,
 )
-from ray_on_spark.records import find_records
+from ray_on_spark.driver.records import find_records
 from tests.support.breaking import CAUSE, breaking
 from tests.support.clusters import (
     SMALL,

@@ -19,8 +19,8 @@ from pyspark import TaskContext
 from pyspark.sql import functions as F
 
 from ray_on_spark import ColumnError, ConfigError, map_in_ray
-from ray_on_spark.data import pool_keeper, pool_sizing
-from ray_on_spark.progress import Progress
+from ray_on_spark.console.progress import Progress
+from ray_on_spark.data import pool_autoscaler, pool_sizing
 from tests.support.clusters import settle, small_cluster
 from tests.support.processes import descendants, running
 from tests.support.sparks import spark_session
@@ -148,8 +148,8 @@ def test_a_pool_grows_for_one_partition_and_goes_when_unused(spark, tmp_path, mo
 def test_a_long_query_adds_a_worker_and_shows_its_progress(
     spark, cluster, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(pool_keeper, "_SECONDS_BETWEEN_REPORTS", 1)
-    monkeypatch.setattr(pool_keeper, "Progress", lambda enabled: Progress())
+    monkeypatch.setattr(pool_autoscaler, "_SECONDS_BETWEEN_REPORTS", 1)
+    monkeypatch.setattr(pool_autoscaler, "Progress", lambda enabled: Progress())
     cluster.scale(1)
     settle(cluster, 1)
     cluster.adapt(minimum=1, maximum=2)

@@ -6,8 +6,8 @@ import pytest
 import ray
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.control.picture import Picture
 from ray_on_spark.control.policies import shares
+from ray_on_spark.control.state import Picture
 from tests.support.clusters import small_cluster
 from tests.support.leaks import nothing_left
 from tests.support.sharing import assert_both_got_on, contest

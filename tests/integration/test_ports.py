@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ray_on_spark.node.ray_private.installation import release
+from ray_on_spark.node.ray_compat.installation import release
 from tests.support import closed_clusters
 from tests.support.applications import PROJECT, Submission, as_options, puppet
 from tests.support.daemons import QUICK_JVM, SPARK_HOME
@@ -45,7 +45,7 @@ KNOWN = {
     "ray.util.client.server .*--mode=proxy": {"Ray": 1},
     "ray.util.client.server .*--mode=specific-server": {"Ray": 2},
     "^ray::|/default_worker.py": {"Ray": 1, "transfer": 1},
-    "/code keeper": {"udp": 1},
+    "/code agent": {"udp": 1},
     "-m pyspark.daemon": {"udp": 1},  # a worker's first task shares its keeper's
 }
 

@@ -10,7 +10,7 @@ from ray.autoscaler.v2.sdk import get_cluster_status
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from ray_on_spark import WorkerGroup, WorkerTimeoutError
-from ray_on_spark.node.ray_private.ray_connection import optional_hush
+from ray_on_spark.driver.patches import log_filters
 from tests.support.clusters import (
     Gate,
     batch_sizes,
@@ -44,7 +44,7 @@ ON_CPU_GROUP = {"resources": {"small": 0.01}}
 @pytest.fixture(autouse=True)
 def rays_own_notices(monkeypatch):
     """As another process sees them: this one would drop those of infeasible requests."""
-    monkeypatch.setattr(optional_hush, "_INFEASIBLE", re.compile("(?!)"))
+    monkeypatch.setattr(log_filters, "_INFEASIBLE", re.compile("(?!)"))
 
 
 @pytest.fixture(scope="module", params=["v2", "v1"])

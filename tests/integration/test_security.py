@@ -18,9 +18,9 @@ from ray_on_spark import (
     to_ray,
     to_spark,
 )
-from ray_on_spark.launch import active_cluster, set_aside
-from ray_on_spark.node.ray_private.installation import release
-from ray_on_spark.runtime import ray_token
+from ray_on_spark.api import active_cluster, set_aside
+from ray_on_spark.driver.auth import ray_token
+from ray_on_spark.node.ray_compat.installation import release
 from tests.support import stranger
 from tests.support.browser import browser_page, prefixing_proxy
 from tests.support.certificates import set_all, users_tls

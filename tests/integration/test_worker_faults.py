@@ -7,7 +7,7 @@ import time
 import pytest
 import ray
 
-from ray_on_spark_server import backoff
+from ray_on_spark_server.registry import backoff
 from tests.support.clusters import (
     Gate,
     ending_of,

@@ -9,7 +9,7 @@ import tempfile
 import pytest
 import ray
 
-from ray_on_spark.units import GIB, MIB
+from ray_on_spark.config.units import GIB, MIB
 from tests.platforms.containers import (
     DEFAULT_HEAPS_FULL,
     ROOMY,

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import ray
 
-from ray_on_spark.units import GIB, MIB
+from ray_on_spark.config.units import GIB, MIB
 from tests.platforms.containers import (
     DEFAULT_HEAPS_FULL,
     ROOMY,
@@ -163,7 +163,7 @@ class TestWithThePhysicalCheckAlone:
 
         with application(site, ROOMY, "cluster") as app:
             app.run(in_driver.start(dashboard=False))
-            (keeper,) = processes(site, "/code keeper")
+            (keeper,) = processes(site, "/code agent")
             keeper.parent().kill()
             app.run(park)
             (executor,) = executors(site)

@@ -3,11 +3,11 @@
 import contextlib
 import itertools
 
-from ray_on_spark.control.picture import HeadView
-from ray_on_spark.control.ray_reader import HeadUnavailable
-from ray_on_spark.node import gates
-from ray_on_spark_server.bounds import Refused
+from ray_on_spark.control.ray_client import HeadUnavailable
+from ray_on_spark.control.state import HeadView
+from ray_on_spark.node.head import cordons
 from ray_on_spark_server.nodes import LISTED, Cause, Node
+from ray_on_spark_server.registry.bounds import Refused
 from tests.simulation.timeline import Outage
 
 _HEAD = HeadView(Node("head", "head", "", 0, 0))
@@ -99,18 +99,18 @@ class Raylet:
             self.is_shut, self.idle_since = False, self._world.timeline.now
             self.leave_if_drained()
             self._world.ray.place_work()
-        elif self.is_busy and self.order[1] == gates.IF_IDLE:
-            self.answer = (self.order[0], gates.REFUSED, "")
+        elif self.is_busy and self.order[1] == cordons.IF_IDLE:
+            self.answer = (self.order[0], cordons.REFUSED, "")
         else:
-            self.is_shut, self.answer = True, (self.order[0], gates.CLOSING, "")
+            self.is_shut, self.answer = True, (self.order[0], cordons.CLOSING, "")
             self._answer_if_clear()
             if self.is_busy and self._world.ray.has_short_tasks:
                 self._world.timeline.after(self._world.random.random(), self.end_task)
 
     def _answer_if_clear(self):
         if self.is_shut and self.order and not self.is_busy:
-            self.answer = (self.order[0], gates.CLEAR, "")
-            if self.order[1] == gates.REGARDLESS:  # any other may be about to be taken back
+            self.answer = (self.order[0], cordons.CLEAR, "")
+            if self.order[1] == cordons.REGARDLESS:  # any other may be about to be taken back
                 self.keeper.was_robbed = False
 
     def _is_idle_to_ray(self):

@@ -3,11 +3,11 @@
 import itertools
 from dataclasses import dataclass, field
 
-from ray_on_spark_server.jobs import Executor as ExecutorFacts
-from ray_on_spark_server.jobs import SparkLoad
-from ray_on_spark_server.launcher import read_job_result
 from ray_on_spark_server.nodes import Cause, Claim, Ending
-from ray_on_spark_server.spark_errors import read_spark_error
+from ray_on_spark_server.spark.errors import read_spark_error
+from ray_on_spark_server.spark.jobs import Executor as ExecutorFacts
+from ray_on_spark_server.spark.jobs import SparkLoad
+from ray_on_spark_server.spark.launcher import read_job_result
 from tests.simulation.timeline import Outage
 from tests.simulation.worker import Task
 

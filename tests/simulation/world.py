@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from ray_on_spark.control.loop import Loop
 from ray_on_spark.control.observer import Observer
-from ray_on_spark.control.picture import Phase, Settings
 from ray_on_spark.control.policies.inquests import needs_inquest
-from ray_on_spark.control.ray_reader import RayReader
-from ray_on_spark.control.spark_reader import SparkReader
+from ray_on_spark.control.ray_client import RayReader
+from ray_on_spark.control.spark_client import SparkReader
+from ray_on_spark.control.state import Phase, Settings
 from ray_on_spark.sizing.plan import ClusterPlan, GroupPlan, NodeShape, first_bounds
 from ray_on_spark_server.nodes import Cause
-from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.registry.registry import Registry
 from tests.simulation.invariants import Invariants, Violation
 from tests.simulation.network import LATEST, Network
 from tests.simulation.ray import Ray

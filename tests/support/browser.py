@@ -7,7 +7,7 @@ import pytest
 import requests
 from playwright.sync_api import sync_playwright
 
-from ray_on_spark_server.serving import BackgroundServer
+from ray_on_spark_server.http.serving import BackgroundServer
 
 # The browser looks up no name, and so calls no one.
 _OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]

@@ -1,5 +1,5 @@
+from ray_on_spark.driver.auth.certificates import Authority
 from ray_on_spark.node import tls
-from ray_on_spark.runtime.certificates import Authority
 
 
 def users_tls(folder, *addresses):

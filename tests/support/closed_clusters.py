@@ -11,8 +11,8 @@ import ray.util.state
 from ray.job_submission import JobSubmissionClient
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
+from ray_on_spark.driver.auth import ray_token
 from ray_on_spark.node import tls
-from ray_on_spark.runtime import ray_token
 from tests.support.clusters import head_folder, workers
 from tests.support.in_driver import on
 from tests.support.waiting import wait_until

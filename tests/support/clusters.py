@@ -8,8 +8,8 @@ from pathlib import Path
 import ray
 
 from ray_on_spark import start_cluster
-from ray_on_spark.records import find_records
-from ray_on_spark_server.client import JobServerClient
+from ray_on_spark.driver.records import find_records
+from ray_on_spark_server.http.client import JobServerClient
 from tests.support.leaks import nothing_left, ray_processes
 from tests.support.processes import alive, descendants, named, running
 from tests.support.waiting import wait_until

@@ -3,10 +3,10 @@
 import pyarrow as pa
 from ray.data import DataContext
 
-from ray_on_spark.data.remote.arrow_types import natural_schema
-from ray_on_spark.data.remote.arrow_values import conform_batch
-from ray_on_spark.data.remote.batch_formats import Call, View
-from ray_on_spark.data.remote.open_types import with_questions
+from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_values import conform_batch
+from ray_on_spark.data.remote.conversion.batch_formats import Call, View
+from ray_on_spark.data.remote.conversion.open_types import with_questions
 from ray_on_spark.data.remote.user_functions import OnBatches, OnRows
 from ray_on_spark.data.schemas import common_schema, with_old_types
 

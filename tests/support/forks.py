@@ -8,7 +8,7 @@ from unittest import mock
 from py4j.java_gateway import JavaMember, JavaPackage, JVMView
 from py4j.protocol import Py4JError
 
-from ray_on_spark_server import jvm
+from ray_on_spark_server.spark import jvm
 
 OUR_FOLDER = Path(jvm.__file__).parent
 

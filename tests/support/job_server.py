@@ -9,15 +9,15 @@ from unittest import mock
 
 from ray_on_spark.control.loop import Loop
 from ray_on_spark.control.observer import Observer
-from ray_on_spark.control.picture import HeadView, Settings
-from ray_on_spark.control.ray_reader import RayReader
-from ray_on_spark.control.repeater import Repeater
-from ray_on_spark.control.spark_reader import SparkReader
+from ray_on_spark.control.periodic import Repeater
+from ray_on_spark.control.ray_client import RayReader
+from ray_on_spark.control.spark_client import SparkReader
+from ray_on_spark.control.state import HeadView, Settings
 from ray_on_spark.sizing.plan import first_bounds
-from ray_on_spark_server.app import create_app
-from ray_on_spark_server.launcher import Launcher
-from ray_on_spark_server.registry import Registry
-from ray_on_spark_server.serving import BackgroundServer
+from ray_on_spark_server.http.app import create_app
+from ray_on_spark_server.http.serving import BackgroundServer
+from ray_on_spark_server.registry.registry import Registry
+from ray_on_spark_server.spark.launcher import Launcher
 from tests.support.plans import plan_for
 
 SECRET, PAGE_KEY = "the-secret", "the-page-key"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from ray_on_spark_server.jobs import is_connect
+from ray_on_spark_server.spark.jobs import is_connect
 from tests.support.processes import alive
 from tests.support.waiting import wait_until
 

@@ -1,7 +1,7 @@
 """Pictures made by hand, for the policies and the status."""
 
 from ray_on_spark.control.load import Load, RayNode
-from ray_on_spark.control.picture import (
+from ray_on_spark.control.state import (
     HeadView,
     Memory,
     Phase,
@@ -12,9 +12,9 @@ from ray_on_spark.control.picture import (
     SparkView,
 )
 from ray_on_spark.sizing.plan import first_bounds
-from ray_on_spark_server.jobs import SparkLoad
 from ray_on_spark_server.nodes import Node, State
-from ray_on_spark_server.snapshot import Snapshot
+from ray_on_spark_server.registry.snapshot import Snapshot
+from ray_on_spark_server.spark.jobs import SparkLoad
 from tests.support.plans import plan_for
 
 NOW = 1000.0

@@ -3,12 +3,12 @@
 import dataclasses
 import re
 
-from ray_on_spark.config import ClusterConfig
+from ray_on_spark.config.model import ClusterConfig
+from ray_on_spark.config.units import GIB
 from ray_on_spark.sizing.grant import read_grant
 from ray_on_spark.sizing.host import Host
 from ray_on_spark.sizing.planner import make_plan
-from ray_on_spark.units import GIB
-from ray_on_spark_server.jobs import Executor
+from ray_on_spark_server.spark.jobs import Executor
 
 BIG_HOST = Host("big", cores=64, memory=250 * GIB, shared_memory=125 * GIB)
 

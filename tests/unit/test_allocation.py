@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ray_on_spark.control.actions import KeepBacklog
-from ray_on_spark.control.picture import Phase, Reading, SparkView
 from ray_on_spark.control.policies import decide
-from ray_on_spark_server import backlog
-from ray_on_spark_server.jobs import SparkLoad
+from ray_on_spark.control.state import Phase, Reading, SparkView
 from ray_on_spark_server.nodes import Claim, State, TaskShape
+from ray_on_spark_server.spark import backlog
+from ray_on_spark_server.spark.jobs import SparkLoad
 from tests.support.pictures import NOW, picture_of, worker
 from tests.support.plans import plan_for
 from tests.support.waiting import wait_until

@@ -5,7 +5,7 @@ import pytest
 
 from ray_on_spark import StartupError
 from ray_on_spark.sizing.probe import probe_executor
-from ray_on_spark_server.cancels import Cancels
+from ray_on_spark_server.spark.cancels import Cancels
 
 
 @pytest.fixture

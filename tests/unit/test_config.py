@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import ray_on_spark
 from ray_on_spark import ConfigError, StartupError, WorkerGroup, start_cluster
-from ray_on_spark.config import ClusterConfig
-from ray_on_spark.config_sources import load_config
-from ray_on_spark.embedded import require_java
-from ray_on_spark.units import GIB, parse_duration, parse_size
+from ray_on_spark.config.model import ClusterConfig
+from ray_on_spark.config.sources import load_config
+from ray_on_spark.config.units import GIB, parse_duration, parse_size
+from ray_on_spark.driver.embedded_spark import require_java
 
 ROOT = Path(__file__).parents[2]
 CLEAN = "max_workers: 4\nmemory: 4g\nlabels:\n  version: '1.10'\n"

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, strategies
 
 from ray_on_spark import ConfigError
+from ray_on_spark.config.units import GIB, MIB, parse_size
 from ray_on_spark.node import yarn
-from ray_on_spark.sizing import thrift
-from ray_on_spark.units import GIB, MIB, parse_size
+from ray_on_spark.sizing import memory_environment
 from tests.support.plans import pasted, plan_for
 
 YARN = {"spark.master": "yarn"}
@@ -218,8 +218,10 @@ def test_the_plan_says_when_it_had_to_guess_yarns_checks():
 def test_a_variable_that_the_user_has_set_stands():
     plan = plan_for(YARN | SMALL)
     node = plan.executors_container, plan.groups["worker"].shape
-    assert thrift.for_node(*node, but=[])["RAY_max_io_workers"] == "1"
-    assert "RAY_max_io_workers" not in thrift.for_node(*node, but=["RAY_max_io_workers"])
+    assert memory_environment.for_node(*node, but=[])["RAY_max_io_workers"] == "1"
+    assert "RAY_max_io_workers" not in memory_environment.for_node(
+        *node, but=["RAY_max_io_workers"]
+    )
 
 
 EMR_SERVERLESS = {"spark.master": "custom:emr-serverless", "spark.executor.memory": "14g"}

@@ -15,7 +15,7 @@ import ray.cloudpickle
 import ray_on_spark.data.remote_calls  # noqa: F401  (registers the code that travels by value)
 from ray_on_spark.data.remote import (
     block_tasks,
-    errands,
+    client_proxy,
     feeding,
     mapper,
     reading,
@@ -23,9 +23,9 @@ from ray_on_spark.data.remote import (
     sending,
 )
 from ray_on_spark.data.remote.buffers import Buffers
-from ray_on_spark.data.remote.channel import connect, digest
-from ray_on_spark.data.remote.listener import MOST_UNPROVEN, Listener, is_local
-from ray_on_spark.data.remote.ticket import Ticket
+from ray_on_spark.data.remote.protocol.channel import connect, digest
+from ray_on_spark.data.remote.protocol.credentials import Ticket
+from ray_on_spark.data.remote.protocol.listener import MOST_UNPROVEN, Listener, is_local
 from tests.support.certificates import tls_for_rows
 from tests.support.waiting import wait_until
 
@@ -217,6 +217,6 @@ def test_remote_code_runs_where_this_package_is_not_installed():
         "print(sum(map(len, cut([batch], batch.schema, 100))))"
     )
     pickled = pyspark.cloudpickle.dumps(for_spark) + ray.cloudpickle.dumps(
-        (*for_ray, errands.Deputy)
+        (*for_ray, client_proxy.Deputy)
     )
     assert int(subprocess.check_output([sys.executable, "-c", program], input=pickled)) == 9

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from ray_on_spark.data.remote.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
 from tests.support.conversions import as_in_spark, blocks_from, declared_batches, pandas_kinds
 from tests.support.functions import ROWS, differences, function_for, seeded_table, spelt, variants
 

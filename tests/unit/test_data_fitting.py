@@ -14,9 +14,9 @@ from pyspark.sql import Row
 from pyspark.sql import types as T
 from ray.data.extensions import ArrowTensorArray
 
-from ray_on_spark.data.declared import declare
-from ray_on_spark.data.remote.batch_formats import FORMATS, Call, View
-from ray_on_spark.data.remote.fitting import fit_batch
+from ray_on_spark.data.declared_schema import declare
+from ray_on_spark.data.remote.conversion.batch_formats import FORMATS, Call, View
+from ray_on_spark.data.remote.conversion.fitting import fit_batch
 from ray_on_spark.data.schemas import arrow_schema, spark_schema
 from ray_on_spark.errors import ColumnError
 from tests.support.columns import LEAVES, MIDNIGHT, UTC, random_table

@@ -18,7 +18,7 @@ from pyspark.sql import types as T
 
 from ray_on_spark.data import remote
 from ray_on_spark.data.labels import relabelled
-from ray_on_spark.data.remote.batch_formats import Call, View
+from ray_on_spark.data.remote.conversion.batch_formats import Call, View
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups
 from ray_on_spark.data.schemas import arrow_schema
 from ray_on_spark.errors import ColumnError

@@ -5,7 +5,7 @@ import pytest
 from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import partitions_of
 from ray_on_spark.data.receivers import Receiver, are_open
-from ray_on_spark.data.transfer_context import Transfer
+from ray_on_spark.data.transfer import Transfer
 from tests.support.plans import plan_for
 
 

@@ -4,8 +4,8 @@ import pyarrow as pa
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ray_on_spark.data.remote.arrow_types import natural_schema
-from ray_on_spark.data.remote.arrow_values import conform_batch, pieces
+from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_values import conform_batch, pieces
 from ray_on_spark.data.schemas import arrow_schema, spark_schema
 
 NAMES = st.text("ab.` é", min_size=1, max_size=3)

@@ -10,10 +10,10 @@ from pyspark.ml.linalg import SparseVector, Vectors, VectorUDT
 from pyspark.sql import types as T
 from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
-from ray_on_spark.data.remote.arrow_types import natural_schema, natural_type
-from ray_on_spark.data.remote.arrow_values import conform, conform_batch
 from ray_on_spark.data.remote.block_tasks import describe
-from ray_on_spark.data.remote.column_facts import is_solid
+from ray_on_spark.data.remote.conversion.arrow_types import natural_schema, natural_type
+from ray_on_spark.data.remote.conversion.arrow_values import conform, conform_batch
+from ray_on_spark.data.remote.conversion.column_facts import is_solid
 from ray_on_spark.data.remote.sending import cut_blocks
 from ray_on_spark.data.schemas import arrow_schema, common_schema, spark_schema
 from ray_on_spark.errors import ColumnError

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from ray_on_spark.diagnostics import doors
-from ray_on_spark.diagnostics.doors import OPEN, REFUSED, UNKNOWN, ask_grpc, ask_http, judge
+from ray_on_spark.diagnostics import ports
+from ray_on_spark.diagnostics.ports import OPEN, REFUSED, UNKNOWN, ask_grpc, ask_http, judge
 
 HOST = "127.0.0.1"
 
@@ -84,7 +84,7 @@ def test_http(files, is_tls):
 
 
 def test_a_port_where_nothing_listens_has_not_refused(monkeypatch):
-    monkeypatch.setattr(doors, "_SECONDS_TO_LISTEN", 0)
+    monkeypatch.setattr(ports, "_SECONDS_TO_LISTEN", 0)
     with socket.socket() as unused:
         unused.bind((HOST, 0))
         port = unused.getsockname()[1]

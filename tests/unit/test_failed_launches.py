@@ -3,7 +3,7 @@
 from ray_on_spark.control.policies.closing import close_if_it_cannot_go_on
 from ray_on_spark.sizing.plan import first_bounds
 from ray_on_spark_server.nodes import Cause, Ending
-from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.registry.registry import Registry
 from ray_on_spark_server.wire import CheckIn
 from tests.support.pictures import picture_of
 from tests.support.plans import plan_for

@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from ray_on_spark.node import gates
-from ray_on_spark.node.ray_private import installation, interfaces
-from ray_on_spark.node.ray_private.optional_reservations import Occupants
+from ray_on_spark.node.head import cordons
+from ray_on_spark.node.ray_compat import installation, interfaces
+from ray_on_spark.node.ray_compat.reservations import Occupants
 from tests.support.waiting import wait_until
 
 
@@ -49,24 +49,24 @@ class CountingRaylet:
 
 
 def gate_of(raylet):
-    return gates.Gate(raylet, {"total": {"CPU": 2}, "idle_seconds": 0}, lambda _: ["actor A"])
+    return cordons.Gate(raylet, {"total": {"CPU": 2}, "idle_seconds": 0}, lambda _: ["actor A"])
 
 
 def answer_to(gate, manner, verdict):
-    gate.follow(gates.Order(1, manner))
+    gate.follow(cordons.Order(1, manner))
     wait_until(lambda: gate.answer and gate.answer.verdict == verdict, verdict, timeout=10)
     return gate.answer
 
 
 @pytest.mark.parametrize("breaks_at", [None, 2, 3, 4, 5])
 def test_whichever_reply_is_lost_a_raylet_gets_back_just_what_it_had(breaks_at, monkeypatch):
-    monkeypatch.setattr(gates, "_SECONDS_AFTER_AN_ERROR", 0)
+    monkeypatch.setattr(cordons, "_SECONDS_AFTER_AN_ERROR", 0)
     raylet = CountingRaylet(tasks=2, breaks_at=breaks_at)
     gate = gate_of(raylet)
-    answer_to(gate, gates.AFTER_TASKS, gates.CLOSING)
+    answer_to(gate, cordons.AFTER_TASKS, cordons.CLOSING)
     wait_until(lambda: raylet.free == -2, "the debt", timeout=10)
     raylet.tasks = 0
-    answer_to(gate, gates.AFTER_TASKS, gates.CLEAR)
+    answer_to(gate, cordons.AFTER_TASKS, cordons.CLEAR)
     assert raylet.free == 0
     gate.follow(None)
     wait_until(lambda: gate.is_open, "it to open", timeout=10)
@@ -76,10 +76,10 @@ def test_whichever_reply_is_lost_a_raylet_gets_back_just_what_it_had(breaks_at, 
 @pytest.mark.parametrize(
     ("manner", "actors", "verdict"),
     [
-        (gates.IF_IDLE, 2, gates.REFUSED),
-        (gates.AFTER_TASKS, 1, gates.REFUSED),
-        (gates.AFTER_TASKS, 2, gates.CLOSING),
-        (gates.REGARDLESS, 1, gates.CLOSING),
+        (cordons.IF_IDLE, 2, cordons.REFUSED),
+        (cordons.AFTER_TASKS, 1, cordons.REFUSED),
+        (cordons.AFTER_TASKS, 2, cordons.CLOSING),
+        (cordons.REGARDLESS, 1, cordons.CLOSING),
     ],
 )
 def test_a_gate_does_not_idle_the_cpus_beside_an_actor_unless_the_slots_are_lost(
@@ -96,10 +96,10 @@ def test_beyond_the_tested_releases_a_gate_takes_no_credit_and_closes_once_idle(
     raylet = CountingRaylet(tasks=2)
     raylet.reservation = mock.Mock(wraps=raylet.reservation)
     gate = gate_of(raylet)
-    answer_to(gate, gates.AFTER_TASKS, gates.CLOSING)
+    answer_to(gate, cordons.AFTER_TASKS, cordons.CLOSING)
     wait_until(lambda: raylet.reservation.call_count > 2, "more tries", timeout=10)
     raylet.tasks = 0
-    answer_to(gate, gates.AFTER_TASKS, gates.CLEAR)
+    answer_to(gate, cordons.AFTER_TASKS, cordons.CLEAR)
     assert raylet.free == 0
     gate.follow(None)
     assert {it.args[0]["CPU"] for it in raylet.reservation.call_args_list} == {2}
@@ -107,13 +107,13 @@ def test_beyond_the_tested_releases_a_gate_takes_no_credit_and_closes_once_idle(
 
 def test_a_call_that_was_overtaken_opens_no_gate(monkeypatch):
     raylet = CountingRaylet()
-    monkeypatch.setattr(gates, "Raylet", lambda address: raylet)
-    every = gates.Gates(str, list)
+    monkeypatch.setattr(cordons, "Raylet", lambda address: raylet)
+    every = cordons.Gates(str, list)
 
     def call(number, orders):
         node = {"total": {"CPU": 2}, "available": {}, "idle_seconds": 0, "activity": []}
         return every.follow(number, orders, {"a": node}).get("a"), node["available"]
 
-    closed = (gates.Answer(1, gates.CLEAR), {"CPU": 2})
-    wait_until(lambda: call(5, {"a": gates.Order(1, gates.IF_IDLE)}) == closed, "it to close")
+    closed = (cordons.Answer(1, cordons.CLEAR), {"CPU": 2})
+    wait_until(lambda: call(5, {"a": cordons.Order(1, cordons.IF_IDLE)}) == closed, "it to close")
     assert (call(4, {}), call(4, {}), raylet.free) == (closed, closed, 0)

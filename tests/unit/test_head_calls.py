@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ray_on_spark.control.ray_reader import HeadUnavailable
-from ray_on_spark.node.head_proxy import CALL, REPLY, receive_signed, send_signed
-from ray_on_spark.runtime.head import Head
+from ray_on_spark.control.ray_client import HeadUnavailable
+from ray_on_spark.driver.head import Head
+from ray_on_spark.node.head.proxy import CALL, REPLY, receive_signed, send_signed
 
 
 class Touch:

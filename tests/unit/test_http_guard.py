@@ -7,10 +7,10 @@ from email.message import Message
 
 import pytest
 
-from ray_on_spark.node.ray_private import http_guard
-from ray_on_spark.node.ray_private.http_guard import HttpGuard, is_own_user
-from ray_on_spark.node.ray_private.kinds import UnsupportedRay
-from ray_on_spark.node.ray_private.needed_http_guards import _guarded
+from ray_on_spark.node.ray_compat import http_guard
+from ray_on_spark.node.ray_compat.features import UnsupportedRay
+from ray_on_spark.node.ray_compat.http_guard import HttpGuard, is_own_user
+from ray_on_spark.node.ray_compat.http_servers import _guarded
 
 GUARD = HttpGuard("the-token", "the-key")
 FAR = ("192.0.2.1", 5), ("192.0.2.2", 6)

@@ -5,8 +5,8 @@ import logging
 import pytest
 from ray._private import worker
 
-from ray_on_spark.node.ray_private import ray_connection
-from ray_on_spark.node.ray_private.ray_connection import optional_hush
+from ray_on_spark.driver import patches
+from ray_on_spark.driver.patches import log_filters
 
 HANG = "Warning: The Ray cluster currently does not have any available CPUs."
 INFEASIBLE = "There are tasks with infeasible resource requests that cannot be scheduled."
@@ -14,7 +14,7 @@ INFEASIBLE = "There are tasks with infeasible resource requests that cannot be s
 
 @pytest.fixture(autouse=True)
 def connected_to_ours(monkeypatch):
-    monkeypatch.setattr(optional_hush, "is_driver_of", lambda address: address == "ours")
+    monkeypatch.setattr(log_filters, "is_driver_of", lambda address: address == "ours")
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_the_warning_of_a_hang_stays_where_it_may_be_true(address, can_get_cpus,
     def passes(message):
         return bool(logger.filter(logging.makeLogRecord({"msg": message})))
 
-    with ray_connection.without_false_hang_warning(address, lambda: can_get_cpus):
+    with patches.without_false_hang_warning(address, lambda: can_get_cpus):
         assert (passes(HANG), passes("Another warning")) == (is_kept, True)
     assert passes(HANG)
 
@@ -37,7 +37,7 @@ def test_other_notices_and_what_tasks_print_still_show(monkeypatch):
     monkeypatch.setattr(worker, "print_to_stdstream", lambda data: shown.append(data))
     noise = {"pid": "raylet", "lines": [INFEASIBLE]}
     wanted = [{"pid": "raylet", "lines": ["A worker died."]}, {"pid": 7, "lines": [INFEASIBLE]}]
-    with ray_connection.without_infeasible_notice("ours"):
+    with patches.without_infeasible_notice("ours"):
         for data in (noise, *wanted):
             worker.print_to_stdstream(data)
     assert shown == wanted

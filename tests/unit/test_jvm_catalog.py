@@ -14,7 +14,7 @@ import time
 import weakref
 from pathlib import Path
 
-from ray_on_spark_server.jvm import catalog
+from ray_on_spark_server.spark.jvm import catalog
 from tests.support.forks import OUR_FOLDER, members_of
 
 OF_PYTHON = (builtins, str, dict, list, set, re, re.Pattern, json, time, threading, logging.Logger)
@@ -32,8 +32,9 @@ def methods_called(source):
 
 
 def test_each_call_into_the_jvm_is_in_the_catalog():
-    source = "\n".join(it.read_text() for it in OUR_FOLDER.glob("*.py"))
-    beside = (OUR_FOLDER.parent / "thread_connections.py").read_text()
+    files = {it.name: it.read_text() for it in OUR_FOLDER.glob("*.py")}
+    beside = files.pop("thread_connections.py")  # it calls Py4J's Python side alone
+    source = "\n".join(files.values())
     ours = set(re.findall(r"def (\w+)", source + beside))
     classes = set(re.findall(r'java_class\(.*?, f?"(?:[^"]*\.)?([^".]+)"', source))
     used = (methods_called(source) | classes) - ours - OF_PYSPARK - OF_PY4J

@@ -12,8 +12,9 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import pytest
 
-from ray_on_spark import ConfigError, WorkerGroup, config, launch, plan_cluster, start_cluster
-from ray_on_spark.config import ClusterConfig
+from ray_on_spark import ConfigError, WorkerGroup, api, plan_cluster, start_cluster
+from ray_on_spark.config import model as config
+from ray_on_spark.config.model import ClusterConfig
 from ray_on_spark.sizing.planner import DEFAULT_IDLE_TIMEOUT
 
 ROOT = Path(__file__).parents[2]
@@ -78,7 +79,7 @@ WRONG = [
 @pytest.fixture
 def unplanned(monkeypatch):
     """`plan_cluster` returns the settings that it would plan with."""
-    monkeypatch.setattr(launch, "plan_only", lambda spark, settings: settings)
+    monkeypatch.setattr(api, "plan_only", lambda spark, settings: settings)
 
 
 def written_as(kept):
@@ -152,7 +153,7 @@ def test_mypy_rejects_each_mistake_and_nothing_else(tmp_path):
     # Only what the calls depend on is read, which takes a tenth of the time.
     (tmp_path / "mypy.ini").write_text(
         f"[mypy]\nmypy_path = {ROOT}\nfollow_imports = skip\ncache_dir = {os.devnull}\n"
-        "[mypy-ray_on_spark,ray_on_spark.launch,ray_on_spark.config,ray_on_spark.errors,"
+        "[mypy-ray_on_spark,ray_on_spark.api,ray_on_spark.config.model,ray_on_spark.errors,"
         "pydantic,pydantic.main,pydantic._internal._model_construction]\nfollow_imports = silent\n"
     )
     done = subprocess.run(

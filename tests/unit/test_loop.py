@@ -7,7 +7,7 @@ import pytest
 
 from ray_on_spark.control import actions, policies
 from ray_on_spark.control.loop import Loop
-from ray_on_spark.control.picture import Phase
+from ray_on_spark.control.state import Phase
 from ray_on_spark_server.nodes import Cause, State
 from tests.support.pictures import NOW, picture_of, worker
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ray_on_spark.node import checkin, keeper, slot
+from ray_on_spark.node import agent, checkin, slot
 from ray_on_spark.node.holders import Holders
 from ray_on_spark_server.wire import CheckIn
 from tests.support.job_server import job_server
@@ -36,9 +36,9 @@ class Resting:
 
     def __init__(self, monkeypatch, spec, was_woken=False, spilled=0):
         self.now = 0.0
-        monkeypatch.setattr(keeper, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(keeper, "readable", self._sleep)
-        self._keeper = keeper.Keeper(spec, SimpleNamespace(was_ever_woken=was_woken))
+        monkeypatch.setattr(agent, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(agent, "readable", self._sleep)
+        self._keeper = agent.Keeper(spec, SimpleNamespace(was_ever_woken=was_woken))
         self._node = SimpleNamespace(
             ready=hasattr(spec, "gcs_port"), wait=lambda *_: False, spilled=lambda: spilled
         )

@@ -5,12 +5,12 @@ import dataclasses
 import pytest
 
 from ray_on_spark.control import actions
-from ray_on_spark.control.picture import Phase, RayView, Reading, SparkView
 from ray_on_spark.control.policies import decide
-from ray_on_spark.reporting.summary import status_of
-from ray_on_spark_server.bounds import Resize
+from ray_on_spark.control.state import Phase, RayView, Reading, SparkView
+from ray_on_spark.reporting.status_builder import status_of
 from ray_on_spark_server.nodes import Cause, Ending, State
-from ray_on_spark_server.spark_errors import read_executor_loss
+from ray_on_spark_server.registry.bounds import Resize
+from ray_on_spark_server.spark.errors import read_executor_loss
 from tests.support.pictures import NOW, QUIET_SPARK, load_of, picture_of, worker
 from tests.support.plans import plan_for
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from ray_on_spark.progress import Progress
+from ray_on_spark.console.progress import Progress
 from tests.support.terminals import on_terminal
 
 # It runs each line that is typed, while the progress line is up.
@@ -113,7 +113,7 @@ def test_a_terminal_that_cannot_redraw_gets_plain_lines():
 
 def test_without_a_terminal_there_are_plain_lines_and_few(capsys, monkeypatch):
     now = 0.0
-    monkeypatch.setattr("ray_on_spark.progress.time.monotonic", lambda: now)
+    monkeypatch.setattr("ray_on_spark.console.progress.time.monotonic", lambda: now)
     with Progress() as progress:
         for now, text in [(0, "none"), (1, "one"), (2, "two"), (9, "two")]:  # noqa: B007
             progress.update(text)

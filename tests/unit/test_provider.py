@@ -3,7 +3,7 @@ from ray.autoscaler.node_launch_exception import NodeLaunchException
 
 from ray_on_spark.autoscaler import provider as provider_module
 from ray_on_spark.autoscaler.provider import SparkNodeProvider
-from ray_on_spark_server.client import JobServerError
+from ray_on_spark_server.http.client import JobServerError
 from tests.support.job_server import SECRET, job_server
 
 WORKER = {"ray-user-node-type": "worker"}

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ray_on_spark_server.connect_jobs import ConnectJobs
-from ray_on_spark_server.jobs import advise_on_progress_bar
+from ray_on_spark_server.spark.connect_jobs import ConnectJobs
+from ray_on_spark_server.spark.jobs import advise_on_progress_bar
 
 SETTING = "spark.ui.showConsoleProgress=false"
 CLIENTS_BAR = "SPARK_CONNECT_PROGRESS_BAR_ENABLED"

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import ray_on_spark
+from ray_on_spark.data.ray_catalog import EXTRAS, NEEDED
+from ray_on_spark.driver.patches import losses
 from ray_on_spark.node.packaging import sources
-from ray_on_spark.node.ray_private import catalog, installation
-from ray_on_spark.node.ray_private.interfaces import Attribute, Name, Wording, faults
-from ray_on_spark.node.ray_private.kinds import warning_about
-from ray_on_spark.node.ray_private.ray_connection import losses
-from ray_on_spark.node.ray_private.ray_data.catalog import EXTRAS, NEEDED
+from ray_on_spark.node.ray_compat import catalog, installation
+from ray_on_spark.node.ray_compat.features import warning_about
+from ray_on_spark.node.ray_compat.interfaces import Attribute, Name, Wording, faults
 
 NODE = "ray._private.node:Node"
 REPLY = "ray.core.generated.autoscaler_pb2:GetClusterResourceStateReply"
@@ -58,17 +58,17 @@ def test_no_private_module_is_named_in_a_string_elsewhere():
     """Ruff sees imports, but not a look-up in `sys.modules`."""
     private = re.compile(r"""["']ray\.(\w+\.)*(_|core\b|internal_kv)""")
     files = Path(ray_on_spark.__file__).parent.rglob("*.py")
-    outside = [it for it in files if "ray_private" not in it.parts]
+    outside = [it for it in files if not {"ray_compat", "patches"} & {*it.parts, it.stem}]
     assert [it.name for it in outside if private.search(it.read_text())] == []
 
 
 def test_only_what_a_node_runs_travels_with_a_task():
-    assert {file.rpartition("/")[0] for file in sources()} == {"", "ray_private"}
+    assert {file.rpartition("/")[0] for file in sources()} == {"", "head", "ray_compat"}
 
 
 def test_the_package_imports_no_ray():
     code = (
-        "import sys, ray_on_spark.launch, ray_on_spark.node.ray_private.catalog;"
+        "import sys, ray_on_spark.api, ray_on_spark.node.ray_compat.catalog;"
         "sys.exit('ray' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -13,16 +13,16 @@ import ray.data
 from ray.data import from_spark
 
 import ray_on_spark
-from ray_on_spark import rays_own_calls
+from ray_on_spark.driver import ray_data_calls
+from ray_on_spark.driver.patches.spark_calls import SPARK_CALLS
 from ray_on_spark.errors import ConfigError
-from ray_on_spark.node.ray_private.import_hook import after_import
-from ray_on_spark.node.ray_private.ray_connection.optional_spark_calls import SPARK_CALLS
+from ray_on_spark.node.ray_compat.import_hook import after_import
 
 SESSION = SimpleNamespace(createDataFrame=None, sparkContext=object())
 
 
 def answered():
-    return rays_own_calls.answered(lambda: SimpleNamespace(name="ours", spark=SESSION))
+    return ray_data_calls.answered(lambda: SimpleNamespace(name="ours", spark=SESSION))
 
 
 @pytest.fixture(autouse=True)
@@ -109,8 +109,8 @@ def test_a_function_that_takes_no_other_code_costs_a_warning(monkeypatch, caplog
 def test_ray_data_may_be_imported_after_the_start():
     code = """
         import sys
-        import ray_on_spark.launch
-        from ray_on_spark.node.ray_private.ray_connection import warn_of_losses
+        import ray_on_spark.api
+        from ray_on_spark.driver.patches import warn_of_losses
         from ray_on_spark.rays_own_calls import answered
 
         ray_on_spark.to_ray = lambda df: "ours"

@@ -10,15 +10,15 @@ from ray._private.worker import global_worker
 from ray.util.client.common import ClientObjectRef
 
 from ray_on_spark import ClusterClosedError
-from ray_on_spark.node.ray_private.ray_connection import optional_refusals
+from ray_on_spark.driver.patches import refusals
 
 
 @pytest.fixture
 def close(monkeypatch):
     for name in ("node", "core_worker"):
         monkeypatch.setattr(global_worker, name, mock.Mock(), raising=False)
-    yield lambda: optional_refusals.interrupt_calls(ClusterClosedError, in_every_thread=True)
-    optional_refusals.stop_refusing()
+    yield lambda: refusals.interrupt_calls(ClusterClosedError, in_every_thread=True)
+    refusals.stop_refusing()
 
 
 def future_of(reference):

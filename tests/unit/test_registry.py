@@ -2,9 +2,9 @@
 
 import pytest
 
-from ray_on_spark_server.bounds import Bounds, GroupLimits, Refused
 from ray_on_spark_server.nodes import Cause, Claim, Ending, Reason, State
-from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.registry.bounds import Bounds, GroupLimits, Refused
+from ray_on_spark_server.registry.registry import Registry
 from ray_on_spark_server.wire import CheckIn, ReportExit
 
 

@@ -11,19 +11,19 @@ from ray_on_spark import ClusterStatus, ConfigError
 from ray_on_spark.autoscaler import ray_config
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control.load import Load, RayNode
-from ray_on_spark.control.picture import Phase
+from ray_on_spark.control.state import Phase
+from ray_on_spark.driver.records import find_records
 from ray_on_spark.node.folder import NodeFolder
-from ray_on_spark.records import find_records
 from ray_on_spark.reporting.events import EventLog
 from ray_on_spark.reporting.handovers import HandoverEvents
 from ray_on_spark.reporting.node_events import NodeEvents
 from ray_on_spark.reporting.reporter import Reporter
 from ray_on_spark.reporting.status import DEMAND_LIMIT
-from ray_on_spark.reporting.summary import status_of
+from ray_on_spark.reporting.status_builder import status_of
 from ray_on_spark.sizing.plan import first_bounds
-from ray_on_spark_server.chart import step_line
+from ray_on_spark_server.http.chart import step_line
 from ray_on_spark_server.nodes import Cause, Ending
-from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.registry.registry import Registry
 from tests.support.job_server import PAGE_KEY, SECRET, job_server
 from tests.support.pictures import PLAN, picture_of
 from tests.support.plans import plan_for

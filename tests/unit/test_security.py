@@ -13,12 +13,12 @@ import pytest
 from pyspark.serializers import CloudPickleSerializer
 
 from ray_on_spark import ConfigError
-from ray_on_spark.config import ClusterConfig
+from ray_on_spark.config.model import ClusterConfig
+from ray_on_spark.driver.auth.certificates import addresses_in
+from ray_on_spark.driver.auth.client_address import ClientAddress
+from ray_on_spark.driver.auth.security import Security
 from ray_on_spark.node import ports, tls
 from ray_on_spark.node.folder import NodeFolder
-from ray_on_spark.runtime.certificates import addresses_in
-from ray_on_spark.runtime.client_address import ClientAddress
-from ray_on_spark.runtime.security import Security
 from ray_on_spark_server.wire import AskCertificate
 from tests.support.certificates import set_all, users_tls
 

@@ -9,9 +9,10 @@ import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_on_spark_server import serving, wire
-from ray_on_spark_server.app import only_the_page
-from ray_on_spark_server.client import JobServerClient, JobServerError
+from ray_on_spark_server import wire
+from ray_on_spark_server.http import serving
+from ray_on_spark_server.http.app import only_the_page
+from ray_on_spark_server.http.client import JobServerClient, JobServerError
 from tests.support.certificates import users_tls
 from tests.support.job_server import PAGE_KEY, SECRET, job_server
 from tests.support.waiting import wait_until

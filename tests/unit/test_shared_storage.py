@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 
+from ray_on_spark.driver.shared_storage import StorageCheck
 from ray_on_spark.platforms.base import Platform
 from ray_on_spark.platforms.databricks import Databricks
 from ray_on_spark.reporting.events import EventLog
-from ray_on_spark.runtime.shared_storage import StorageCheck
 
 
 def from_another_host(job):

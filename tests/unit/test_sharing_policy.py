@@ -8,13 +8,13 @@ import pytest
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control import actions
 from ray_on_spark.control.load import Load, PlacementGroup, RayNode
-from ray_on_spark.control.picture import Reading, SparkView
 from ray_on_spark.control.policies import decide
 from ray_on_spark.control.policies.shares import BESIDE_FREE_SLOTS, QUIET, ROOM, WAITING, Shares
+from ray_on_spark.control.state import Reading, SparkView
 from ray_on_spark.reporting.events import EventLog
 from ray_on_spark.reporting.handovers import HandoverEvents
-from ray_on_spark_server.jobs import SparkLoad
 from ray_on_spark_server.nodes import Claim, Reason, Slot, State, TaskShape
+from ray_on_spark_server.spark.jobs import SparkLoad
 from tests.support.pictures import NOW, picture_of, worker
 from tests.support.plans import plan_for
 

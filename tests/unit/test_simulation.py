@@ -8,9 +8,9 @@ import pytest
 from ray_on_spark.control import policies
 from ray_on_spark.control.policies import admission, deadlines, sharing
 from ray_on_spark.control.policies.shares import Shares
-from ray_on_spark_server import check_ins
 from ray_on_spark_server.nodes import Cause
-from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.registry import check_ins
+from ray_on_spark_server.registry.registry import Registry
 from tests.simulation.histories import STATES, first_failure, history_from
 from tests.simulation.world import NODE_FAULTS, OUTAGES, World
 

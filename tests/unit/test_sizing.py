@@ -6,11 +6,11 @@ import sys
 import pytest
 
 from ray_on_spark import ConfigError
+from ray_on_spark.config.units import GIB, MIB
 from ray_on_spark.node.environment import visible_devices
 from ray_on_spark.node.host import cgroup_memory_limit, facts
-from ray_on_spark.units import GIB, MIB
-from ray_on_spark_server.jobs import TaskShape
 from ray_on_spark_server.nodes import Claim
+from ray_on_spark_server.spark.jobs import TaskShape
 from tests.support.plans import plan_for
 
 YARN = {"spark.master": "yarn"}

@@ -15,13 +15,13 @@ from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control import census_reader
 from ray_on_spark.control.census_reader import CensusReader
 from ray_on_spark.control.load import Load, RayNode
-from ray_on_spark.control.ray_reader import HeadUnavailable
+from ray_on_spark.control.ray_client import HeadUnavailable
 from ray_on_spark.dropin_words import reword
-from ray_on_spark.node import census
-from ray_on_spark.node.census import Census
-from ray_on_spark.node.ray_private.optional_census import Residents
+from ray_on_spark.node.head import inventory
+from ray_on_spark.node.head.inventory import Census
+from ray_on_spark.node.ray_compat.inventory import Residents
 from ray_on_spark.reporting.status import STORE, Holdings
-from ray_on_spark.reporting.summary import status_of
+from ray_on_spark.reporting.status_builder import status_of
 from ray_on_spark_server.nodes import Slot, State
 from tests.support.job_server import PAGE_KEY, job_server
 from tests.support.pictures import load_of, picture_of, worker
@@ -88,7 +88,7 @@ def test_names_are_limited_in_number_and_length_and_the_rest_are_counted():
 
 
 def test_each_name_is_looked_up_once_a_share_at_a_time_and_forgotten_with_its_actor(monkeypatch):
-    monkeypatch.setattr(census, "_SECONDS_FOR_NAMES", 60)
+    monkeypatch.setattr(inventory, "_SECONDS_FOR_NAMES", 60)
     nodes, directory = {"a": Residents(ids("Model", 700), [], [])}, Directory()
     taker = census_of(nodes, directory)
     first, second = (taker.take(["a"], "")["a"] for _ in range(2))
@@ -100,7 +100,7 @@ def test_each_name_is_looked_up_once_a_share_at_a_time_and_forgotten_with_its_ac
 
 
 def test_a_raylet_that_hangs_or_fails_is_left_out_and_one_that_hangs_is_asked_once(monkeypatch):
-    monkeypatch.setattr(census, "SECONDS_FOR_RAYLETS", 0.5)
+    monkeypatch.setattr(inventory, "SECONDS_FOR_RAYLETS", 0.5)
     freed, asked = threading.Event(), []
 
     def residents_of(address):

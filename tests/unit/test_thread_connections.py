@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from ray_on_spark_server.thread_connections import ThreadConnections
+from ray_on_spark_server.spark.jvm.thread_connections import ThreadConnections
 
 
 @pytest.fixture

@@ -14,18 +14,18 @@ from ray_on_spark import ClusterClosedError, RayOnSparkError, WorkerGroup
 from ray_on_spark.attached import AttachedCluster
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control.load import Load, RayNode
-from ray_on_spark.control.picture import RayView, Reading
+from ray_on_spark.control.state import RayView, Reading
+from ray_on_spark.driver.lifetime import DID_NOT_START
+from ray_on_spark.driver.records import Record
+from ray_on_spark.driver.shutdown_summary import tell_closing
 from ray_on_spark.dropin_words import reword
 from ray_on_spark.node.folder import NodeFolder
-from ray_on_spark.records import Record
 from ray_on_spark.reporting.events import EventLog
 from ray_on_spark.reporting.meter import Meter
 from ray_on_spark.reporting.usage import ClusterUsage, on_one_line
-from ray_on_spark.runtime.farewell import tell_closing
-from ray_on_spark.runtime.lifetime import DID_NOT_START
 from ray_on_spark.sizing.plan import first_bounds
 from ray_on_spark_server.nodes import JOINED, Cause, Claim, Ending, Reason
-from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.registry.registry import Registry
 from ray_on_spark_server.wire import CheckIn
 from tests.support.job_server import SECRET, job_server
 from tests.support.pictures import picture_of

@@ -10,26 +10,26 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from ..actions import Action
-from ..picture import Phase, Picture
+from ..state import Phase, Picture
 from . import (
     admission,
     allocation,
-    blockage,
-    causes,
     claims,
     closing,
     deadlines,
     decommissioning,
+    failures,
     idleness,
     inquests,
     lending,
     resizing,
     sharing,
     starvation,
+    warnings,
 )
 
 # In the order in which they are carried out. A node that is stopped is not also submitted.
-WHILE_CLOSING = (causes.explain_removals, inquests.hold_inquests, deadlines.end_stopping_nodes)
+WHILE_CLOSING = (failures.explain_removals, inquests.hold_inquests, deadlines.end_stopping_nodes)
 WHILE_OPEN = (
     resizing.publish_bounds,
     resizing.apply_resizes,
@@ -46,7 +46,7 @@ WHILE_OPEN = (
     claims.replace_stranded_workers,
     sharing.share_slots,
     lending.lend_slots,
-    blockage.warn_of_kept_slots,
+    warnings.warn_of_kept_slots,
     starvation.warn_of_starved_tasks,
     admission.submit_held_nodes,
     admission.make_room_for_own_executors,

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from ray_on_spark_server.bounds import Footprint, fit_on_one_executor
 from ray_on_spark_server.nodes import ExecutorName, Node, State
+from ray_on_spark_server.registry.bounds import Footprint, fit_on_one_executor
 
 from ..actions import Action, AskAboutExecutors, Hold, ReleaseUnusedExecutors, Submit
-from ..picture import Picture
+from ..state import Picture
 from .claims import claim_for, gathering_claim
 from .needs import is_pausing
 from .shares import Shares

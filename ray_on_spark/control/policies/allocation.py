@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import Node, State, TaskShape
 
 from ..actions import Action, KeepBacklog
-from ..picture import Picture
+from ..state import Picture
 
 _SECONDS_IN_THE_QUEUE = 1.0  # beside a free slot, a task is usually quicker
 _ROUNDING = 1e-6

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import JOINED, Cause, Claim, ExecutorName, Node, Slot, State
 
 from ..actions import Action, CancelJob, Drain, Standing, Tell, Withdraw
-from ..picture import Picture
+from ..state import Picture
 
 SECONDS_TO_RETURN = 60.0  # while Spark has nothing else to do
 SECONDS_FOR_TASKS_TO_LEAVE = 1.0

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from ray_on_spark_server.nodes import Cause, Node, State
 
 from ..actions import Action, AskAboutUserActivity, CloseCluster, Standing
-from ..picture import Phase, Picture
-from ..verdicts import is_scaling
+from ..explanations import is_scaling
+from ..state import Phase, Picture
 
 _ATTEMPTS = 3
 # Failures this far apart are no passing trouble. There is more patience for a cluster that has

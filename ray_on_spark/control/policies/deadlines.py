@@ -16,8 +16,8 @@ from ..actions import (
     Standing,
     Stop,
 )
-from ..picture import Picture
-from .causes import ending_from_death
+from ..state import Picture
+from .failures import ending_from_death
 
 SECONDS_BESIDE_A_FREE_SLOT = 300.0
 # Silence counts from the second check-in that a node has missed.

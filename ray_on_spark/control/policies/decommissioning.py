@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import LISTED, Cause, Ending, Node, State
 
 from ..actions import Action, Drain, Replace, Stop, Tell
-from ..picture import Picture
+from ..state import Picture
 from .idleness import floor
 
 

@@ -9,7 +9,7 @@ from ray_on_spark_server.nodes import LISTED, WAITING, Cause, Ending, Node, Reas
 from ...sizing.plan import GroupPlan
 from ..actions import Action, Drain, Standing, Stop
 from ..load import Load
-from ..picture import Picture
+from ..state import Picture
 from .deadlines import awaits_drain_answer
 from .needs import needed_workers
 from .shares import may_lose_its_executor

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import Cause, Ending, Node, State
 
 from ..actions import Action, AskSparkAboutTask, Conclude, Standing
-from ..picture import Phase, Picture
+from ..state import Phase, Picture
 
 SECONDS_FOR_SPARKS_REASON = 8.0
 _SEEN_FROM_OUTSIDE = (Cause.CRASHED, Cause.OUT_OF_MEMORY)  # unless the node itself reported them

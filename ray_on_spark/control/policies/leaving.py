@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import JOINED, Node, Reason, Slot
 
 from ..actions import Action, Leave, Standing, Stay
-from ..picture import Picture
+from ..state import Picture
 from .needs import SECONDS_TO_SETTLE
 from .shares import WAITING, Shares, is_computing
 

@@ -8,7 +8,7 @@ from ray_on_spark_server.nodes import Cause, Node, State
 
 from ..actions import Action, Drain, Standing
 from ..load import Load
-from ..picture import LENT, Picture
+from ..state import LENT, Picture
 from .deadlines import awaits_drain_answer
 from .shares import WAITING, spark_is_done
 

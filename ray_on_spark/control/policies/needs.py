@@ -11,7 +11,7 @@ from ray_on_spark_server.nodes import LISTED, Node, Slot, State
 from ...autoscaler.request import COMPUTE, Request
 from ...sizing.plan import NodeShape
 from ..load import Load, PlacementGroup, RayNode
-from ..picture import Picture
+from ..state import Picture
 
 # Ray's view of a worker that has just returned, and of the demand that it serves, lags so long.
 SECONDS_TO_SETTLE = 0.5

@@ -8,7 +8,7 @@ from ray_on_spark_server.nodes import LISTED, Cause, Ending, Node, Reason, Slot,
 
 from ..actions import Action, Drain, Publish, ReadRayNow, ResizesApplied, Stop
 from ..load import Load
-from ..picture import Picture
+from ..state import Picture
 from .idleness import floor
 from .needs import is_pausing, parked_can_serve
 

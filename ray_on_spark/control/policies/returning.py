@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import JOINED, Node, Reason, Slot, State
 
 from ..actions import Action, Reclaim, Tell, Withdraw
-from ..picture import Picture
+from ..state import Picture
 from .claims import claim_for, gathering_claim, is_stranded
 from .idleness import spare_workers
 from .needs import is_overdue, is_pausing

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ray_on_spark_server.nodes import JOINED, Node, Reason, Slot, State
 
-from ..picture import Picture
+from ..state import Picture
 from .needs import is_overdue, widest_gang
 
 # Where the share falls inside one worker, that worker and Spark take turns within this time.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import Slot, State
 
 from ..actions import Action, PutFirst, Standing, WatchRay
-from ..picture import Picture
+from ..state import Picture
 from .leaving import who_leaves
 from .needs import needed_workers
 from .returning import who_returns, withdraw_new_workers, withdraw_returns

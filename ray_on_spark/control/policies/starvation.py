@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import JOINED, LISTED, Slot, State
 
 from ...autoscaler.request import Request
-from ...units import counted
+from ...config.units import counted
 from ..actions import Action, Standing, Tell
+from ..explanations import DemandExplainer
 from ..load import Load, RayNode
-from ..picture import Picture
-from ..verdicts import DemandExplainer
+from ..state import Picture
 
 SECONDS_BEFORE_WARNING = 10.0
 _STARVED, _TOLD = "placement groups leave a task no CPU", "the user knows of the starved task"

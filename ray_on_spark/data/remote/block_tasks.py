@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import ray
 
-from ray_on_spark.data.remote.arrow_types import natural_schema
-from ray_on_spark.data.remote.arrow_values import conform_batch, pieces
-from ray_on_spark.data.remote.channel import Access, Address, connect, digest
-from ray_on_spark.data.remote.column_facts import Path, add_grains, is_solid
-from ray_on_spark.data.remote.fitting import fit_batch
-from ray_on_spark.data.remote.open_types import with_questions
+from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_values import conform_batch, pieces
+from ray_on_spark.data.remote.conversion.column_facts import Path, add_grains, is_solid
+from ray_on_spark.data.remote.conversion.fitting import fit_batch
+from ray_on_spark.data.remote.conversion.open_types import with_questions
+from ray_on_spark.data.remote.protocol.channel import Access, Address, connect, digest
 
 _BATCH_BYTES = 4 << 20
 

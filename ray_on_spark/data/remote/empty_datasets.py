@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 from ray.data import from_arrow
 
-from ray_on_spark.data.remote.batch_formats import View
+from ray_on_spark.data.remote.conversion.batch_formats import View
+from ray_on_spark.data.remote.conversion.open_types import ready_to_write
 from ray_on_spark.data.remote.exact_dataset import Origin, exact, on_batches, on_blocks
-from ray_on_spark.data.remote.open_types import ready_to_write
 from ray_on_spark.data.remote.user_functions import OnBatches, wrap
 
 EmptyRun = Callable[[], pa.Table]  # runs a Dataset's steps on no rows

@@ -17,18 +17,21 @@ from ray.data import Dataset as PlainDataset
 from ray.data.dataset import MaterializedDataset as PlainMaterialized
 from ray.data.grouped_data import GroupedData as PlainGrouped
 
-from ray_on_spark.data.remote.batch_formats import FORMATS, Call, View, is_pandas_arrow_backed
 from ray_on_spark.data.remote.block_tasks import as_table
-from ray_on_spark.data.remote.open_types import (
+from ray_on_spark.data.remote.conversion.batch_formats import (
+    FORMATS,
+    Call,
+    View,
+    is_pandas_arrow_backed,
+)
+from ray_on_spark.data.remote.conversion.open_types import (
     WHOLE,
     ready_to_write,
     require_settled,
     with_types_of,
 )
-from ray_on_spark.data.remote.shared_schemas import SharedSchema, TypeKeeper
-from ray_on_spark.data.remote.typed_array import is_large
-from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows, wrap
-from ray_on_spark.node.ray_private.ray_data.needed_datasets import (
+from ray_on_spark.data.remote.conversion.typed_array import is_large
+from ray_on_spark.data.remote.ray_compat import (
     batching_method,
     dataset_of,
     group_keys,
@@ -36,6 +39,8 @@ from ray_on_spark.node.ray_private.ray_data.needed_datasets import (
     run_with_its_context,
     share_write_stats,
 )
+from ray_on_spark.data.remote.shared_schemas import SharedSchema, TypeKeeper
+from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows, wrap
 
 ORIGIN = "_spark_origin"  # our attribute on Ray's objects
 

@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
 
-from ray_on_spark.data.remote.arrow_values import crossing_batches
-from ray_on_spark.data.remote.channel import Address, Channel, connect
-from ray_on_spark.data.remote.intake import Intake
-from ray_on_spark.data.remote.ticket import Ticket
+from ray_on_spark.data.remote.conversion.arrow_values import crossing_batches
+from ray_on_spark.data.remote.prefetcher import Intake
+from ray_on_spark.data.remote.protocol.channel import Address, Channel, connect
+from ray_on_spark.data.remote.protocol.credentials import Ticket
 
 # Quick batches travel together, up to this many bytes and this much work.
 _CHUNK_BYTES, _CHUNK_SECONDS = 4 << 20, 0.1

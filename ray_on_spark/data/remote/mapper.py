@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import ray
 
-from ray_on_spark.data.remote.arrow_types import natural_schema
-from ray_on_spark.data.remote.batch_formats import Call, View
-from ray_on_spark.data.remote.channel import Channel
-from ray_on_spark.data.remote.fitting import takes_any_value
-from ray_on_spark.data.remote.listener import Listener
-from ray_on_spark.data.remote.ticket import Ticket
+from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.batch_formats import Call, View
+from ray_on_spark.data.remote.conversion.fitting import takes_any_value
+from ray_on_spark.data.remote.protocol.channel import Channel
+from ray_on_spark.data.remote.protocol.credentials import Ticket
+from ray_on_spark.data.remote.protocol.listener import Listener
 
 _SECONDS_TO_FINISH = 2.0
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from ray_on_spark.data.remote.channel import Channel
-from ray_on_spark.data.remote.listener import Listener
-from ray_on_spark.data.remote.ticket import Ticket
+from ray_on_spark.data.remote.protocol.channel import Channel
+from ray_on_spark.data.remote.protocol.credentials import Ticket
+from ray_on_spark.data.remote.protocol.listener import Listener
 
 
 def read_blocks(ticket: Ticket, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

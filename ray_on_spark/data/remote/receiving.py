@@ -14,9 +14,9 @@ import pyarrow as pa
 import ray
 
 from ray_on_spark.data.remote.buffers import Buffers
-from ray_on_spark.data.remote.channel import Channel
-from ray_on_spark.data.remote.listener import Listener
-from ray_on_spark.data.remote.ticket import Ticket
+from ray_on_spark.data.remote.protocol.channel import Channel
+from ray_on_spark.data.remote.protocol.credentials import Ticket
+from ray_on_spark.data.remote.protocol.listener import Listener
 
 _BLOCKS_IN_FLIGHT = 3
 

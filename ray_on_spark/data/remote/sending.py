@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from ray_on_spark.data.remote.arrow_values import crossing_batches
-from ray_on_spark.data.remote.channel import Access, Address, Channel, connect, digest
-from ray_on_spark.data.remote.column_facts import tensor_width
-from ray_on_spark.data.remote.listener import is_local
-from ray_on_spark.data.remote.ticket import Ticket
+from ray_on_spark.data.remote.conversion.arrow_values import crossing_batches
+from ray_on_spark.data.remote.conversion.column_facts import tensor_width
+from ray_on_spark.data.remote.protocol.channel import Access, Address, Channel, connect, digest
+from ray_on_spark.data.remote.protocol.credentials import Ticket
+from ray_on_spark.data.remote.protocol.listener import is_local
 
 RECEIPT_COLUMNS = "block string"
 

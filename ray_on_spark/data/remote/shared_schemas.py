@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 from ray.data import aggregate
 
-from ray_on_spark.data.remote.column_facts import is_instant, is_number
-from ray_on_spark.data.remote.open_types import OPEN, ZONE
-from ray_on_spark.node.ray_private.ray_data.needed_store import store_if_new, stored
+from ray_on_spark.data.remote.conversion.column_facts import is_instant, is_number
+from ray_on_spark.data.remote.conversion.open_types import OPEN, ZONE
+from ray_on_spark.data.remote.kv_store import store_if_new, stored
 
 _EXTREMES_NEED_NUMBERS = not hasattr(aggregate, "AggregateFnV2")
 

@@ -21,8 +21,8 @@ import pyarrow.compute as pc
 import ray
 from ray import cloudpickle
 
-from ray_on_spark.data.remote.batch_formats import Call, View, whole
 from ray_on_spark.data.remote.block_tasks import as_table
+from ray_on_spark.data.remote.conversion.batch_formats import Call, View, whole
 
 Function = Callable[[Any], Any]  # the user's, with its further arguments bound
 

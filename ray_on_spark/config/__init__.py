@@ -1,0 +1,1 @@
+"""A cluster's settings: their model, where they come from, and their units."""

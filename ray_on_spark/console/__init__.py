@@ -1,0 +1,1 @@
+"""What people see: progress on a terminal, and HTML in a notebook."""

@@ -1,0 +1,71 @@
+"""Why Ray removed a node: in its own words where it has any, or else inferred."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ray_on_spark_server.nodes import GUESSES, Cause, Ending, Node, State
+
+from ..actions import Action, AskRayAboutDeath, Explain, Standing
+from ..state import Death, Phase, Picture
+
+SECONDS_TO_EXPLAIN = 30.0
+SECONDS_TO_EXPLAIN_IN_TROUBLE = 8.0  # once a call to the head has failed
+SCALED_DOWN = "the cluster was scaled down"
+_STALENESS = 3.0  # how far our last reading of a node's idle time may lag the autoscaler's
+
+
+def explain_removals(picture: Picture) -> Iterator[Action]:
+    for node in picture.nodes(State.RUNNING, State.STOPPING):
+        if was_idle := _was_idle_long_enough(picture, node):
+            yield Standing(("idle long enough", node.node_id))
+        if node.unexplained:
+            ending = _explanation(picture, node, was_idle)
+            yield Explain(node, ending) if ending else AskRayAboutDeath(node)
+
+
+def _explanation(picture: Picture, node: Node, was_idle: bool) -> Ending | None:
+    so_far, error = node.ending, picture.ray.load.error
+    assert so_far
+    is_a_guess = so_far.cause in GUESSES
+    if node.node_id in picture.ray.deaths:
+        known = ending_from_death(picture.ray.deaths[node.node_id])
+        if known and (known.failed or is_a_guess):
+            return known
+        return Ending(Cause.IDLE) if so_far.cause is Cause.OUTDATED and was_idle else so_far
+    if picture.phase is Phase.CLOSING:
+        return Ending(Cause.CLOSED) if is_a_guess else so_far
+    patience = SECONDS_TO_EXPLAIN_IN_TROUBLE if error else SECONDS_TO_EXPLAIN
+    if picture.seconds_since(node.state_since) < patience:
+        return None
+    if node.cleared and not is_a_guess:
+        return so_far  # it was drained, and has said that it left in good order
+    detail = f"Why Ray removed it is unknown. {error or 'The Ray head did not answer.'}"
+    return Ending(Cause.CONTACT_LOST, detail)  # it may have died, so it is not called harmless
+
+
+def ending_from_death(death: Death | None) -> Ending | None:
+    reason, message = death or ("", "")
+    if reason == "UNEXPECTED_TERMINATION":
+        return Ending(Cause.CONTACT_LOST if "health check" in message else Cause.CRASHED, message)
+    if reason == "AUTOSCALER_DRAIN_IDLE":
+        # An idle raylet that we asked to drain can be gone before its answer is here.
+        return Ending(Cause.LENT if message == Cause.LENT else Cause.IDLE)
+    if reason == "AUTOSCALER_DRAIN_PREEMPTED":
+        if message == SCALED_DOWN:
+            return Ending(Cause.ASKED_FOR, message)
+        if message in (Cause.IDLE, Cause.LENT, Cause.DECOMMISSIONED):  # our own words
+            return Ending(Cause(message))
+        return Ending(Cause.TERMINATED, f"Someone drained it: {message}")
+    if "SIGTERM" in message:
+        return Ending(Cause.TERMINATED, "Its raylet was sent SIGTERM.")
+    return None
+
+
+def _was_idle_long_enough(picture: Picture, node: Node) -> bool:
+    """When Ray last showed it."""
+    load = picture.ray_load
+    if load is None or node.ray_node_id not in load.nodes:
+        return picture.is_standing(("idle long enough", node.node_id))
+    timeout = picture.settings.plan.groups[node.group].idle_timeout
+    return load.idle_seconds(node.ray_node_id) + _STALENESS >= timeout

@@ -1,0 +1,179 @@
+"""The one reader of Spark. Only `poll` waits for it, in a thread of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+from ray_on_spark_server.nodes import LOCAL_EXECUTOR, Ending, ExecutorName, Node
+from ray_on_spark_server.spark.backlog import Backlog, Wanted
+from ray_on_spark_server.spark.jobs import SparkJobs, SparkLoad
+
+from .periodic import Pace
+from .state import Reading, SparkView
+
+_SECONDS_FOR_A_STAGE_TO_QUEUE = 0.015
+_SECONDS_BETWEEN_LOOKS_WHEN_BUSY = 0.25  # and always, where Spark rings no bell
+_SECONDS_TO_KEEP_ASKING = 3.0
+_SECONDS_THAT_EXECUTORS_HOLD = 2.0
+_TASKS_TO_ASK_ABOUT = 20  # in one poll, since each takes a dozen calls to the JVM
+
+_log = logging.getLogger("ray_on_spark")
+
+
+class SparkReader:
+    def __init__(
+        self,
+        spark: SparkJobs,
+        seconds_since_user_activity: Callable[[], float | None],
+        pace: Pace,
+        wake_loop: Callable[[], object],
+        clock: Callable[[], float],
+    ) -> None:
+        self.view = SparkView(Reading(None, clock()))
+        self._spark = spark
+        self._seconds_since_user_activity = seconds_since_user_activity
+        self._pace = pace
+        self._wake_loop = wake_loop
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._silent_nodes: dict[str, Node] = {}
+        self._wants_user_activity = self._has_bell = False
+        self._executors_to_keep: Collection[str] | None = None  # None: none are to be released
+        self._executors_asked_at = self._executors_hold_until = float("-inf")
+        self._ranks: Mapping[str, int] = {}
+        self._ranks_given: Mapping[str, int] = {}
+        self._backlog = Backlog(spark)
+        self._backlog_wanted: Wanted = {}
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Meanwhile, it reads Spark as soon as a stage begins or ends."""
+        if (bell := self._spark.stage_bell()) is None:
+            yield
+            return
+
+        def listen() -> None:
+            while bell.wait():
+                self._pace.wake()
+            self._has_bell = False
+
+        thread = threading.Thread(target=listen, name="ray-on-spark stage bell", daemon=True)
+        self._has_bell = True
+        thread.start()
+        try:
+            yield
+        finally:
+            bell.close()
+            thread.join(2)
+
+    def put_first(self, ranks: Mapping[str, int]) -> None:
+        is_new = ranks != self._ranks_given
+        self._ranks = self._ranks_given = ranks
+        if is_new:
+            self._pace.wake()
+
+    def ask_about_executors(self) -> None:
+        self._executors_asked_at = self._clock()
+        if self.view.executors is None and not self.view.load.error:
+            self._pace.wake()
+
+    def ask_about_task(self, node: Node) -> None:
+        with self._lock:
+            self._silent_nodes[node.node_id] = node
+
+    def ask_about_user_activity(self) -> None:
+        self._wants_user_activity = True
+
+    def release_unused_executors(self, but: Collection[str]) -> None:
+        self._executors_to_keep = but
+
+    def keep_backlog(self, wanted: Wanted) -> None:
+        is_new, self._backlog_wanted = wanted != self._backlog_wanted, wanted
+        if is_new:
+            self._pace.wake()
+
+    def close(self) -> None:
+        """Once nothing calls `poll` any more."""
+        self._backlog_wanted = {}
+        self._backlog.close()
+
+    def poll(self) -> None:
+        before = self.view
+        try:
+            self.view = self._read()
+        except Exception as error:
+            summary = str(error).partition("\n")[0]  # the JVM's has its whole stack trace
+            failed = dataclasses.replace(before.load, error=f"{type(error).__name__}: {summary}")
+            self.view = SparkView(failed)
+        if _but_for_its_time(self.view) != _but_for_its_time(before):
+            self._wake_loop()
+
+    def _read(self) -> SparkView:
+        if self._spark.is_stopped():
+            died = not self._spark.was_stopped_by_user()
+            return SparkView(Reading(None, self._clock()), stopped=True, died=died)
+        self._backlog.keep(self._backlog_wanted)
+        load, away = self._spark.load(), None
+        if self._wants_user_activity:
+            self._wants_user_activity = False
+            away = self._seconds_since_user_activity()
+        to_keep, self._executors_to_keep = self._executors_to_keep, None
+        if to_keep is not None and load and not load.busy:
+            self._spark.release_unused_executors(but=to_keep)
+        if load:
+            self._follow(load)
+        return SparkView(
+            Reading(load, self._clock()),
+            shows_load=load is not None,
+            task_failures=self._task_failures(),
+            seconds_since_user_activity=away,
+            executors=self._executors(),
+        )
+
+    def _follow(self, load: SparkLoad) -> None:
+        ranks, self._ranks = self._ranks, {}
+        if ranks and not self._spark.put_first(ranks):  # the loop asks again if it must
+            self._ranks_given = {}
+        if load.is_changing:
+            self._pace.soon(_SECONDS_FOR_A_STAGE_TO_QUEUE)
+        elif load.busy or not self._has_bell:
+            self._pace.soon(_SECONDS_BETWEEN_LOOKS_WHEN_BUSY)
+
+    def _executors(self) -> tuple[ExecutorName, ...] | None:
+        if self._clock() - self._executors_asked_at > _SECONDS_TO_KEEP_ASKING:
+            return None
+        if self.view.executors is not None and self._clock() < self._executors_hold_until:
+            return self.view.executors
+        self._executors_hold_until = self._clock() + _SECONDS_THAT_EXECUTORS_HOLD
+        return tuple(
+            LOCAL_EXECUTOR if it.executor_id == LOCAL_EXECUTOR[1] else (it.host, it.executor_id)
+            for it in self._spark.executors() or ()
+            if it.is_default and it.executor_id
+        )
+
+    def _task_failures(self) -> dict[str, Ending]:
+        with self._lock:
+            names = list(self._silent_nodes)[:_TASKS_TO_ASK_ABOUT]
+            nodes = [self._silent_nodes.pop(name) for name in names]
+        failures = {}
+        for node in nodes:
+            try:
+                if ending := self._failure_of(node):
+                    failures[node.node_id] = ending
+            except Exception:  # the node's deadline holds all the same
+                _log.debug("Spark did not show the task of %s", node.node_id, exc_info=True)
+        return failures
+
+    def _failure_of(self, node: Node) -> Ending | None:
+        assert node.owner
+        if node.executor and (node.slot_socket or node.under_inquest):  # no task would tell
+            return self._spark.executor_loss(node.executor[1])
+        return self._spark.task_failure(node.spark_job_group_id, node.owner)
+
+
+def _but_for_its_time(view: SparkView) -> tuple[object, ...]:
+    return view.load.value, view.shows_load, view.stopped, view.task_failures, view.executors

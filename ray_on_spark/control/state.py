@@ -1,0 +1,188 @@
+"""Everything that the driver knows of a cluster at one moment. Times are monotonic."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from ray_on_spark_server.nodes import Ending, ExecutorName, Node, State
+from ray_on_spark_server.registry.snapshot import Snapshot
+from ray_on_spark_server.spark.jobs import SparkLoad
+
+from ..sizing.plan import ClusterPlan, GroupPlan
+from .load import Load
+
+SECONDS_A_READING_HOLDS = 10.0
+LENT = "workers have ended to free their slots"
+
+_Value = TypeVar("_Value")
+# Ray's reason for a node's death, and its message.
+Death = tuple[str, str]
+# The least and the most workers, by group.
+GroupBounds = Mapping[str, tuple[int, int]]
+
+
+class Phase(IntEnum):
+    ASSEMBLING = auto()
+    AWAITING_WORKERS = auto()
+    RUNNING = auto()
+    CLOSING = auto()
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    autoscaler: str
+    plan: ClusterPlan
+    lend_to_spark: bool = True
+    reserve_for_spark: int = 0
+    ray_share: float = 0.5
+    idle_limit: float | None = None  # after which a cluster that no one uses closes
+    allocation_ratio: float = 1.0  # the share of its tasks for which Spark asks for executors
+
+
+@dataclass(frozen=True)
+class Reading(Generic[_Value]):
+    value: _Value | None  # the last that could be read
+    at: float  # when it arrived
+    error: str = ""  # why the latest call brought none
+    took: float = 0.0
+
+    @property
+    def asked_at(self) -> float:
+        """It shows all that happened before this."""
+        return self.at - self.took
+
+
+@dataclass(frozen=True)
+class RayView:
+    load: Reading[Load]
+    broken_parts: Mapping[str, str] = field(default_factory=dict)  # of the head
+    # By the id of each node that was asked about. None: Ray does not hold it dead.
+    deaths: Mapping[str, Death | None] = field(default_factory=dict)
+    has_gates: bool = True
+
+
+@dataclass(frozen=True)
+class SparkView:
+    load: Reading[SparkLoad]
+    shows_load: bool = True  # Spark Connect does not
+    stopped: bool = False
+    died: bool = False
+    task_failures: Mapping[str, Ending] = field(default_factory=dict)  # by node id
+    seconds_since_user_activity: float | None = None
+    executors: tuple[ExecutorName, ...] | None = None  # the default ones, while they are asked for
+
+
+@dataclass(frozen=True)
+class HeadView:
+    node: Node | None = None  # None until it is up
+    obituary: str = ""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What the loop carries from one pass to the next."""
+
+    published: GroupBounds  # what Ray's autoscaler was last told
+    watching_since: float  # no deadline counts the time before, when this process stood still
+    standing_since: Mapping[Hashable, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Picture:
+    now: float
+    phase: Phase
+    settings: Settings
+    registry: Snapshot
+    ray: RayView
+    spark: SparkView
+    head: HeadView
+    memory: Memory
+
+    @property
+    def ray_load(self) -> Load | None:
+        """None when it is unknown, which is not the same as idle."""
+        return self._if_recent(self.ray.load)
+
+    @property
+    def spark_load(self) -> SparkLoad | None:
+        return self._if_recent(self.spark.load)
+
+    @property
+    def is_sharing(self) -> bool:
+        return self.settings.lend_to_spark and self.phase is Phase.RUNNING
+
+    @property
+    def can_choose_executors(self) -> bool:
+        """If not, a task that Spark starts in the wrong place leaves, and another is asked for."""
+        spark = self.spark.load.value
+        return spark is None or spark.can_choose_executors
+
+    @cached_property
+    def groups(self) -> dict[str, GroupPlan]:
+        """With the bounds now in force."""
+        limits = self.registry.bounds.groups
+        return {
+            name: dataclasses.replace(
+                group, min_workers=limits[name].min_nodes, max_workers=limits[name].max_nodes
+            )
+            for name, group in self.settings.plan.groups.items()
+        }
+
+    def nodes(self, *states: State, group: str | None = None) -> list[Node]:
+        """Live workers, oldest first."""
+        return [
+            node
+            for node in self.registry.nodes
+            if (not states or node.state in states) and (group is None or group == node.group)
+        ]
+
+    def slots_held(self) -> int:
+        """By the tasks of Ray's workers, of the slots that Spark counts."""
+        groups = self.settings.plan.groups
+        nodes = (it for it in self.nodes() if not self.is_doomed(it))
+        return round(sum(groups[it.group].slots * it.share_of_its_slots for it in nodes))
+
+    def shared_slots(self, nodes: Iterable[Node]) -> int:
+        """Those of the nodes' slots that Spark's own tasks could use."""
+        groups = (self.settings.plan.groups[it.group] for it in nodes if not self.is_doomed(it))
+        return sum(it.slots for it in groups if not it.has_own_executors)
+
+    def can_park(self, node: Node) -> bool:
+        """So that Spark has use of its slots."""
+        if not (node.slot_socket and self.ray.has_gates) or self.is_doomed(node):
+            return False
+        return not self.settings.plan.groups[node.group].has_own_executors
+
+    def is_doomed(self, node: Node) -> bool:
+        """Spark is decommissioning its executor."""
+        return bool(node.executor and self.is_leaving(node.executor))
+
+    def is_leaving(self, executor: ExecutorName) -> bool:
+        spark = self.spark.load.value
+        return bool(spark and executor[1] in spark.leaving_executors)
+
+    def has_lent(self, group: str) -> bool:
+        """Until Spark is done, its workers are then replaced only if Ray has work for them."""
+        return self.is_standing((LENT, group))
+
+    def jobs_in_spark(self) -> int:
+        return sum(it.has_job for it in self.registry.nodes)
+
+    def seconds_since(self, moment: float) -> float:
+        return self.now - max(moment, self.memory.watching_since)
+
+    def is_standing(self, condition: Hashable) -> bool:
+        """Whether the pass before this one noted it with `Standing`."""
+        return condition in self.memory.standing_since
+
+    def seconds_standing(self, condition: Hashable) -> float:
+        return self.seconds_since(self.memory.standing_since.get(condition, self.now))
+
+    def _if_recent(self, reading: Reading[_Value]) -> _Value | None:
+        return reading.value if self.now - reading.at <= SECONDS_A_READING_HOLDS else None

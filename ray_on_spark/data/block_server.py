@@ -1,0 +1,123 @@
+"""The blocks behind a DataFrame from `to_spark`, which Spark tasks ask for piece by piece.
+
+No process waits to serve them: each piece is sent by a short Ray task, for which Ray computes a
+lost block again.
+"""
+
+import functools
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+
+from ray_on_spark.data import placement
+from ray_on_spark.data.blocks import Block, locate, partitions_of
+from ray_on_spark.data.coordinator import Desk, Visitor
+from ray_on_spark.data.remote.block_tasks import Piece, Target, cut, send_piece
+from ray_on_spark.data.remote.protocol.channel import Channel
+from ray_on_spark.data.remote_calls import connection, near, remote_call
+from ray_on_spark.data.source import Source
+from ray_on_spark.data.transfer import Transfer
+from ray_on_spark.errors import TransferError
+
+_RETRIES = 8  # of a sender that is lost with its process or its node
+_CHANGED = (
+    "was lost with its Ray worker, and computing it again gave other rows, which would not fit "
+    "those that are left. Make the DataFrame again. To survive a loss, seed what is random in the "
+    "Dataset, or set a checkpoint folder in Spark and use to_spark(ds, detach=True)."
+)
+
+
+class Shelf:
+    def __init__(
+        self,
+        transfer: Transfer,
+        desk: Desk,
+        blocks: Sequence[Block],
+        digests: Mapping[int, list[int]],
+        target: Target,
+        sources: Sequence[Source],
+    ) -> None:
+        self.rows_read = 0
+        self.ticket = desk.ticket("to_spark", self)
+        self._transfer = transfer
+        self._desk = desk
+        self._blocks = list(blocks)
+        slots = transfer.cluster.last_status().slots.total or len(blocks)
+        slots = max(slots, min(transfer.cluster.plan.max_slots or 0, len(blocks)))
+        # For each Spark partition: the number of a block, and the place of a piece in it.
+        self.partitions = [
+            [
+                (number, place)
+                for number in numbers
+                for place in range(len(blocks[number].cuts()) - 1)
+            ]
+            for numbers in partitions_of([it.size for it in blocks], slots)
+        ]
+        self._digests = digests
+        self._target = target
+        self._sources = sources  # which Ray may need, to compute a block again
+        self._connection = connection()
+        self._deliveries = itertools.count()
+
+    def close(self) -> None:
+        self._blocks, self._sources = [], ()
+
+    def attend(self, channel: Channel, request: dict[str, Any]) -> None:
+        for source in self._sources:
+            source.read_at = time.monotonic()
+        task = Visitor(self._desk, channel, "to_spark", request)
+        while True:
+            asked = channel.receive()
+            if connection() != self._connection:
+                raise self._transfer.error(
+                    "this DataFrame lost its data at ray.shutdown(). Make it again, with "
+                    "detach=True if it is to outlive the connection."
+                )
+            try:
+                self._answer(channel, task, asked)
+            except ray.exceptions.RayError as error:
+                raise self._transfer.explain(error) from None
+
+    def _answer(self, channel: Channel, task: Visitor, asked: dict[str, Any]) -> None:
+        pieces = self.partitions[asked["partition"]]
+        number, place = pieces[asked["piece"]]
+        block = self._blocks[number]
+        cuts = block.cuts()
+        digest = self._digests[number][place] if number in self._digests else None
+        piece = Piece(cuts[place], cuts[place + 1], block.rows, digest)
+
+        def is_lost() -> bool:
+            return not locate([block])[0]
+
+        task.wait(functools.partial(_is_ready, block.reference), is_lost)
+        if block.is_small:
+            if (rows := cut(ray.get(block.reference), piece, self._target)) is None:
+                raise self._changed(number)
+            channel.send(pieces=len(pieces))
+            channel.send_table(rows)
+        else:
+            (home,) = placement.choose_homes(locate([block]), self._desk.status())
+            send = remote_call(send_piece, **near(home), max_retries=_RETRIES, name="to_spark")
+            turns, delivery = self._desk.turns_at(home), next(self._deliveries)
+            task.wait(lambda seconds: turns.acquire(timeout=seconds), is_lost)
+            try:
+                reader = tuple(asked["address"]), self.ticket.access, delivery
+                sent = send.remote(block.reference, tuple(piece), tuple(self._target), *reader)
+                task.wait(functools.partial(_is_ready, sent), is_lost)
+            finally:
+                turns.release()
+            if not ray.get(sent):
+                raise self._changed(number)
+            channel.send(pieces=len(pieces), delivery=delivery)
+        self.rows_read += piece.stop - piece.start
+
+    def _changed(self, number: int) -> TransferError:
+        return self._transfer.error(f"block {number} {_CHANGED}")
+
+
+def _is_ready(reference: Any, seconds: float) -> bool:
+    """A block that is lost is not, until it has been computed again."""
+    return bool(ray.wait([reference], timeout=seconds, fetch_local=False)[0])

@@ -1,0 +1,136 @@
+"""Breaks the two circles in which each engine waits for the other, and holds what that one needs.
+
+Both ways kill a Spark task, for which Spark counts no failure. Spark Connect allows neither, and a
+fork of Spark may not. There a query that keeps the slots from a recomputation has to fail.
+"""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Iterable
+
+from ray_on_spark.data import placement
+from ray_on_spark.driver.runtime import Runtime
+from ray_on_spark.errors import TransferError
+from ray_on_spark.reporting.status import NodeStatus
+from ray_on_spark_server.spark.jobs import is_connect
+from ray_on_spark_server.spark.jvm import TaskSets
+
+_GIVING_WAY = "it waited for Ray, which needs its slot first. Spark will run it again"
+_BORROWED = "its Ray worker waits for rows from Spark, and lends it this slot"
+# Each goes ahead of the one before, and all ahead of a worker that merely returns.
+_BORROWERS_RANK, _WORKERS_RANK, _RECOMPUTATIONS_RANK = -3, -4, -5
+_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_FOR_A_ROUND = 10.0  # Spark takes up to 4 s to end a Python task
+# Doubled after each round in which the slots that were given up were of no use.
+_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 1.0, 30.0
+SECONDS_TO_SUSPECT_A_CIRCLE = 30  # where no task can give way
+_SECONDS_FOR_WORK_TO_START = 3.0
+_NO_SLOT_FOR_A_WORKER = (
+    "This query needs a Ray worker, and its tasks keep the slots that the worker waits for. This "
+    "Spark can free them only by failing it. Run the query again, or keep min_workers=1."
+)
+
+
+class SlotQueue:
+    def __init__(self, cluster: Runtime) -> None:
+        self.recomputations: set[str] = set()  # their job groups
+        self.recomputed_at = float("-inf")  # when one last began, or had a block to offer
+        self._cluster = cluster
+        self._patience = _PATIENCE_SECONDS
+        self._looked_at = float("-inf")
+        self._is_without_a_worker = False
+        self._held: set[int] = set()  # stages
+        self._round = contextlib.ExitStack()
+        self._lock = threading.Lock()
+
+    def can_move_tasks(self) -> bool:
+        return not is_connect(self._cluster.spark) and self._task_sets.can_move_tasks()
+
+    def patience(self) -> float:
+        """How long a Spark task waits for Ray before it gives way. All go in the same round."""
+        return 0 if self._held else self._patience
+
+    def must_fail(self, waiting_since: float) -> bool:
+        """Of a task that cannot give way, and may be what a recomputation waits for."""
+        silence = time.monotonic() - max(waiting_since, self.recomputed_at)
+        is_stuck = bool(self.recomputations) and silence > SECONDS_TO_SUSPECT_A_CIRCLE
+        return is_stuck and not self.can_move_tasks()
+
+    def give_way(self, attempt_id: int, stage_id: int) -> bool:
+        """Sends a task back to Spark's queue, if a worker or a recomputation waits there."""
+        if not self.can_move_tasks():
+            if not is_connect(self._cluster.spark):
+                self._manage_without_moving()
+            return False
+        with self._lock:
+            if not self._held:
+                if time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
+                    return False
+                if not self._put_ours_first():
+                    return False
+                threading.Thread(
+                    target=self._end_round, name="ray-on-spark slots", daemon=True
+                ).start()
+            if stage_id not in self._held:
+                # Or it would take each slot back at once, and a wide worker never get them all.
+                self._held.add(stage_id)
+                self._round.enter_context(self._task_sets.held_back(stage_id))
+            return self._task_sets.requeue_task(attempt_id, _GIVING_WAY)
+
+    def _manage_without_moving(self) -> None:
+        """A parked worker can use the core of the task that waits for it. A new one cannot."""
+        if time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
+            self._looked_at = time.monotonic()
+            self._cluster.work_without_slots(_SECONDS_FOR_WORK_TO_START)
+            self._is_without_a_worker = self._has_no_slot_for_a_first_worker()
+        if self._is_without_a_worker:
+            raise TransferError(self._cluster.reword(_NO_SLOT_FOR_A_WORKER))
+
+    def _has_no_slot_for_a_first_worker(self) -> bool:
+        status = self._cluster.last_status()
+        if placement.hosts_of_work(status) or placement.spark_can_grow(status, self._cluster.plan):
+            return False
+        waits = (it.age_seconds for it in status.nodes if it.state in ("held", "queued"))
+        return not status.slots.free and max(waits, default=0) > SECONDS_TO_SUSPECT_A_CIRCLE
+
+    def _put_ours_first(self) -> bool:
+        """Whether any of them waits for a slot."""
+        self._looked_at = time.monotonic()
+        ranks = dict.fromkeys(self._cluster.job_groups_without_slots(), _WORKERS_RANK)
+        ranks |= dict.fromkeys(set(self.recomputations), _RECOMPUTATIONS_RANK)
+        return bool(ranks and self._task_sets.rank_stages(lambda group: ranks.get(group or "")))
+
+    def _end_round(self) -> None:
+        deadline, is_wanted = time.monotonic() + _SECONDS_FOR_A_ROUND, True
+        with contextlib.suppress(Exception):  # Spark has stopped
+            while is_wanted and time.monotonic() < deadline:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                is_wanted = self._put_ours_first()
+        with self._lock, self._round:
+            self._held.clear()
+            doubled = min(2 * self._patience, _MOST_PATIENCE_SECONDS)
+            self._patience = doubled if is_wanted else _PATIENCE_SECONDS
+
+    def borrow(self, workers: Iterable[NodeStatus]) -> bool:
+        """Gives Spark's waiting stages the slots of one of these. It parks; its actors go on."""
+        status = self._cluster.last_status()
+        lender = next((it for it in workers if it.can_park and not it.parked), None)
+        if lender is None or not status.lend_to_spark or not self.can_move_tasks():
+            return False
+        of_workers = {it.spark_job_group_id for it in status.nodes} - {None}
+
+        def rank_of(group: str | None) -> int | None:
+            if group in self.recomputations:
+                return _RECOMPUTATIONS_RANK
+            return None if group in of_workers else _BORROWERS_RANK
+
+        if self._task_sets.rank_stages(rank_of):
+            for attempt_id in self._task_sets.running_tasks(lender.spark_job_group_id or ""):
+                self._task_sets.requeue_task(attempt_id, _BORROWED)
+        return True
+
+    @functools.cached_property
+    def _task_sets(self) -> TaskSets:
+        return TaskSets(self._cluster.spark.sparkContext)

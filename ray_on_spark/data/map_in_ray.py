@@ -1,0 +1,106 @@
+"""`map_in_ray`: a `mapInArrow` whose tasks have a pool of Ray actors do the work."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import ray.cloudpickle
+from pyspark.sql.types import StructType
+
+from ray_on_spark.data import leases, placement
+from ray_on_spark.data.actor_pool import Pool
+from ray_on_spark.data.coordinator import desk_of
+from ray_on_spark.data.declared_schema import declare
+from ray_on_spark.data.dispatcher import Dispatcher
+from ray_on_spark.data.pool_autoscaler import Terms, keep
+from ray_on_spark.data.pool_shape import ActorShape
+from ray_on_spark.data.remote.conversion.batch_formats import FORMATS
+from ray_on_spark.data.remote.feeding import feed
+from ray_on_spark.data.remote.mapper import Work
+from ray_on_spark.data.remote_calls import for_spark
+from ray_on_spark.data.schemas import arrow_schema, plainly_named
+from ray_on_spark.data.transfer import begin
+from ray_on_spark.errors import ConfigError
+from ray_on_spark_server.spark.jobs import is_connect
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    batch_size: int | None
+    batch_format: str
+    arguments: Arguments
+    constructor_arguments: Arguments
+
+
+def mapped_frame(
+    df: Any,
+    call: Call,
+    schema: str | StructType,
+    bounds: tuple[int, int | None],
+    options: Mapping[str, Any],
+) -> Any:
+    if not hasattr(type(df), "mapInArrow"):
+        raise TypeError(f"map_in_ray takes a Spark DataFrame, not {type(df)}.")
+    name = _check(call)
+    given = arrow_schema("map_in_ray", df.schema)
+    declared = declare("map_in_ray", df.sparkSession, schema)
+    with begin("map_in_ray") as transfer:
+        cluster = transfer.cluster
+        shape, desk = ActorShape(options, cluster.plan), desk_of(cluster)
+        if not shape.room(cluster.last_status()):
+            raise ConfigError(
+                cluster.reword(
+                    f"map_in_ray: no worker that this cluster may have can hold an actor of "
+                    f"{shape.request}. Raise max_workers, or start it with workers that can."
+                )
+            )
+        # Tasks that cannot give way would take every slot, and leave a first worker none.
+        can_wait = is_connect(cluster.spark) or desk.slot_queue.can_move_tasks()
+        if not can_wait and not placement.hosts_of_work(cluster.last_status()):
+            transfer.wait_for_cpu()
+    work = Work(name, _pickled(name, call), declared.arrow, call.batch_size, call.batch_format)
+    terms = Terms(work, shape, *bounds, df.isStreaming, inspect.isclass(call.function))
+    dispatcher = Dispatcher(desk, Pool(name, functools.partial(keep, desk, terms)), shape)
+    function = for_spark(feed, dispatcher.ticket, given, call.batch_size)
+    frame = declared.label(source := plainly_named(df).mapInArrow(function, declared.crossing))
+    leases.hold(cluster, dispatcher.close, frame, source, function)
+    return frame
+
+
+def _check(call: Call) -> str:
+    """Returns the function's name."""
+    function = call.function
+    name = str(getattr(function, "__name__", type(function).__name__))
+    kind = function if inspect.isclass(function) else type(function)
+    if not any("__call__" in vars(it) for it in kind.__mro__):
+        raise TypeError(
+            f"map_in_ray takes a function, or a class with a __call__ method, not {function!r}."
+        )
+    for it in (function, kind.__call__):
+        if inspect.iscoroutinefunction(it) or inspect.isasyncgenfunction(it):
+            raise TypeError(
+                f"map_in_ray cannot await {name}. Call asyncio.run in a plain function."
+            )
+    if any(call.constructor_arguments) and not inspect.isclass(function):
+        raise ConfigError(f"map_in_ray: {name} is not a class. Use fn_args and fn_kwargs for it.")
+    if call.batch_format not in FORMATS:
+        raise ConfigError(
+            f"map_in_ray: batch_format must be one of {', '.join(map(repr, FORMATS))}, "
+            f"not {call.batch_format!r}."
+        )
+    return name
+
+
+def _pickled(name: str, call: Call) -> bytes:
+    """Now, so that every actor gets the values that they had at the call."""
+    parts = call.function, call.arguments, call.constructor_arguments
+    try:
+        return bytes(ray.cloudpickle.dumps(parts))
+    except Exception as error:
+        raise TypeError(
+            f"map_in_ray cannot send {name} to Ray's workers: {error}. It and its arguments must "
+            "not refer to a Spark session, a lock or a connection. Open those in a class."
+        ) from error

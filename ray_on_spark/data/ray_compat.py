@@ -1,0 +1,58 @@
+"""From blocks to a Dataset and back, with no Ray task and no run of Ray Data's executor."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+from ..node.ray_compat.features import Extra
+from ..node.ray_compat.interfaces import Attribute, Wording
+from .remote.ray_compat import last_step
+
+SHORTCUTS = Extra(
+    "quick transfers of small data",
+    Wording("data/read_api.py", ("cached_remote_fn(get_table_block_metadata",)),
+    Attribute("ray.data._internal.logical.operators.from_operators:FromArrow", ("input_data",)),
+)
+
+
+def dataset_of_measured(blocks: Sequence[tuple[Any, int, int]], empty: Any) -> Any:
+    """`from_arrow_refs` for blocks whose rows and bytes are known. None if that cannot be done.
+
+    How it builds a Dataset differs in almost every release. So it runs as it is, but among names
+    that answer for the task with which it would measure each block.
+    """
+    import ray.data
+
+    sizes = {reference: (rows, size) for reference, rows, size in blocks}
+
+    def answering(measure: Callable[[Any], Any]) -> Any:
+        of_empty = measure(empty)
+
+        def answer(reference: Any) -> Any:
+            metadata = copy.copy(of_empty)
+            for name, value in zip(("num_rows", "size_bytes"), sizes[reference], strict=True):
+                assert hasattr(metadata, name), name
+                object.__setattr__(metadata, name, value)
+            return metadata
+
+        task: Any = SimpleNamespace(remote=answer, options=lambda **_: task)
+        return task
+
+    with SHORTCUTS.attempt():
+        original = inspect.unwrap(ray.data.from_arrow_refs)
+        names = original.__globals__ | {
+            "cached_remote_fn": answering,
+            "ray": SimpleNamespace(ObjectRef=ray.ObjectRef, get=list),
+        }
+        return FunctionType(original.__code__, names)([reference for reference, _, _ in blocks])
+    return None
+
+
+def stored_bundles(materialized: Any) -> list[Any] | None:
+    """None unless its only step holds them."""
+    bundles = getattr(last_step(materialized), "input_data", None)
+    return list(bundles) if isinstance(bundles, list | tuple) else None

@@ -1,0 +1,131 @@
+"""Has Spark compute the partitions of lost blocks again, for receivers that Ray runs again."""
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from ray_on_spark.config.units import counted
+from ray_on_spark.console.progress import Progress
+from ray_on_spark.data import placement
+from ray_on_spark.data.coordinator import Desk
+from ray_on_spark.data.remote.protocol.channel import Address, Channel
+from ray_on_spark.data.remote.sending import partition_of
+from ray_on_spark.data.spark_jobs import SECONDS_FOR_A_SLOT_AFTER_A_LOSS, run_watched
+from ray_on_spark.data.transfer import LOST_BLOCKS, Transfer
+from ray_on_spark.errors import TransferError
+from ray_on_spark_server.spark.jobs import is_connect
+
+_SECONDS_TO_GATHER = 0.5  # workers that are lost together share one job
+_CHANGED = (
+    "Spark now gives other rows for them, or the same in another order, and those would not fit "
+    "the blocks that are left. Call to_ray again. To survive a loss, give it rows that repeat: "
+    "use df.checkpoint() or a table that does not change, and break the ties in any sort"
+)
+
+
+@dataclass(eq=False)
+class _Order:
+    line: Channel
+    address: Address
+    missing: set[str]
+
+
+class Recomputation:
+    def __init__(self, desk: Desk, receipts: Any) -> None:
+        self._desk = desk
+        self.receipts = receipts  # the DataFrame that sends the blocks, unless it was let go
+        self._orders: list[_Order] = []
+        self._missing_by_partition: Counter[int] = Counter()
+        self._is_running = False
+        self._lock = threading.Lock()
+
+    def attend(self, channel: Channel, names: list[str | None]) -> None:
+        channel.send(again=names)
+        order = _Order(channel, channel.receive()["address"], {it for it in names if it})
+        with self._lock:
+            self._orders.append(order)
+            self._missing_by_partition.update(map(partition_of, order.missing))
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._work, name="to_ray again", daemon=True).start()
+        try:
+            while True:
+                name = channel.receive()["name"]
+                with self._lock:
+                    self._strike(order, order.missing & {name})
+                    channel.send()
+        finally:
+            with self._lock:
+                self._strike(order, set(order.missing))
+                self._orders.remove(order)
+
+    def order_for(self, name: str) -> dict[str, Any]:
+        """What a Spark task is to do with a block. Only the very same rows have the same name."""
+        self._desk.slot_queue.recomputed_at = time.monotonic()
+        with self._lock:
+            if wanting := [it.address for it in self._orders if name in it.missing]:
+                return {"receivers": wanting}
+            return {"enough": not self._missing_by_partition[partition_of(name)]}
+
+    def _strike(self, order: _Order, names: set[str]) -> None:
+        order.missing -= names
+        self._missing_by_partition.subtract(map(partition_of, names))
+
+    def _work(self) -> None:
+        while True:
+            time.sleep(_SECONDS_TO_GATHER)
+            with self._lock:
+                orders = [it for it in self._orders if it.missing]
+                names = {name for it in orders for name in it.missing}
+                if not names or self._desk.cluster.lifetime.why_closed:
+                    self._is_running = False
+                    return
+            try:
+                self._compute(len(names), set(map(partition_of, names)))
+                why = _CHANGED
+            except Exception as error:
+                why = f"Spark could not compute them again. Call to_ray again. The cause: {error}"
+            with self._lock:
+                for order in (it for it in orders if it.missing):
+                    self._strike(order, set(order.missing))
+                    with contextlib.suppress(OSError):
+                        order.line.send(error=f"{LOST_BLOCKS}, and {why}.")
+
+    def _compute(self, blocks: int, partitions: Collection[int]) -> None:
+        if (receipts := self.receipts) is None:
+            raise TransferError("their DataFrame was let go, three round trips later")
+        cluster, spark = self._desk.cluster, receipts.sparkSession
+        text = (
+            f"to_ray: lost {counted(blocks, 'block')} with a Ray worker. "
+            f"Spark computes {counted(len(partitions), 'partition')} again."
+        )
+        logging.getLogger("ray_on_spark").warning("%s", text)
+        transfer = Transfer("to_ray", cluster, Progress(enabled=False))
+        queue, group = self._desk.slot_queue, f"to_ray-again-{uuid.uuid4().hex}"
+        queue.recomputed_at = time.monotonic()
+        queue.recomputations.add(group)
+        try:
+            if is_connect(spark):  # which runs all partitions; the others stop at their first block
+                run_watched(transfer, spark, receipts.collect)
+                return
+            spark.sparkContext.setJobGroup(group, text)
+            # The same physical plan, and so the same partitions, files and shuffle outputs.
+            rows = receipts.rdd
+            job = functools.partial(spark.sparkContext.runJob, rows, list, sorted(partitions))
+            run_watched(
+                transfer, spark, job, self._borrow_if_need_be, SECONDS_FOR_A_SLOT_AFTER_A_LOSS
+            )
+        finally:
+            queue.recomputations.discard(group)
+
+    def _borrow_if_need_be(self) -> None:
+        """The actors that keep every slot may be the very ones that wait for these blocks."""
+        if not placement.spark_can_run(status := self._desk.status()):
+            self._desk.slot_queue.borrow(placement.workers(status))

@@ -1,0 +1,156 @@
+"""Types that one batch's values do not settle, and how the other batches settle them.
+
+A constant has no width, and a null has no type. The block then gets the type that is safe, and
+its field may say in its metadata what is still open.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ray_on_spark.data.remote.conversion.arrow_types import natural_type
+from ray_on_spark.data.remote.conversion.arrow_values import conform
+from ray_on_spark.data.remote.conversion.column_facts import holds, is_number
+
+OPEN = b"ray_on_spark.open"  # the key in a field's metadata, for one of these:
+WIDTH = b"width"  # Python numbers that the function made, which fit in with a narrower column
+WHOLE = b"whole"  # whole floats, made from integers that were floats only because of a null
+BLANK = b"blank"  # only nulls, whose type a library may have chosen for want of a value
+ZONE = b"zone"  # plain `datetime64`, from a function that saw instants without their zone
+
+_LEAST = b"least"
+_WHY = {
+    WHOLE: (
+        "it was made from integers beside a null after they had become plain floats, as in "
+        "np.asarray or pd.DataFrame, so its type is not known and it may be rounded. Compute on "
+        'the arrays as they are given, use batch_format="pandas"'
+    ),
+    ZONE: (
+        "it holds times with no zone, which may be instants in UTC or times on a wall clock. "
+        'Return them as pa.array(times, pa.timestamp("us", "UTC")) or as pa.array(times)'
+    ),
+}
+
+
+def open_question(field: pa.Field, column: Any) -> bytes | None:
+    """Ray gives merged blocks the metadata of the first, so the values are checked again."""
+    question = (field.metadata or {}).get(OPEN)
+    if question == WHOLE and is_number(field.type):
+        return question if pa.types.is_floating(field.type) and _is_whole(column) else None
+    return None if question == WIDTH and not is_number(field.type) else question
+
+
+def with_questions(schema: pa.Schema, block: pa.Table) -> pa.Schema:
+    """`schema` has the block's columns as they cross. A column of constants adds its least type."""
+    fields = list(schema)
+    for place, field in enumerate(block.schema):
+        is_blank = block[place].null_count == block.num_rows
+        if question := BLANK if is_blank else open_question(field, block[place]):
+            least = str(narrowest(block[place])) if question == WIDTH else ""
+            fields[place] = fields[place].with_metadata({OPEN: question, _LEAST: least})
+    return pa.schema(fields)
+
+
+def settled_type(fields: list[pa.Field]) -> pa.DataType:
+    """For a column, from its field in each block. ValueError says why there is none."""
+    by_question = defaultdict(list)
+    for field in fields:
+        by_question[(field.metadata or {}).get(OPEN)].append(field)
+    sure = [it.type for it in by_question[None] if not pa.types.is_null(it.type)]
+    has_floats = any(holds(it, pa.types.is_floating) for it in sure)
+    if by_question[ZONE] or (by_question[WHOLE] and not has_floats):
+        raise ValueError(why_open(ZONE if by_question[ZONE] else WHOLE))
+    constants = [it.metadata[_LEAST].decode() for it in by_question[WIDTH]]
+    if not sure:
+        constants = ["int64" if "int" in it else "double" for it in constants]
+    kinds = [*sure, *map(pa.type_for_alias, constants), *(it.type for it in by_question[WHOLE])]
+    try:
+        return natural_type(widest(kinds or [it.type for it in fields]))
+    except (pa.ArrowException, TypeError):
+        first, *others = dict.fromkeys(str(it.type) for it in fields if it.type != pa.null())
+        raise ValueError(f"it is {first} in one block and {others[-1]} in another") from None
+
+
+def why_open(question: bytes) -> str:
+    return f"{_WHY[question]}, or give to_spark a schema="
+
+
+def require_settled(block: pa.Table, questions: tuple[bytes, ...]) -> None:
+    for field, column in zip(block.schema, block.columns, strict=True):
+        if (question := open_question(field, column)) and question in questions:
+            raise ValueError(f"column {field.name!r}: {why_open(question)}.")
+
+
+def _is_whole(floats: Any) -> bool:
+    return bool(pc.all(pc.equal(pc.floor(floats), floats)).as_py())
+
+
+def narrowest(numbers: Any) -> pa.DataType:
+    """The smallest type of the same kind that holds each of these exactly."""
+    values = numbers.drop_null().to_numpy()
+    choices = (np.float32,) if values.dtype.kind == "f" else (np.int8, np.int16, np.int32)
+    with np.errstate(over="ignore"):
+        fitting = (it for it in choices if np.array_equal(values.astype(it), values, True))
+        return pa.from_numpy_dtype(next(fitting, values.dtype))
+
+
+def widest(kinds: Iterable[pa.DataType]) -> pa.DataType:
+    """Raises one of Arrow's errors if no type holds them all."""
+    schemas = [pa.schema([("it", it)]) for it in (pa.null(), *kinds)]
+    return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+
+
+def filled(kind: pa.DataType, old: pa.DataType | None) -> pa.DataType:
+    """With `old`'s types in the places that hold only nulls, and so show none of their own."""
+    if old is None or kind == old:
+        return kind
+    if pa.types.is_null(kind):
+        return old
+    if pa.types.is_map(kind) and pa.types.is_map(old):
+        return pa.map_(filled(kind.key_type, old.key_type), filled(kind.item_type, old.item_type))
+    if pa.types.is_list(kind) and pa.types.is_list(old):
+        return pa.list_(kind.value_field.with_type(filled(kind.value_type, old.value_type)))
+    if pa.types.is_struct(kind) and pa.types.is_struct(old):
+        olds = {it.name: it.type for it in old}
+        return pa.struct([it.with_type(filled(it.type, olds.get(it.name))) for it in kind])
+    return kind
+
+
+def ready_to_write(block: pa.Table, old_types: Mapping[str, pa.DataType]) -> pa.Table:
+    """Each block is a file of its own, so a column of nulls takes the type that it had in Spark."""
+    require_settled(block, (WHOLE, ZONE))
+    for place, field in enumerate(block.schema):
+        kind, column = filled(field.type, old_types.get(field.name)), block[place]
+        if kind != field.type:
+            column = pa.chunked_array([conform(it, kind) for it in column.chunks], kind)
+        if kind != field.type or OPEN in (field.metadata or ()):
+            block = block.set_column(place, field.name, column)
+    return block
+
+
+def with_types_of(block: pa.Table, first: pa.Schema) -> pa.Table:
+    """With the types of the first block that was written, where that changes no value."""
+    kinds = {it.name: it.type for it in first if not holds(it.type, pa.types.is_null)}
+    for place, field in enumerate(block.schema):
+        column, kind = block[place], kinds.get(field.name, field.type)
+        if kind == field.type or isinstance(kind, pa.BaseExtensionType):
+            continue
+        with contextlib.suppress(pa.ArrowException):
+            if column.null_count == len(column):
+                column = pa.nulls(len(column), kind)
+            else:
+                widest([kind, field.type])  # which refuses text beside numbers, and the like
+                cast = column.cast(kind)
+                column = cast if cast.cast(field.type).equals(column) else column
+        if column.type != kind:
+            raise ValueError(
+                f"column {field.name!r} is {kind} in one block and {field.type} in another, and "
+                "their files could not be read together. Give it one type in the function."
+            )
+        block = block.set_column(place, field.name, column)
+    return block

@@ -1,0 +1,45 @@
+"""How a Spark task or a Ray task reaches the driver's desk about one transfer."""
+
+import contextlib
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ray_on_spark.data.remote.protocol.channel import Access, Address, Channel, connect
+
+
+class Ticket(NamedTuple):
+    function: str  # the public one that was called
+    address: Address
+    access: Access
+    topic: str
+    notice: str  # the Spark setting that says why, once the cluster has closed
+
+    @contextlib.contextmanager
+    def visit(self, **request: Any) -> Iterator[Channel]:
+        try:
+            desk = connect(self.address, self.access)
+        except OSError as error:
+            host, port = self.address
+            raise ConnectionError(
+                f"{self.function}: the driver does not answer at {host}:{port} ({error}). Either "
+                "the Ray cluster has closed, or executors cannot open TCP connections to it."
+            ) from None
+        with contextlib.closing(desk):
+            desk.wait_at_most(None)  # the desk holds every deadline
+            desk.send(topic=self.topic, **request)
+            yield desk
+
+    def spark_task(self) -> dict[str, int]:
+        """What the desk is told of the Spark task that runs in this thread."""
+        from pyspark import TaskContext
+
+        context = TaskContext.get()
+        if why := context.getLocalProperty(self.notice):
+            raise RuntimeError(f"This DataFrame from {self.function}{why}")
+        ids = context.taskAttemptId(), context.stageId(), context.partitionId()
+        return dict(zip(("task", "stage", "partition"), ids, strict=True))
+
+
+def call_pickled(function: bytes, *args: Any) -> Any:
+    return pickle.loads(function)(*args)

@@ -1,0 +1,152 @@
+"""A port at which channels are accepted. A caller costs no thread until it has proved the key."""
+
+import contextlib
+import errno
+import hmac
+import os
+import random
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from ray_on_spark.data.remote.protocol.channel import (
+    HANDSHAKE_SECONDS,
+    PROOF_BYTES,
+    Access,
+    Address,
+    Channel,
+    close_socket,
+    proofs,
+)
+
+MOST_UNPROVEN = 128
+# When that many wait, the oldest makes way after this long. A real caller needs one round trip.
+_SECONDS_WHEN_FULL = 2.0
+_SECONDS_BETWEEN_LOOKS = 0.5
+_BACKLOG = 1024
+
+
+class Listener:
+    """Until it is closed, runs `serve` in a thread for each caller that has the key."""
+
+    def __init__(self, host: str, access: Access, serve: Callable[[Channel], None]) -> None:
+        bound = host if is_local(host) else ""  # as behind a port mapping
+        self._socket = _listen(bound, _family(host), access["ports"])
+        self._socket.setblocking(False)
+        self.address: Address = host, self._socket.getsockname()[1]
+        self._access = access
+        self._serve = serve
+        self._unproven: list[_Caller] = []  # oldest first
+        _start(self._admit_callers)
+
+    def close(self) -> None:
+        close_socket(self._socket)
+
+    def _admit_callers(self) -> None:
+        while (own := self._socket.fileno()) >= 0:
+            self._drop_slow_callers()
+            with selectors.PollSelector() as selector:
+                if len(self._unproven) < MOST_UNPROVEN:
+                    selector.register(own, selectors.EVENT_READ)
+                for caller in self._unproven:
+                    selector.register(caller.socket, selectors.EVENT_READ, caller)
+                ready = selector.select(_SECONDS_BETWEEN_LOOKS)
+            for key, _ in ready:
+                if key.data:
+                    self._hear(key.data)
+                else:
+                    self._accept()
+        for caller in self._unproven:
+            caller.socket.close()
+
+    def _drop_slow_callers(self) -> None:
+        while self._unproven:
+            is_full = len(self._unproven) >= MOST_UNPROVEN
+            patience = _SECONDS_WHEN_FULL if is_full else HANDSHAKE_SECONDS
+            if time.monotonic() - self._unproven[0].came_at < patience:
+                return
+            self._unproven.pop(0).socket.close()
+
+    def _accept(self) -> None:
+        try:
+            self._unproven.append(_Caller(self._socket.accept()[0]))
+        except OSError:  # closed, or for now out of file descriptors
+            time.sleep(0.01)
+
+    def _hear(self, caller: "_Caller") -> None:
+        try:
+            if not caller.has_proved(self._access["key"]):
+                return
+            _start(self._attend, caller.socket)
+        except (OSError, RuntimeError):  # the second: this process can start no thread just now
+            caller.socket.close()
+        self._unproven.remove(caller)
+
+    def _attend(self, connection: socket.socket) -> None:
+        # A broken connection is the caller's to report.
+        with connection, contextlib.suppress(OSError):
+            channel = Channel(connection)
+            channel.open(self._access, calling=False)
+            self._serve(channel)
+
+
+class _Caller:
+    """The listener's side of the handshake, which never waits."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.came_at = time.monotonic()
+        self._challenge = os.urandom(PROOF_BYTES)
+        self._heard = b""  # its challenge, and then its proof
+        connection.setblocking(False)
+        with contextlib.suppress(OSError):  # the next read fails too
+            connection.send(self._challenge)
+
+    def has_proved(self, key: bytes) -> bool:
+        """Reads what has come. Raises if the caller has gone, or has the wrong key."""
+        if not (part := self.socket.recv(PROOF_BYTES - len(self._heard) % PROOF_BYTES)):
+            raise ConnectionError("the peer closed the connection")
+        self._heard += part
+        callers, listeners = proofs(key, self._heard[:PROOF_BYTES], self._challenge)
+        if len(self._heard) == PROOF_BYTES:
+            self.socket.send(listeners)
+        if len(self._heard) < 2 * PROOF_BYTES:
+            return False
+        if not hmac.compare_digest(self._heard[PROOF_BYTES:], callers):
+            raise PermissionError("the peer does not have this transfer's key")
+        return True
+
+
+def _listen(host: str, family: socket.AddressFamily, ports: range | None) -> socket.socket:
+    if ports is None:
+        return socket.create_server((host, 0), family=family, backlog=_BACKLOG)
+    for port in random.SystemRandom().sample(ports, len(ports)):  # users seed the usual generator
+        try:
+            return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    raise RuntimeError(
+        f"Ports {ports[0]} to {ports[-1]}, which transfers use, are all taken on "
+        f"{socket.gethostname()}. Widen port_range."
+    )
+
+
+def _start(target: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=target, args=args, name="ray-on-spark data", daemon=True).start()
+
+
+def is_local(host: str) -> bool:
+    """Only an address of this host can be bound, whatever names Spark and Ray give the host."""
+    try:
+        with socket.socket(_family(host)) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return False
+    return True
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

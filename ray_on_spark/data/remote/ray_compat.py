@@ -1,0 +1,77 @@
+"""A Dataset's last step, what a GroupedData was made from, and how an iterator batches.
+
+The functions travel by value to hosts that have only Ray, so they use nothing of ours.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...node.ray_compat.interfaces import Attribute, Either, Name
+
+_PLANS = "ray.data._internal.logical.interfaces"
+_BUNDLE = "ray.data._internal.execution.interfaces:RefBundle"
+INTERFACES = (
+    Attribute("ray.data:Dataset", ("_logical_plan",)),
+    Attribute(f"{_PLANS}:LogicalPlan", ("dag",)),
+    Attribute("ray.data.grouped_data:GroupedData", ("_dataset",)),
+    Attribute("ray.data.grouped_data:GroupedData", ("_key",)),
+    Either(
+        Name("ray.data:DataIterator._iter_batches", parameters=("_collate_fn",)),
+        Name("ray.data:DataIterator.iter_batches", parameters=("_collate_fn",)),
+    ),
+    # Ray offers these to developers without a promise, so their callers use them directly.
+    Name("ray.data.dataset:MaterializedDataset"),
+    Name("ray.data:Dataset.iter_internal_ref_bundles", call=(1,)),
+    Name("ray.data:Dataset.map_batches", parameters=("zero_copy_batch",)),
+    Name("ray.data.block:BlockAccessor.for_block", call=(1,)),
+    Name("ray.experimental:get_object_locations", call=(1,)),
+    Attribute(_BUNDLE, ("block_refs",)),
+    Attribute(_BUNDLE, ("metadata",)),
+)
+
+
+def last_step(dataset: Any) -> Any:
+    return dataset._logical_plan.dag
+
+
+def group_keys(grouped: Any) -> list[str]:
+    return [grouped._key] if isinstance(grouped._key, str) else list(grouped._key or [])
+
+
+def dataset_of(grouped: Any) -> Any:
+    return grouped._dataset
+
+
+def regrouped(grouped: Any, dataset: Any) -> Any:
+    """The same grouping of another Dataset, in Ray's own class."""
+    from ray.data.grouped_data import GroupedData
+
+    plain = object.__new__(GroupedData)
+    rays = {name: it for name, it in vars(grouped).items() if not name.startswith("_spark_")}
+    vars(plain).update(rays, _dataset=dataset)
+    return plain
+
+
+def batching_method(iterator: Any) -> str:
+    """The name of the one that all the others call, and that takes a `_collate_fn`."""
+    return "_iter_batches" if hasattr(iterator, "_iter_batches") else "iter_batches"
+
+
+def share_write_stats(written: Any, source: Any) -> None:
+    """So that `source.stats()` tells of the write, as if it had been called on `source` itself."""
+    source._write_ds = getattr(written, "_write_ds", None)
+
+
+def run_with_its_context(dataset: Any) -> Any:
+    """For `materialize`, which on Ray 2.37 runs with the process's context, and so in any order."""
+    from ray.data import Dataset
+
+    def keeps_order(it: Any) -> bool:
+        return bool(it.context.execution_options.preserve_order)
+
+    if keeps_order(dataset) and not keeps_order(Dataset.copy(dataset, _deep_copy=True)):
+        # It runs a deep copy of the plan, which drops the context. A shallow one keeps it.
+        plan, dataset = dataset._plan, Dataset.copy(dataset)
+        dataset._plan.deep_copy = plan.copy
+    return dataset

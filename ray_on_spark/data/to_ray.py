@@ -1,0 +1,91 @@
+"""DataFrame to Dataset: Spark tasks push blocks to a receiver on each chosen Ray node."""
+
+import functools
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+
+from ray_on_spark.data import placement
+from ray_on_spark.data.blocks import Block
+from ray_on_spark.data.coordinator import desk_of
+from ray_on_spark.data.dataset import Lineage, adopt
+from ray_on_spark.data.ray_compat import dataset_of_measured
+from ray_on_spark.data.remote.exact_dataset import Origin, exact
+from ray_on_spark.data.row_order import in_repeatable_order
+from ray_on_spark.data.schemas import arrow_schema, plainly_named
+from ray_on_spark.data.source import Source
+from ray_on_spark.data.spark_jobs import run_watched
+from ray_on_spark.data.spark_slots import choose_receiving_nodes
+from ray_on_spark.data.transfer import POLL_SECONDS, Transfer, WorkerWatch, begin, why_gone
+from ray_on_spark.driver.patches.block_release import stop_keeping_blocks
+
+BLOCK_BYTES = 32 << 20
+_START_SECONDS = 60
+
+
+def dataset_from(df: Any, count: int | None = None) -> ray.data.Dataset:
+    if not hasattr(type(df), "mapInArrow"):
+        raise TypeError(f"to_ray takes a Spark DataFrame, not {type(df)}.")
+    if df.isStreaming:
+        raise TypeError("to_ray cannot take a streaming DataFrame. Use map_in_ray or foreachBatch.")
+    schema = arrow_schema("to_ray", df.schema)
+    with begin("to_ray") as transfer:
+        stop_keeping_blocks()
+        frame = in_repeatable_order(plainly_named(df), transfer.cluster.plan)
+        source = Source(desk_of(transfer.cluster), frame, schema, BLOCK_BYTES)
+        try:
+            names = _fill(transfer, source)
+            source.cut_off_ancestors()
+            dataset = _assemble(transfer, source.claim(names), schema)
+            dataset.context.execution_options.preserve_order = True
+            lineage = Lineage(
+                spark_types={field.name: field.dataType for field in df.schema},
+                why_gone=functools.partial(why_gone, transfer.cluster, "This Dataset"),
+                sources=(source,),
+                empty_run=lambda: schema.empty_table(),
+            )
+            origin = Origin({it.name: it.type for it in schema}, source.tensor_columns)
+            dataset = adopt(exact(dataset, origin), lineage)
+            if names and count not in (None, len(names)):
+                transfer.require_cpu()
+                with transfer.ticking(lambda: f"cutting {len(names):,} blocks into {count:,}"):
+                    dataset = dataset.repartition(count).materialize()
+            return dataset
+        except ray.exceptions.RayError as error:
+            raise transfer.explain(error) from None
+        finally:
+            source.let_go()  # a traceback, which notebooks keep, must not pin the blocks
+
+
+def _fill(transfer: Transfer, source: Source) -> list[str]:
+    """Runs the Spark job, and returns the names of its blocks once Ray has them."""
+
+    def check() -> None:
+        transfer.report(f"{source.rows_offered:,} rows, {source.bytes_offered >> 20:,} MiB sent")
+        source.check_receivers()
+
+    nodes = choose_receiving_nodes(transfer)
+    source.start_receivers([placement.ray_id(it) for it in nodes])
+    if not all(it.can_park for it in nodes):  # idle, such a worker would be ended for the job
+        source.wait_for_receivers(_START_SECONDS)
+    job = source.recomputation.receipts
+    receipts = run_watched(transfer, job.sparkSession, job.collect, check)
+    source.settle(names := [name for (name,) in receipts])
+    watch = WorkerWatch(transfer.cluster, "to_ray")
+    while not source.is_stored(POLL_SECONDS):
+        watch.check(transfer.cluster.last_status())
+        transfer.report("waiting for Ray to store the last blocks")
+        source.check_receivers()
+    return names
+
+
+def _assemble(transfer: Transfer, blocks: list[Block], schema: pa.Schema) -> Any:
+    if not blocks:
+        return ray.data.from_blocks([schema.empty_table()])
+    measured = [(it.reference, it.rows, it.size) for it in blocks]
+    if (dataset := dataset_of_measured(measured, schema.empty_table())) is not None:
+        return dataset
+    transfer.wait_for_cpu()  # Ray Data measures each block in a task, and might wait forever
+    return ray.data.from_arrow_refs([it.reference for it in blocks])

@@ -1,0 +1,215 @@
+"""Starts a cluster's parts, each on the clean-up stack. They go in the opposite order."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+import os
+import secrets
+import ssl
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ray_on_spark_server.http.app import create_app, only_the_page
+from ray_on_spark_server.http.serving import BackgroundServer
+from ray_on_spark_server.nodes import Node
+from ray_on_spark_server.registry.registry import Registry
+from ray_on_spark_server.spark.launcher import Launcher
+from ray_on_spark_server.spark.wakeup import wake_task
+
+from ..autoscaler import ray_config
+from ..control.census_reader import CensusReader
+from ..control.loop import Loop
+from ..control.observer import Observer
+from ..control.periodic import Repeater
+from ..control.policies.inquests import needs_inquest
+from ..control.ray_client import RayReader
+from ..control.spark_client import SparkReader
+from ..control.state import GroupBounds, Phase
+from ..node.ray_compat.http_servers import dashboard_path
+from ..node.spec import join_address
+from ..reporting.events import EventLog
+from ..reporting.handovers import HandoverEvents
+from ..reporting.meter import Meter
+from ..reporting.node_events import NodeEvents
+from ..reporting.reporter import Reporter
+from ..sizing.plan import first_bounds
+from .auth.security import Security
+from .cluster_spec import Blueprint
+from .head import Head, started_head
+from .lifetime import Lifetime
+from .node_specs import Specs
+from .operations import Operations, Threads
+from .remote_control import RemoteControl
+from .shutdown_summary import tell_closing
+
+_USUAL_METRICS_PORTS = (44217, 44227)  # of Ray's autoscaler and dashboard
+_SECONDS_BETWEEN_READINGS = 1.0
+_SECONDS_BETWEEN_REPORTS = 1.0  # workers that join within it share one event
+# Each reading of Ray wakes the loop, so this counts only when the head is slow.
+_SECONDS_BETWEEN_PASSES = 1.25
+
+
+@dataclass(frozen=True)
+class Parts:
+    operations: Operations
+    reporter: Reporter
+    job_server_url: str
+    status_page_link: str
+    chores: list[Callable[[], None]]  # done after each report
+
+
+def assemble(blueprint: Blueprint, security: Security, lifetime: Lifetime) -> Parts:
+    """Returns with the head booting, and the minimum workers on their way."""
+    settings, jobs, enter = blueprint.settings, blueprint.application.jobs, lifetime.enter
+    specs = Specs(blueprint, security)
+    threads = Threads(
+        Repeater("loop", _SECONDS_BETWEEN_PASSES),
+        Repeater("reader of Ray", _SECONDS_BETWEEN_READINGS),
+        Repeater("reader of Spark", _SECONDS_BETWEEN_READINGS),
+        Repeater("reporter", _SECONDS_BETWEEN_REPORTS),
+        Repeater("census reader", math.inf),  # it works only when it is woken
+    )
+    wake, clock = threads.loop.wake, time.monotonic
+    # A reader that waits for a frozen head is set free by the head's end.
+    readers = enter(contextlib.ExitStack())
+    variables = functools.partial(_head_variables, blueprint)
+    head = enter(
+        started_head(
+            specs.head(settings.autoscaler),
+            jobs.python_paths(),
+            variables,
+            security.prepare_head,
+            wake,
+        )
+    )
+
+    events = _event_log(blueprint, head)
+    node_events = NodeEvents(events, settings.plan)
+    handovers = HandoverEvents(events)
+    reporter = Reporter(events, node_events, handovers)
+    meter = Meter(settings.name, settings.plan, clock)
+    lifetime.on_close(lambda: tell_closing(blueprint, lifetime, events, reporter, meter))
+
+    def on_change(node: Node) -> None:
+        node_events.note(node)
+        meter.note(node)
+
+    def on_handover(before: Node, node: Node) -> None:
+        handovers.note(before, node)
+        meter.note(node)
+
+    registry = Registry(
+        blueprint.cluster_id,
+        first_bounds(settings.plan),
+        wake_task=wake_task,
+        wake_loop=wake,
+        on_change=on_change,
+        on_handover=on_handover,
+        needs_inquest=needs_inquest if settings.plan.executors_container else lambda *_: False,
+    )
+    ray = RayReader(head, registry, reporter.tell, threads.ray_reader, wake, clock)
+    users_absence = blueprint.platform.seconds_since_user_activity
+    spark = SparkReader(jobs, users_absence, threads.spark_reader, wake, clock)
+    observer = Observer(settings, registry, head, ray, spark, clock)
+    link, reword = _dashboard_link(blueprint, head), blueprint.mode.reword
+    census = CensusReader(head.take_census, observer.picture, clock)
+    operations = Operations(
+        lifetime, registry, observer, threads, head, events, reword, link, census, meter
+    )
+
+    page_key = secrets.token_urlsafe(16)
+    control = RemoteControl(operations, reporter, security)
+    app = create_app(registry, control, security.secret, page_key)
+
+    def serve(routes: Any, host: str, tls: ssl.SSLContext | None = None) -> int:
+        port = head.reserve_port() if blueprint.config.port_range else 0
+        return enter(contextlib.closing(BackgroundServer(routes, host, port, tls))).port
+
+    head_host = blueprint.application.head_host
+    port = serve(app, blueprint.application.bind_host, security.for_job_server(head.folder))
+    url = f"{'https' if security.encrypts else 'http'}://{join_address(head_host, port)}"
+    page_address = head_host, port
+    if security.encrypts:
+        page_address = specs.host_of_pages, serve(only_the_page(app), specs.host_of_pages)
+    head.folder.write(head.folder.secret, security.secret)
+    job_for = functools.partial(specs.worker_job, port, head.spec.gcs_port)
+    launcher = enter(contextlib.closing(Launcher(registry, jobs, job_for)))
+
+    # Before the autoscaler has its config, so that it adopts them and adds none.
+    for name, group in settings.plan.groups.items():
+        if group.min_workers:
+            registry.create(name, group.min_workers, f"minimum of {name}")
+
+    chores = [head.folder.rewrite_missing]
+
+    def read_ray() -> None:
+        ray.poll()
+        meter.read(observer.picture())
+
+    def report() -> None:
+        reporter.report()
+        for chore in chores:
+            chore()
+
+    publish = functools.partial(_publish, blueprint, head, url)
+    tell, close = reporter.tell, lifetime.close_in_background
+    loop = Loop(observer, registry, ray, spark, launcher, publish, tell, reporter.show, close)
+    readers.callback(spark.close)
+    readers.enter_context(spark.listening())
+    readers.enter_context(threads.spark_reader.running(spark.poll))
+    readers.enter_context(threads.ray_reader.running(read_ray))
+    readers.enter_context(threads.census_reader.running(census.poll))
+    enter(threads.reporter.running(report))
+    enter(threads.loop.running(loop.step))
+    lifetime.on_close(launcher.stop_workers)
+    lifetime.on_close(lambda: observer.reach(Phase.CLOSING))
+    page = _link_to(blueprint, *page_address)
+    return Parts(operations, reporter, url, f"{page}?key={page_key}", chores)
+
+
+def _head_variables(blueprint: Blueprint, reserve: Callable[[], int]) -> dict[str, str]:
+    has_usual = blueprint.mode.is_global and not blueprint.config.port_range
+    autoscaler, dashboard = _USUAL_METRICS_PORTS if has_usual else (reserve(), reserve())
+    settings = blueprint.settings
+    most = sum(it.max_workers for it in settings.plan.groups.values())
+    variables = ray_config.autoscaler_environment(settings.autoscaler, autoscaler, most)
+    variables["DASHBOARD_METRIC_PORT"] = os.environ.get("DASHBOARD_METRIC_PORT") or str(dashboard)
+    return variables
+
+
+def _event_log(blueprint: Blueprint, head: Head) -> EventLog:
+    users_log = Path(path) if (path := blueprint.config.event_log) else None
+    return EventLog(blueprint.settings.name, [head.folder.events], users_log, blueprint.mode.reword)
+
+
+def _dashboard_link(blueprint: Blueprint, head: Head) -> str | None:
+    if not (host := head.spec.dashboard_host):
+        return None
+    link = _link_to(blueprint, host, head.spec.ports["dashboard_port"], ending="")
+    if not (path := dashboard_path(head.spec.read_key)):
+        return link
+    return link.removesuffix("/") + path + "/" * link.endswith("/")
+
+
+def _link_to(blueprint: Blueprint, host: str, port: int, ending: str = "/") -> str:
+    """For a browser. A link through a platform's proxy always ends in a slash."""
+    shown = blueprint.application.head_host if host in ("0.0.0.0", "::") else host
+    return blueprint.platform.link_to(port) or f"http://{join_address(shown, port)}{ending}"
+
+
+def _publish(blueprint: Blueprint, head: Head, job_server_url: str, bounds: GroupBounds) -> None:
+    settings, folder = blueprint.settings, head.folder
+    provider = {"job_server_url": job_server_url, "secret_file": str(folder.secret)}
+    if head.spec.server_authority:
+        provider["authority_file"] = str(folder.job_server_authority)
+    speed = blueprint.config.upscaling_speed
+    config = ray_config.autoscaler_config(
+        settings.name, settings.plan, bounds, settings.autoscaler, speed, provider
+    )
+    folder.write(folder.autoscaler_config, json.dumps(config))

@@ -1,0 +1,91 @@
+"""All that is settled about a cluster before any of it starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..autoscaler.ray_config import choose_autoscaler
+from ..config.model import ClusterConfig
+from ..console.progress import Progress
+from ..control.state import Settings
+from ..platforms import detect_platform
+from ..platforms.base import Platform
+from ..sizing.plan import ClusterPlan
+from .application import Application, session_or_active
+from .log_paths import check_log_paths
+
+_log = logging.getLogger("ray_on_spark")
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How the drop-in functions differ from `start_cluster`."""
+
+    is_global: bool = False
+    vet: Callable[[ClusterPlan], None] = lambda plan: None
+    settle_for_fewer: bool = False
+    reword: Callable[[str], str] = str
+
+
+@dataclass(frozen=True, repr=False)
+class Blueprint:
+    cluster_id: str
+    config: ClusterConfig
+    mode: Mode
+    application: Application
+    platform: Platform
+    settings: Settings
+
+
+def plan_only(session: Any, config: ClusterConfig) -> ClusterPlan:
+    with Progress(config.progress) as progress:
+        application, platform = _find_host(session, config, is_global=False)
+        return _plan(application, platform, config, progress)
+
+
+def draw_up(session: Any, config: ClusterConfig, mode: Mode, progress: Progress) -> Blueprint:
+    """What is quick to check comes before the plan, which runs a Spark task."""
+    application, platform = _find_host(session, config, mode.is_global)
+    autoscaler = choose_autoscaler(config.autoscaler, application.ray_release)
+    idle_limit = platform.idle_limit()
+    check_log_paths(config)
+    plan = _plan(application, platform, config, progress)
+    mode.vet(plan)
+    plan = dataclasses.replace(plan, warnings=tuple(map(mode.reword, plan.warnings)))
+    for warning in plan.warnings:
+        _log.warning("%s", warning)
+    cluster_id = secrets.token_hex(4)
+    settings = Settings(
+        name=config.name or f"ray-{cluster_id}",
+        autoscaler=autoscaler,
+        plan=plan,
+        lend_to_spark=config.lend_to_spark,
+        reserve_for_spark=config.reserve_for_spark,
+        ray_share=config.ray_share,
+        idle_limit=idle_limit,
+        allocation_ratio=application.allocation_ratio(),
+    )
+    return Blueprint(cluster_id, config, mode, application, platform, settings)
+
+
+def _find_host(
+    session: Any, config: ClusterConfig, is_global: bool
+) -> tuple[Application, Platform]:
+    """The platform comes first: a session that it refuses may fail any call, with no reason."""
+    session = session_or_active(session)
+    platform = detect_platform(session, is_global)
+    platform.check_session()
+    return Application(session, config), platform
+
+
+def _plan(
+    application: Application, platform: Platform, config: ClusterConfig, progress: Progress
+) -> ClusterPlan:
+    plan = application.plan(platform.is_global, platform.growth(), progress.update)
+    warnings = (*plan.warnings, *platform.warnings(plan, config.lend_to_spark))
+    return dataclasses.replace(plan, warnings=warnings)

@@ -1,0 +1,119 @@
+"""What can be asked of a running cluster, from this process or through the job server."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ray_on_spark_server.registry.bounds import Refused
+from ray_on_spark_server.registry.registry import Registry
+
+from ..config.model import WorkerGroup
+from ..control.census_reader import CensusReader
+from ..control.load import Tallies
+from ..control.observer import Observer
+from ..control.periodic import Repeater
+from ..control.state import HeadView, RayView, Reading, SparkView
+from ..errors import ConfigError
+from ..reporting.events import EventLog
+from ..reporting.meter import Meter
+from ..reporting.status import ClusterStatus
+from ..reporting.status_builder import status_of
+from ..reporting.usage import ClusterUsage
+from .head import Head
+from .lifetime import Lifetime
+
+_SECONDS_FOR_LOGS = 5.0
+_SECONDS_FOR_READINGS = 5.0
+_SECONDS_FOR_A_PASS = 2.0
+_SECONDS_FOR_A_CENSUS = 2.0
+
+
+@dataclass(frozen=True)
+class Threads:
+    loop: Repeater
+    ray_reader: Repeater
+    spark_reader: Repeater
+    reporter: Repeater
+    census_reader: Repeater
+
+
+@dataclass(frozen=True)
+class Operations:
+    lifetime: Lifetime
+    registry: Registry
+    observer: Observer
+    threads: Threads
+    head: Head
+    events: EventLog
+    reword: Callable[[str], str]
+    dashboard_link: str | None
+    census: CensusReader
+    meter: Meter
+
+    def status(self, tallies: Tallies | None = None) -> ClusterStatus:
+        """The nodes and bounds as they are, and each engine's load as it was last read."""
+        picture, lifetime = self.observer.picture(), self.lifetime
+        if lifetime.why_closed is None:
+            status = status_of(picture, self.reword, tallies)
+            return dataclasses.replace(status, dashboard_link=self.dashboard_link)
+        ray, spark = RayView(Reading(None, picture.now)), SparkView(Reading(None, picture.now))
+        remains = dataclasses.replace(picture, head=HeadView(), ray=ray, spark=spark)
+        return dataclasses.replace(
+            status_of(remains, self.reword),
+            state=lifetime.state,
+            failure=lifetime.why_closed if lifetime.failed else None,
+        )
+
+    def usage(self) -> ClusterUsage:
+        return self.meter.usage(self.lifetime.state, self.reword)
+
+    def take_census(self, wait: bool = True) -> Tallies:
+        """The last one, if no new one comes in time. A head that is silent is not waited for."""
+        self.census.want()
+        reader = self.threads.census_reader
+        number = reader.wake()
+        if wait and not self.observer.picture().ray.load.error:
+            reader.wait_for(number, _SECONDS_FOR_A_CENSUS)
+        return self.census.latest()
+
+    def catch_up(self) -> None:
+        """Waits for new readings, and for the loop to act on them. Not for a route's handler.
+
+        An engine whose last reading failed is not waited for.
+        """
+        picture, threads = self.observer.picture(), self.threads
+        readers = (
+            (threads.ray_reader, picture.ray.load),
+            (threads.spark_reader, picture.spark.load),
+        )
+        rounds = [(reader, reader.wake()) for reader, reading in readers if not reading.error]
+        deadline = time.monotonic() + _SECONDS_FOR_READINGS
+        for reader, number in rounds:
+            reader.wait_for(number, deadline - time.monotonic())
+        threads.loop.wait_for(threads.loop.wake(), _SECONDS_FOR_A_PASS)
+
+    def adapt(
+        self, group: str | None, minimum: int | None, maximum: int | None, force: bool
+    ) -> None:
+        self.lifetime.require_open()
+        asked = WorkerGroup(min_workers=minimum, max_workers=maximum)
+        try:
+            name, new = self.registry.resize(group, asked.min_workers, asked.max_workers, force)
+        except Refused as refusal:
+            raise ConfigError(str(refusal)) from None
+        low, high = new.min_nodes, new.max_nodes
+        message = f"Group {name!r} may now have {low} to {high} workers."
+        self.events.record("bounds", message, group=name, minimum=low, maximum=high)
+
+    def logs(self) -> dict[str, str]:
+        registry = self.registry
+        registry.ask_for_logs()
+        registry.wait_for(
+            lambda: not any(node.wants_logs for node in registry.nodes()), _SECONDS_FOR_LOGS
+        )
+        tails = {node.node_id: node.ending.log_tail for node in registry.history() if node.ending}
+        tails |= {node.node_id: node.log_tail for node in registry.nodes()}
+        return {name: text for name, text in (self.head.logs() | tails).items() if text}

@@ -1,0 +1,74 @@
+"""`ray.data.from_spark` and `Dataset.to_spark`, in terms of `to_ray` and `to_spark`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import ray_on_spark  # its names load on first use, so a start imports nothing for transfers
+from ray_on_spark_server.spark.jobs import is_connect
+
+from ..errors import ConfigError
+from . import patches
+from .runtime import Runtime
+
+_Active = Callable[[], Runtime | None]
+
+
+def answered(active: _Active) -> contextlib.AbstractContextManager[None]:
+    return patches.spark_calls_answered(from_spark, functools.partial(to_spark, active))
+
+
+def from_spark(
+    df: Any,
+    *,
+    parallelism: int | None = None,
+    override_num_blocks: int | None = None,
+    use_spark_chunk_api: bool | None = None,
+) -> Any:
+    """`use_spark_chunk_api` picks one of Databricks' own two routes, so it has no effect here."""
+    # To Ray, -1 means no wish.
+    wishes = [it for it in (override_num_blocks, parallelism) if it not in (None, -1)]
+    options: dict[str, Any] = {"blocks": wishes[0]} if wishes else {}
+    return ray_on_spark.to_ray(df, **options)
+
+
+def to_spark(active: _Active, dataset: Any, /, spark: Any, **options: Any) -> Any:
+    """`options` are those of our own `to_spark`."""
+    if not hasattr(spark, "createDataFrame"):
+        raise TypeError(f"Dataset.to_spark takes a SparkSession, not {type(spark)}.")
+    cluster = active()
+    if cluster is None or spark is cluster.spark:
+        return ray_on_spark.to_spark(dataset, **options)
+    ours = cluster.spark
+    if is_connect(spark) or is_connect(ours) or spark.sparkContext is not ours.sparkContext:
+        raise ConfigError(
+            f"Dataset.to_spark got a Spark session that shares no SparkContext with Ray cluster "
+            f"{cluster.name}, so a DataFrame cannot be handed to it. Pass the session that the "
+            "cluster was started in, or start the cluster in this one."
+        )
+    frame = ray_on_spark.to_spark(dataset, **options)
+    return frame if _are_one_session(ours, spark) else _moved(frame, spark)
+
+
+def _are_one_session(ours: Any, theirs: Any) -> bool:
+    """PySpark makes several objects for one session. They share their settings."""
+    key = f"ray_on_spark.probe.{uuid.uuid4().hex}"
+    ours.conf.set(key, "seen")
+    try:
+        return bool(theirs.conf.get(key, None))
+    finally:
+        ours.conf.unset(key)
+
+
+def _moved(frame: Any, spark: Any) -> Any:
+    """To a sibling session, whose views and settings the caller expects it to have."""
+    view = f"ray_on_spark_{uuid.uuid4().hex}"
+    frame.createGlobalTempView(view)
+    try:
+        return spark.table(f"`{spark.conf.get('spark.sql.globalTempDatabase')}`.{view}")
+    finally:
+        spark.catalog.dropGlobalTempView(view)

@@ -1,0 +1,38 @@
+"""How other processes on this host find a cluster: a record in its head's owner-only folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+import psutil
+from pydantic import BaseModel, Field
+
+from ..node.folder import NodeFolder, live_folders
+
+
+class Record(BaseModel):
+    format: int = 1
+    name: str
+    cluster_id: str
+    address: str
+    job_server_url: str
+    dashboard_link: str | None
+    status_page_link: str = Field(repr=False)
+    pid: int = Field(default_factory=os.getpid)
+    started_at: float = Field(default_factory=time.time)
+
+    def write(self, folder: NodeFolder) -> None:
+        folder.write(folder.record, self.model_dump_json())
+
+
+def find_records() -> list[tuple[Record, NodeFolder]]:
+    """Of this user's running clusters, oldest first. Abandoned folders are removed on the way."""
+    found = []
+    for folder in live_folders():
+        with contextlib.suppress(OSError, ValueError, psutil.Error):
+            record = Record.model_validate_json(folder.record.read_bytes())
+            if psutil.Process(record.pid).status() != psutil.STATUS_ZOMBIE:
+                found.append((record, folder))
+    return sorted(found, key=lambda it: it[0].started_at)

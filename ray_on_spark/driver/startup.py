@@ -1,0 +1,186 @@
+"""A cluster's start, from its settings to its minimum workers. One that fails is rolled back."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..config.model import ClusterConfig
+from ..config.units import counted
+from ..console.progress import Progress
+from ..control.state import Phase
+from ..errors import with_short_tracebacks
+from ..node.folder import NodeFolder
+from ..node.ray_compat.http_servers import dashboard_path
+from ..node.spec import join_address
+from ..sizing import memory_environment
+from . import host_process, patches
+from .assembly import Parts, assemble
+from .auth import ray_token, variables
+from .auth.client_address import ClientAddress
+from .auth.security import Security
+from .capacity import Capacity
+from .cluster_spec import Blueprint, Mode, draw_up
+from .lifetime import DID_NOT_START, Lifetime
+from .ray_session import DriverConnection
+from .records import Record
+from .runtime import Addresses, Runtime
+from .shared_storage import StorageCheck
+from .waiting import Waiter
+
+# On a host with no core to spare, the dashboard and client server begin this long after the start.
+_SERVICES_WAIT_AT_MOST = 8.0
+
+_Handle = TypeVar("_Handle")
+
+
+@with_short_tracebacks
+def start(
+    session: Any, config: ClusterConfig, mode: Mode, handle_for: Callable[[Runtime], _Handle]
+) -> tuple[Runtime, _Handle]:
+    """`handle_for` makes what the platform and the user are given."""
+    began = time.monotonic()
+    with contextlib.ExitStack() as rollback:
+        with Progress(config.progress) as progress:
+            blueprint = draw_up(session, config, mode, progress)
+            name = blueprint.settings.name
+            progress.update(f"Starting Ray cluster {name}")
+            lifetime = Lifetime(name)
+            rollback.callback(patches.stop_refusing)  # the exception tells of it
+            rollback.callback(lifetime.close, DID_NOT_START)
+            security = Security(blueprint.cluster_id, config, blueprint.application)
+            deadline = began + config.startup_timeout
+            parts, address = _start_head(blueprint, security, lifetime, deadline)
+            operations = parts.operations
+            waiter = Waiter(name, config, blueprint.settings.plan, operations)
+            runtime = _hand_over(blueprint, security, parts, address, waiter)
+            operations.observer.reach(Phase.AWAITING_WORKERS)
+            operations.threads.loop.wake()
+            operations.threads.reporter.wake()
+            running = waiter.wait_for_minimum(began, mode.settle_for_fewer, progress)
+            operations.head.start_services(within=_SERVICES_WAIT_AT_MOST)
+            operations.observer.reach(Phase.RUNNING)
+            link = runtime.addresses.dashboard
+            if config.head_node_options.get("dashboard_port") and link:
+                runtime.wait_for_services()  # who names the port will call it without asking us
+        progress.say(
+            f"Ray cluster {name} is up with {counted(running, 'worker')} after "
+            f"{time.monotonic() - began:.1f} s.{f' Dashboard: {link}' if link else ''}"
+        )
+        if steps := _steps_for_others(name, security, operations.head.folder, bool(link)):
+            progress.say(steps)
+        handle = handle_for(runtime)
+        blueprint.platform.on_started(handle)
+        rollback.pop_all()
+    return runtime, handle
+
+
+def _steps_for_others(name: str, security: Security, head: NodeFolder, has_dashboard: bool) -> str:
+    """Nothing where Ray's own defaults let the owner's other processes in."""
+    if not variables.changes(security.for_callers(head), {}):
+        return ""
+    source = f"first run `source {head.connection_variables}`."
+    if not security.token:
+        return f"For ray.init() or Ray's commands in another process, {source}"
+    steps = (
+        f"Another process joins with ray.init(ray_on_spark.attach({name!r}).address). For a bare "
+        f"ray.init() or Ray's commands, {source}"
+    )
+    if has_dashboard and not security.ray_checks_token:
+        steps += (
+            " From another host or account, `ray job submit` needs "
+            """--headers '{"Authorization": "Bearer TOKEN"}', with Ray's token from """
+            f"{ray_token.source()}."
+        )
+    return steps
+
+
+def _start_head(
+    blueprint: Blueprint, security: Security, lifetime: Lifetime, deadline: float
+) -> tuple[Parts, str]:
+    """Returns when it is up, and this process and its Spark tasks can find it."""
+    application = blueprint.application
+    if blueprint.mode.is_global:
+        lifetime.enter(host_process.global_lock())
+    lifetime.enter(host_process.safe_from_interrupts(application.session))
+    application.jobs.set_for_now(blueprint.settings.plan.spark_settings)
+    lifetime.on_close(lambda: application.jobs.set_for_now({}))
+    parts = assemble(blueprint, security, lifetime)
+    folder = parts.operations.head.folder
+    address = parts.operations.head.wait_until_ready(deadline)
+    parts.operations.threads.ray_reader.wake()
+    thrifty = memory_environment.for_sparks_python(blueprint.settings.plan.executors_container)
+    application.jobs.give_to_users_tasks(security.for_spark_tasks() | thrifty)
+    lifetime.on_close(lambda: application.jobs.give_to_users_tasks({}))
+    variables.save(folder, security.for_callers(folder) | {"RAY_ADDRESS": address})
+    lifetime.enter(variables.applied(security.for_this_process(folder)))
+    lifetime.enter(variables.environment({"RAY_ADDRESS": address}))
+    head = parts.operations.head.view().node
+    assert head and head.ray_node_id
+    lifetime.enter(patches.attached_to_head(address, head.ray_node_id))
+    patches.forget_autoscaler_version()
+    lifetime.on_close(patches.forget_autoscaler_version)
+    if blueprint.mode.is_global:
+        lifetime.enter(host_process.advertised(address))
+    return parts, address
+
+
+def _hand_over(
+    blueprint: Blueprint, security: Security, parts: Parts, address: str, waiter: Waiter
+) -> Runtime:
+    name, spark, platform = (
+        blueprint.settings.name,
+        blueprint.application.session,
+        blueprint.platform,
+    )
+    operations = parts.operations
+    lifetime, head = operations.lifetime, operations.head
+    lifetime.enter(
+        host_process.before_spark_stops(spark, lambda: lifetime.close("Spark has stopped."))
+    )
+    connection = DriverConnection(name, address, operations)
+    lifetime.on_close(connection.leave)
+    lifetime.on_close(lambda: operations.observer.reach(Phase.CLOSING))
+    parts.chores.append(connection.adapt_ray)
+    capacity = Capacity(address, operations, blueprint.config.startup_timeout)
+    lifetime.enter(patches.pools_sized_by(capacity))
+    lifetime.enter(patches.storage_checked_by(StorageCheck(blueprint, operations.events)))
+    platform.on_head(blueprint.cluster_id, head.client_port, str(head.folder.ray))
+    if operations.dashboard_link:
+        platform.on_dashboard(head.spec.ports["dashboard_port"], dashboard_path(security.read_key))
+    metrics = join_address(blueprint.application.head_host, head.metrics_port)
+    client = f"ray://{address.rpartition(':')[0]}:{head.client_port}"
+    addresses = Addresses(
+        gcs=address,
+        client=ClientAddress.of(client, security.for_callers(head.folder)),
+        job_server=parts.job_server_url,
+        status_page=parts.status_page_link,
+        autoscaler_metrics=f"http://{metrics}/metrics",
+        dashboard=operations.dashboard_link,
+    )
+    Record(
+        name=name,
+        cluster_id=blueprint.cluster_id,
+        address=address,
+        job_server_url=addresses.job_server,
+        dashboard_link=addresses.dashboard,
+        status_page_link=addresses.status_page,
+    ).write(head.folder)
+    lifetime.on_close(lambda: head.folder.erase(head.folder.record))
+    return Runtime(
+        name,
+        blueprint.cluster_id,
+        spark,
+        blueprint.config,
+        blueprint.settings.plan,
+        addresses,
+        lifetime,
+        blueprint.mode.reword,
+        security.for_rows(),
+        operations,
+        parts.reporter,
+        waiter,
+        connection,
+    )

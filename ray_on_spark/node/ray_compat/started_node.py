@@ -1,0 +1,73 @@
+"""The object in which `ray start` keeps a node's processes."""
+
+from __future__ import annotations
+
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .autoscaler import autoscaler_script
+from .features import UnsupportedRay, require
+from .interfaces import Name
+from .spilling import folders_in
+
+NODE = Name("ray._private.node:Node", parameters=("ray_params",))
+_MEMBERS = ("node_id", "gcs_address", "all_processes", "_config")
+_MEMBERS_OF_A_HEAD = ("node_ip_address", "max_bytes", "backup_count")
+
+
+def recording_node_class(temp_dir: str, made: list[Any]) -> Any:
+    """Ray's node, which puts itself in `made`. Shortcuts leave it what they have put off."""
+    from ray._private import node
+
+    class Node(node.Node):
+        def __init__(self, ray_params: Any, *args: Any, **kwargs: Any) -> None:
+            made.append(self)
+            self.deferred: dict[str, Callable[[], None]] = {}
+            self.log_monitor_script: list[str] = []
+            ray_params.temp_dir = temp_dir  # older releases drop the option on workers
+            super().__init__(ray_params, *args, **kwargs)
+
+    return Node
+
+
+class StartedNode:
+    def __init__(self, node: Any, is_head: bool) -> None:
+        members = _MEMBERS + (_MEMBERS_OF_A_HEAD if is_head else ())
+        require(Name(f"{NODE.path}.{it}", of=node) for it in members)
+        self._node = node
+        self.deferred: dict[str, Callable[[], None]] = node.deferred
+        self.ray_node_id: str = node.node_id
+        self.gcs_address: str = node.gcs_address
+        self.spill_folders = folders_in(node._config)
+        self.needs_log_monitor = bool(node.log_monitor_script)
+        self.vital_pids = {"GCS": self._pid_of("gcs_server")} if is_head else {}
+        self.vital_pids["raylet"] = self._pid_of("raylet")
+
+    def dead_services(self) -> dict[str, tuple[str, int]]:
+        """Of the head: each one's name, with that of its logs and its exit code."""
+        kinds = {"dashboard": "dashboard", "log monitor": "log_monitor"}
+        kinds["client server"] = "ray_client_server"
+        return {
+            name: (kind, code)
+            for name, kind in kinds.items()
+            for started in self._node.all_processes.get(kind, ())
+            if (code := started.process.poll()) is not None
+        }
+
+    def become_log_monitor(self) -> None:
+        if script := self._node.log_monitor_script:
+            sys.argv = script
+            runpy.run_path(script[0], run_name="__main__")
+
+    def autoscaler_script(self, version: str, config: Path, logs: Path) -> list[str]:
+        return autoscaler_script(version, self._node, config, logs)
+
+    def _pid_of(self, kind: str) -> int:
+        try:
+            return int(self._node.all_processes[kind][0].process.pid)
+        except (AttributeError, LookupError, TypeError):
+            member = f"ray._private.node.Node.all_processes[{kind!r}][0].process"
+            raise UnsupportedRay(f"{member} is missing") from None

@@ -1,0 +1,139 @@
+"""From a picture to a status."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from ray_on_spark_server.nodes import Node, Reason, Slot, State
+
+from ..config.units import counted
+from ..control.load import Load, Tallies
+from ..control.state import Picture
+from ..sizing.plan import ON_WORKER
+from .demand import pending_demand
+from .problems import problems_of_nodes, problems_of_readings
+from .resources import resources_of, resources_of_cluster
+from .status import DEMAND_LIMIT, ClusterStatus, EndedNode, GroupStatus, NodeStatus, Slots
+from .stay_reasons import StayExplainer
+
+
+def status_of(
+    picture: Picture, reword: Callable[[str], str] = str, tallies: Tallies | None = None
+) -> ClusterStatus:
+    settings, head, load = picture.settings, picture.head.node, picture.ray_load or Load()
+    everyone = [head, *picture.nodes()] if head else picture.nodes()
+    heard = sorted((it.heard_at, it.node_id) for it in everyone if it.heard_at is not None)
+    spark_slots, demand = slots(picture), pending_demand(picture)
+    stays = StayExplainer(picture, tallies or {}, reword)
+    listed = [
+        [dataclasses.replace(it, reason=reword(it.reason)) for it in kind[:DEMAND_LIMIT]]
+        for kind in demand
+    ]
+    return ClusterStatus(
+        name=settings.name,
+        state="running",
+        failure=None,
+        autoscaler=settings.autoscaler,
+        resources=resources_of_cluster(load, head),
+        groups=[_group_status(name, picture) for name in picture.groups],
+        nodes=[_node_status(node, picture, load, spark_slots, stays) for node in everyone],
+        seconds_since_heard={node_id: picture.now - heard_at for heard_at, node_id in heard},
+        ended_nodes=[_ended_node(node, picture.now) for node in picture.registry.history],
+        demand=listed[0],
+        placement_groups=listed[1],
+        constraints=listed[2],
+        demand_omitted=sum(max(0, len(kind) - DEMAND_LIMIT) for kind in demand),
+        slots=spark_slots,
+        lend_to_spark=settings.lend_to_spark and picture.spark.load.value is not None,
+        lending=any(it.is_parked for it in everyone) or any(map(picture.has_lent, picture.groups)),
+        spilled_bytes=sum(node.spilled_bytes for node in everyone),
+        problems=[*problems_of_nodes(picture), *problems_of_readings(picture).values()],
+    )
+
+
+def slots(picture: Picture) -> Slots:
+    if (spark := picture.spark_load) is None:
+        return Slots()
+    held = picture.slots_held()
+    free = max(0, spark.total_slots - held - spark.running_tasks)
+    return Slots(spark.total_slots, held, free, spark.waiting_tasks)
+
+
+def why_in_its_state(node: Node, picture: Picture, spark_slots: Slots) -> str:
+    if node.unexplained:
+        return "removed by Ray"
+    if node.ending:
+        return node.ending.cause.value
+    if node.state is State.HELD:
+        return node.held_because
+    if node.slot is Slot.RETURNING:
+        return "it has asked Spark for its slots"
+    if node.slot is Slot.PARKED:
+        return node.reason.value
+    if kept_by := _kept_by(node, picture):
+        return f"Spark waits for its slots, which are kept by {kept_by}"
+    if node.slot is Slot.LEAVING and node.reason is Reason.SHARE:
+        return "it hands its slots to Spark when its tasks end"
+    if node.state is not State.QUEUED:
+        return ""
+    needed = picture.groups[node.group].slots
+    if spark_slots.total is None or (spark_slots.free or 0) >= needed:
+        return f"waiting for Spark to find {counted(needed, 'slot')} on one executor"
+    return (
+        f"waiting for {counted(needed, 'Spark slot')}: of {spark_slots.total}, Ray holds "
+        f"{spark_slots.held_by_ray} and {spark_slots.free} are free"
+    )
+
+
+def _kept_by(node: Node, picture: Picture) -> str:
+    """It is looked at again only while Spark waits."""
+    return node.kept_by if picture.spark_load and picture.spark_load.waiting_tasks else ""
+
+
+def _group_status(name: str, picture: Picture) -> GroupStatus:
+    group, running = picture.groups[name], picture.nodes(State.RUNNING, group=name)
+    resources, labels = group.shape.ray_resources(), dict(group.shape.labels)
+    resources.pop(ON_WORKER, None)
+    bounds, parked = (group.min_workers, group.max_workers), sum(it.is_parked for it in running)
+    return GroupStatus(name, *bounds, len(running), resources, labels, parked)
+
+
+def _node_status(
+    node: Node, picture: Picture, load: Load, spark_slots: Slots, stays: StayExplainer
+) -> NodeStatus:
+    ray_node = load.nodes.get(node.ray_node_id or "")
+    return NodeStatus(
+        node_id=node.node_id,
+        group=node.group,
+        state=node.state.value,
+        reason=why_in_its_state(node, picture, spark_slots),
+        host=node.host,
+        spark_job_group_id=node.spark_job_group_id or None,
+        ray_node_id=node.ray_node_id,
+        age_seconds=picture.now - node.created_at,
+        idle_seconds=ray_node.idle_seconds if ray_node else None,
+        resources=resources_of([ray_node] if ray_node else []),
+        spilled_bytes=node.spilled_bytes,
+        spill_folder=node.spill_folder,
+        parked=node.is_parked,
+        can_park=picture.can_park(node),
+        kept_by=_kept_by(node, picture),
+        stays_for=stays.stays_for(node),
+        holds=stays.holdings(node),
+    )
+
+
+def _ended_node(node: Node, now: float) -> EndedNode:
+    assert node.ending
+    return EndedNode(
+        node_id=node.node_id,
+        group=node.group,
+        host=node.host,
+        cause=node.ending.cause.value,
+        failed=node.ending.failed,
+        detail=node.ending.detail,
+        exit_code=node.ending.exit_code,
+        log_tail=node.ending.log_tail,
+        seconds_ago=now - node.state_since,
+    )

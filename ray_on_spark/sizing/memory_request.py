@@ -1,0 +1,85 @@
+"""What a node asks of memory, and the amounts that hold wherever it runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..config.model import SMALLEST_OBJECT_STORE
+from ..config.units import GIB, MIB, format_size
+
+OBJECT_STORE_SHARE = 0.3  # Ray's own default
+USEFUL_MEMORY = GIB // 2  # about what a Python process takes that loads a few libraries
+USEFUL_STORE = 300 * MIB  # two of Ray Data's blocks
+_LARGEST_STORE_ON_MACOS = 2 * GIB  # Ray's own limit, since a larger one is slow there
+_LEAST_TASK_MEMORY = 64 * MIB
+_IDLE_HEAD_MEMORY = GIB  # for a head that runs no tasks, and for its object store
+
+
+@dataclass(frozen=True)
+class Wish:
+    who: str
+    cpus: int
+    gpus: int
+    memory: int | None  # None where the user left it to us
+    store: int | None
+    share: float = 1.0  # of its executor
+    is_on_macos: bool = False
+
+    @property
+    def given(self) -> int:
+        return (self.memory or 0) + (self.store or 0)
+
+    @property
+    def runs_tasks(self) -> bool:
+        return bool(self.cpus or self.gpus)
+
+    def task_memory(self, left: float) -> int:
+        """What the user gave, or else what is `left` beside the store."""
+        memory = max(_LEAST_TASK_MEMORY, whole_mib(left))
+        return self.memory or (memory if self.runs_tasks else min(memory, _IDLE_HEAD_MEMORY))
+
+    def largest_store(self, shared_memory: float) -> float:
+        """By default. A store on disk is better than one that a container's /dev/shm can hold."""
+        most = shared_memory if shared_memory >= USEFUL_STORE else float("inf")
+        if self.is_on_macos:
+            most = min(most, _LARGEST_STORE_ON_MACOS)
+        return most if self.runs_tasks else min(most, _IDLE_HEAD_MEMORY)
+
+
+def goes_to_disk(wish: Wish, store: int, its_part: float, shared_memory: float) -> bool:
+    """Ray would put each store in /dev/shm that fits there alone, and together they fill it."""
+    return store > (shared_memory if wish.store else its_part)
+
+
+def small_size(wish: Wish, memory: int, store: int) -> str | None:
+    """The warning for a worker that has room, but that the user's sizes leave of little use."""
+    if memory < USEFUL_MEMORY:
+        return too_little_memory(
+            wish, memory, "Raise memory=" if wish.memory else "Lower object_store_memory="
+        )
+    if wish.memory and not wish.store and store == SMALLEST_OBJECT_STORE:
+        return (
+            f"{wish.who} has only {format_size(store)} left for its object store, so most objects "
+            "will go to disk. Lower memory=, or give object_store_memory=."
+        )
+    return None
+
+
+def slow_store_on_macos(wish: Wish) -> str | None:
+    if not (wish.is_on_macos and wish.store and wish.store > _LARGEST_STORE_ON_MACOS):
+        return None
+    return (
+        f"{wish.who} has a {format_size(wish.store)} object store, and on macOS Ray is slow with "
+        f"one above {format_size(_LARGEST_STORE_ON_MACOS)}. Ask for less."
+    )
+
+
+def too_little_memory(wish: Wish, memory: int, fix: str) -> str:
+    return (
+        f"{wish.who} has only {format_size(memory)} of memory for its tasks, and a Python "
+        f"process that loads a few libraries takes more. {fix}."
+    )
+
+
+def whole_mib(size: float) -> int:
+    return int(size // MIB) * MIB

@@ -1,0 +1,140 @@
+"""The job server's routes."""
+
+from __future__ import annotations
+
+import hmac
+import logging
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from flask import Flask, Response, abort, jsonify, request
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+from werkzeug.exceptions import HTTPException, NotFound
+
+from .. import wire
+from ..nodes import State
+from ..registry.bounds import Refused
+from ..registry.registry import Registry
+from . import page
+from .control import Control
+
+_Call = TypeVar("_Call", bound=wire.Request)
+
+_log = logging.getLogger("ray_on_spark.server")
+
+
+def create_app(registry: Registry, control: Control, secret: str, page_key: str) -> Flask:
+    """`page_key` opens the status page and nothing else."""
+    app = Flask(__name__, static_folder=None)
+    verbose = "RAY_ON_SPARK_JOB_SERVER_VERBOSE" in os.environ
+
+    @app.before_request
+    def admit() -> None:
+        if request.endpoint == "status_page":
+            if not _matches(request.args.get("key", ""), page_key):
+                abort(401, "Open the whole link that cluster.status_page_link gives.")
+        elif not _matches(request.headers.get("Authorization", ""), f"Bearer {secret}"):
+            abort(401, "Send the cluster's secret as 'Authorization: Bearer <secret>'.")
+        if "Transfer-Encoding" in request.headers:
+            abort(411, "Send the body with a Content-Length.")
+        if not request.headers.get("Content-Length", "0").isdecimal():
+            abort(400, "Content-Length must be a number of bytes.")
+        if (request.content_length or 0) > wire.MAX_BODY_BYTES:
+            abort(413, f"A body may have {wire.MAX_BODY_BYTES} bytes at most.")
+
+    @app.errorhandler(HTTPException)
+    def explain(error: HTTPException) -> tuple[Response, int]:
+        return jsonify(error=error.description), error.code or 500
+
+    @app.errorhandler(Refused)
+    def refuse(refusal: Refused) -> tuple[Response, int]:
+        return jsonify(error=str(refusal)), 409
+
+    @app.after_request
+    def log(response: Response) -> Response:
+        level = logging.WARNING if verbose else logging.DEBUG
+        _log.log(level, "Job server: %r answered with %d", request.path, response.status_code)
+        return response
+
+    @app.post("/create_node")
+    def create_node() -> Response:
+        call = _read(wire.CreateNode)
+        created = registry.create(call.group, call.count, call.request_id)
+        nodes = [wire.CreatedNode(node_id=name, spark_job_group_id=job) for name, job in created]
+        return _reply(wire.CreatedNodes(nodes=nodes))
+
+    @app.post("/terminate_node")
+    def terminate_node() -> Response:
+        registry.remove(_read(wire.TerminateNode).node_id)
+        return _reply(wire.Done())
+
+    @app.post("/query_task_status")
+    def query_task_status() -> Response:
+        node = registry.find_by_job_group(_read(wire.QueryTaskStatus).spark_job_group_id)
+        if node is None or node.state is State.ENDED:
+            return _reply(wire.TaskStatus(status="terminated"))
+        return _reply(wire.TaskStatus(status="running" if node.attempts else "pending"))
+
+    @app.post("/query_nodes")
+    def query_nodes() -> Response:
+        _read(wire.Empty)
+        return Response(to_json({"nodes": registry.listing()}), mimetype="application/json")
+
+    @app.post("/check_in")
+    def check_in() -> Response:
+        return _reply(registry.check_in(_read(wire.CheckIn), request.remote_addr or ""))
+
+    @app.post("/report_exit")
+    def report_exit() -> Response:
+        registry.report_exit(_read(wire.ReportExit))
+        return _reply(wire.Done())
+
+    @app.post("/certificate")
+    def certificate() -> Response:
+        return _reply(control.certificate(_read(wire.AskCertificate)))
+
+    @app.post("/<any(status, usage, events, logs, close):question>")
+    def ask(question: str) -> Response:
+        _read(wire.Empty)
+        return Response(to_json(getattr(control, question)()), mimetype="application/json")
+
+    @app.post("/adapt")
+    def adapt() -> Response:
+        control.adapt(_read(wire.Adapt))
+        return _reply(wire.Done())
+
+    @app.get("/")
+    def status_page() -> Response:
+        return page.render(control.snapshot())
+
+    return app
+
+
+def only_the_page(app: Flask) -> Callable[[dict[str, Any], Any], Any]:
+    """For a plain port beside an encrypted one, since no browser knows the cluster's authority."""
+
+    def serve(environ: dict[str, Any], respond: Any) -> Any:
+        is_page = environ["PATH_INFO"] == "/" and environ["REQUEST_METHOD"] in ("GET", "HEAD")
+        return (app if is_page else NotFound())(environ, respond)
+
+    return serve
+
+
+def _matches(given: str, wanted: str) -> bool:
+    return hmac.compare_digest(given.encode(), wanted.encode())
+
+
+def _read(model: type[_Call]) -> _Call:
+    try:
+        return model.model_validate_json(request.get_data() or b"{}")
+    except TimeoutError:
+        abort(408, "The body did not arrive in time.")
+    except ValidationError as invalid:
+        first = invalid.errors()[0]
+        abort(400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}")
+
+
+def _reply(body: BaseModel) -> Response:
+    return Response(body.model_dump_json(), mimetype="application/json")

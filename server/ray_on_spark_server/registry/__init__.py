@@ -1,0 +1,1 @@
+"""The one record of worker nodes. It calls neither Spark nor Ray."""

@@ -1,0 +1,20 @@
+"""The registry as a value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..nodes import Node
+from .bounds import Bounds, Resize
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The whole registry at one moment. Nodes and resizes are oldest first."""
+
+    nodes: tuple[Node, ...]
+    history: tuple[Node, ...]
+    bounds: Bounds
+    resizes: tuple[Resize, ...]
+    backoff_until: Mapping[str, float]

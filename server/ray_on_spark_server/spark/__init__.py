@@ -1,0 +1,1 @@
+"""Runs each node as a Spark job, and reads the application's state."""

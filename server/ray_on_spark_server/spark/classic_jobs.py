@@ -1,0 +1,217 @@
+"""Jobs on a classic Spark session, one job group each."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark import SparkFiles
+
+from ..nodes import Cause, Ending, TaskShape
+from .errors import read_executor_loss, read_spark_error
+from .jobs import Bell, Executor, Job, SparkLoad
+from .jvm import (
+    Console,
+    Jvm,
+    Reaches,
+    StageBell,
+    SubmittedJob,
+    TaskSets,
+    catalog,
+    prepare,
+    try_reaches,
+)
+from .log_filter import Quiet
+from .profiles import profile_for
+
+_STAGE_NAME = "ray-on-spark"
+_BACKLOG_NAME = "ray-on-spark backlog"
+
+_submitting = threading.Lock()
+
+
+@dataclass
+class _Run:
+    is_cancelled: bool = False
+    submitted: SubmittedJob | None = None
+
+
+class ClassicJobs:
+    def __init__(self, spark: Any) -> None:
+        self._context = spark.sparkContext
+        self._jvm = Jvm(self._context)
+        self._reaches = Reaches(self._context)
+        self._task_sets = TaskSets(self._context)
+        self._quiet = Quiet(Console(self._reaches), self._reaches)
+        self._on_next_job: list[Callable[[str], None]] = []  # called with its group
+        self._slots_per_executor = 1
+        self._runs: dict[str, _Run] = {}  # by job group
+        self._stage_is_ours: dict[int, bool] = {}
+        self._job_groups: dict[int, str] = {}  # of our stages, as far as they were needed
+        self._ranks: dict[int, int] = {}
+        self._given: set[str] = set()
+        self._settings: Mapping[str, str] = {}
+
+    def run(self, job: Job) -> str:
+        run = self._runs[job.group_id] = _Run()
+        try:
+            run.submitted = submitted = self._submit(job, run)
+            while self._on_next_job:
+                self._on_next_job.pop()(job.group_id)
+            with self._quiet.about(submitted):
+                if run.is_cancelled:
+                    self._quiet.cancel(submitted)
+                return "".join(dict.fromkeys(submitted.result()))
+        finally:
+            self._runs.pop(job.group_id, None)
+
+    def cancel(self, group_id: str) -> None:
+        if run := self._runs.get(group_id):
+            run.is_cancelled = True
+            if run.submitted:
+                self._quiet.cancel(run.submitted)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """In another thread, so that it takes place while the job's task runs."""
+        has_ended, tried = threading.Event(), list[Future[None]]()
+        with self._reaches.trial(), ThreadPoolExecutor(1, "ray-on-spark trial") as pool:
+
+            def begin(group_id: str) -> None:
+                tried.append(pool.submit(try_reaches, self._context, group_id, has_ended.is_set))
+
+            self._on_next_job = [begin]
+            try:
+                yield
+            finally:
+                self._on_next_job = []
+                has_ended.set()
+            for it in tried:
+                it.result()
+
+    def expect(self, slots_per_executor: int, shapes: Iterable[TaskShape]) -> None:
+        self._slots_per_executor = slots_per_executor
+        for shape in shapes:
+            self._with_shape(self._context.emptyRDD(), shape)
+
+    def _with_shape(self, rdd: Any, shape: TaskShape) -> Any:
+        with self._reaches.need(catalog.PROFILES):
+            return rdd.withResources(profile_for(self._context, shape, self.conf))
+
+    def _submit(self, job: Job, run: _Run) -> SubmittedJob:
+        context, task = self._context, job.bound_task()
+        with self._reaches.need(catalog.JOB_GROUPS):
+            context.setJobGroup(job.group_id, job.description, interruptOnCancel=True)
+        # Pickling a task goes through state that PySpark shares between threads.
+        with _submitting:
+            if run.is_cancelled:
+                raise RuntimeError(f"[SPARK_JOB_CANCELLED] {job.group_id} was never submitted.")
+            rdd = self._jvm.partitions_on(job.executor, job.tasks)
+            prepared = prepare(rdd.map(lambda _: task()), without=self._given)
+            if job.shape:  # not sooner, since this would pickle it with those variables
+                prepared = self._with_shape(prepared, job.shape)
+        name = _BACKLOG_NAME if job.is_backlog else _STAGE_NAME
+        with self._reaches.need(catalog.JOB_GROUPS):
+            context.setLocalProperty("callSite.short", job.description if job.is_load else name)
+        return SubmittedJob(self._reaches, prepared, job.group_id)
+
+    def is_stopped(self) -> bool:
+        return self._reaches.is_stopped()
+
+    def was_stopped_by_user(self) -> bool:
+        return self._jvm.was_stopped_by_user()
+
+    def conf(self) -> dict[str, str]:
+        with self._reaches.need(catalog.SETTINGS):
+            return dict(self._context.getConf().getAll())
+
+    def driver_addresses(self) -> tuple[str, str]:
+        conf = self._context.getConf()
+        host = conf.get("spark.driver.host")
+        return host, conf.get("spark.driver.bindAddress", host)
+
+    def executors(self) -> list[Executor]:
+        return self._jvm.executors()
+
+    def load(self) -> SparkLoad:
+        known, self._stage_is_ours = self._stage_is_ours, {}
+        running, waiting, is_changing = 0, 0, False
+        for stage_id in self._task_sets.active_stage_ids():
+            if known.get(stage_id):
+                self._stage_is_ours[stage_id] = True
+            elif stage := self._task_sets.stage(stage_id):
+                if stage.name == _BACKLOG_NAME:
+                    continue
+                self._stage_is_ours[stage_id] = ours = stage.name == _STAGE_NAME
+                if not ours:
+                    counts = self._task_sets.running_and_waiting(stage)
+                    is_changing |= counts is None
+                    running += counts[0] if counts else 0
+                    waiting += counts[1] if counts else 0
+        busy = not all(self._stage_is_ours.values())
+        worker_jobs = sum(self._stage_is_ours.values())
+        if (slots := self._jvm.total_slots()) is None:
+            slots = self._slots_per_executor * sum(it.is_default for it in self.executors())
+        return SparkLoad(
+            slots,
+            running,
+            waiting,
+            busy,
+            worker_jobs,
+            is_changing,
+            self._jvm.leaving_executors(),
+            self._jvm.executor_ids(),
+            self._jvm.can_choose_executors(),
+        )
+
+    def put_first(self, ranks: Mapping[str, int]) -> bool:
+        """Of the stages that `load` last found."""
+        stages = [stage_id for stage_id, is_ours in self._stage_is_ours.items() if is_ours]
+        self._ranks = {it: self._ranks[it] for it in stages if it in self._ranks}
+        self._job_groups = {
+            it: group
+            for it in stages
+            if (group := self._job_groups.get(it) or self._task_sets.job_group(it))
+        }
+        for stage_id, group in self._job_groups.items():
+            if group in ranks and ranks[group] != self._ranks.get(stage_id):
+                self._task_sets.put_first(stage_id, ranks[group])
+                self._ranks[stage_id] = ranks[group]
+        return not self._task_sets.can_rank() or ranks.keys() <= set(self._job_groups.values())
+
+    def stage_bell(self) -> Bell | None:
+        return StageBell.if_possible(self._reaches)
+
+    def executor_loss(self, executor_id: str) -> Ending | None:
+        if (reason := self._jvm.why_executor_went(executor_id)) is None:
+            return None
+        return read_executor_loss(f"Spark lost executor {executor_id}. {reason}".strip())
+
+    def task_failure(self, group_id: str, task_id: str) -> Ending | None:
+        error = self._jvm.task_error(group_id, int(task_id))
+        return None if error is None else read_spark_error(error, otherwise=Cause.TASK_KILLED)
+
+    def release_unused_executors(self, but: Collection[str]) -> None:
+        least = self._context.getConf().get("spark.dynamicAllocation.minExecutors", "0")
+        self._jvm.release_unused_executors(keep=int(least), but=but)
+
+    def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:
+        with _submitting:
+            environment = self._context.environment
+            for name in self._given:
+                environment.pop(name, None)
+            self._given = variables.keys() - environment.keys()  # the user's own stand
+            environment.update({name: variables[name] for name in self._given})
+
+    def set_for_now(self, settings: Mapping[str, str]) -> None:
+        self._jvm.change_settings(remove=self._settings, add=settings)
+        self._settings = settings
+
+    def python_paths(self) -> list[str]:
+        root = SparkFiles.getRootDirectory()
+        return [path for path in sys.path if path.startswith(root)]

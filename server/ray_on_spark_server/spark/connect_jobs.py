@@ -1,0 +1,108 @@
+"""Jobs on a Spark Connect session, one tagged action each."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from ..nodes import TaskShape
+from .jobs import Job, advise_on_progress_bar
+from .profiles import profile_for
+
+_CLIENTS_BAR = "SPARK_CONNECT_PROGRESS_BAR_ENABLED"  # PySpark's shell sets it
+
+
+class ConnectJobs:
+    def __init__(self, spark: Any) -> None:
+        self._spark = spark
+        # A client can take no single job off either bar.
+        if os.environ.get(_CLIENTS_BAR) == "1":
+            advise_on_progress_bar(f"set the environment variable {_CLIENTS_BAR}=0")
+        if self._server_draws_bar_here():
+            advise_on_progress_bar()
+
+    def run(self, job: Job) -> str:
+        task = job.bound_task()
+
+        def run_task(batches: Iterator[Any]) -> Iterator[Any]:
+            import pyarrow
+
+            for _ in batches:
+                pass
+            yield pyarrow.record_batch([pyarrow.array([task()])], names=["text"])
+
+        self._spark.addTag(job.group_id)  # for this thread only
+        one_row_each = self._spark.range(0, job.tasks, 1, job.tasks)
+        profile = job.shape and profile_for(self._spark, job.shape, self.conf)
+        rows = one_row_each.mapInArrow(run_task, "text string", profile=profile)
+        return "".join(dict.fromkeys(row.text for row in rows.collect()))
+
+    def cancel(self, group_id: str) -> None:
+        self._spark.interruptTag(group_id)
+
+    def trial(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # a client makes no call into the JVM
+
+    def expect(self, slots_per_executor: int, shapes: Iterable[TaskShape]) -> None:
+        """Connect counts no slots, and refuses a shape at its first job."""
+
+    def is_stopped(self) -> bool:
+        return bool(self._spark.is_stopped)
+
+    def was_stopped_by_user(self) -> bool:
+        return True  # a client knows of no other stop
+
+    def conf(self) -> dict[str, str]:
+        return dict(self._spark.conf.getAll)
+
+    def driver_addresses(self) -> tuple[str, str]:
+        # The address on the route to the Connect server. Connecting a UDP socket sends nothing.
+        try:
+            family, kind, _, _, server = min(
+                socket.getaddrinfo(self._spark.client.host, 1, type=socket.SOCK_DGRAM)
+            )
+            with socket.socket(family, kind) as route:
+                route.connect(server)
+                address = route.getsockname()[0]
+        except OSError:
+            address = socket.gethostname()
+        return address, address
+
+    def executors(self) -> None:
+        return None
+
+    def load(self) -> None:
+        return None
+
+    def task_failure(self, group_id: str, task_id: str) -> None:
+        return None
+
+    def executor_loss(self, executor_id: str) -> None:
+        return None
+
+    def put_first(self, ranks: Mapping[str, int]) -> bool:
+        return True
+
+    def stage_bell(self) -> None:
+        return None
+
+    def release_unused_executors(self, but: Collection[str]) -> None:
+        """Connect cannot."""
+
+    def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:
+        """Connect cannot."""
+
+    def set_for_now(self, settings: Mapping[str, str]) -> None:
+        """Connect cannot."""
+
+    def python_paths(self) -> list[str]:
+        return []
+
+    def _server_draws_bar_here(self) -> bool:
+        """One that `remote("local")` has started shares this process's terminal."""
+        if "SPARK_LOCAL_REMOTE" not in os.environ or self.is_stopped():
+            return False
+        return str(self._spark.conf.get("spark.ui.showConsoleProgress", "")).lower() == "true"

@@ -1,0 +1,30 @@
+"""Every reach into Spark's JVM, so that an upgrade or a fork breaks in one known place."""
+
+from . import catalog
+from .application import Jvm
+from .availability import Reaches
+from .console import Console
+from .gateway import java_class, same_jvm_thread
+from .interrupts import interrupts_close_one_connection
+from .plans import PlanWatch, order_after_shuffle
+from .stage_listener import StageBell
+from .submission import SubmittedJob, prepare
+from .task_sets import TaskSets
+from .trial import try_reaches
+
+__all__ = [
+    "Console",
+    "Jvm",
+    "PlanWatch",
+    "Reaches",
+    "StageBell",
+    "SubmittedJob",
+    "TaskSets",
+    "catalog",
+    "interrupts_close_one_connection",
+    "java_class",
+    "order_after_shuffle",
+    "prepare",
+    "same_jvm_thread",
+    "try_reaches",
+]

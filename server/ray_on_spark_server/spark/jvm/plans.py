@@ -1,0 +1,90 @@
+"""What a DataFrame's physical plan tells."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .availability import Reaches, is_refusal
+from .catalog import PLAN_ORDER, PLAN_WATCH
+from .gateway import java_class, require_method
+
+_KEEPING_ORDER = ("Project", "Filter", "ArrowEvalPython", "BatchEvalPython", "BroadcastHashJoin")
+_SHUFFLED = ("Exchange", "HashAggregate", "ObjectHashAggregate", "ShuffledHashJoin")
+
+
+def order_after_shuffle(frame: Any) -> list[int] | None:
+    """Where rows are in the order that a shuffle left them in, the places of its sort columns.
+
+    None if their order means more than that, or may.
+    """
+    reaches = Reaches(frame.sparkSession.sparkContext)
+    if reaches.has(PLAN_ORDER):
+        try:
+            return _order_after_shuffle(frame)
+        except Exception as error:  # a query that Spark cannot plan fails again when it is run
+            if is_refusal(error):
+                reaches.note(PLAN_ORDER, error)
+    return None
+
+
+def _order_after_shuffle(frame: Any) -> list[int] | None:
+    step = plan = frame._jdf.queryExecution().sparkPlan()
+    while (name := step.nodeName()) in _KEEPING_ORDER:
+        is_built_left = name == "BroadcastHashJoin" and step.buildSide().toString() == "BuildLeft"
+        step = step.children().apply(int(is_built_left))
+    if name != "SortMergeJoin":
+        return [] if name in _SHUFFLED else None
+    order, columns = plan.outputOrdering(), plan.output()
+    keys = [columns.indexOf(order.apply(it).child()) for it in range(order.size())]
+    return keys if len(keys) == step.leftKeys().size() and -1 not in keys else None
+
+
+class PlanWatch:
+    """Tells whether any plan in the JVM still uses a `mapInArrow` function."""
+
+    def __init__(self, mapped: Any) -> None:
+        """`mapped` is the very DataFrame that `mapInArrow` returned."""
+        self._reaches = reaches = Reaches(mapped.sparkSession.sparkContext)
+        self._reference: Any = None
+        if reaches.has(PLAN_WATCH):
+            with reaches.attempt(PLAN_WATCH):
+                # Spark copies plan nodes freely, but every copy shares this one object.
+                function = mapped._jdf.queryExecution().logical().functionExpr().func()
+                self._reference = _weak_reference(reaches, function)
+
+    def is_watching(self) -> bool:
+        return self._reference is not None
+
+    def collect_garbage(self) -> None:
+        with self._reaches.attempt(PLAN_WATCH):
+            java_class(self._reaches.context, "java.lang.System").gc()
+
+    def is_alive(self) -> bool:
+        """Where that cannot be seen, a plan may be alive for as long as Spark is."""
+        if self.is_watching():
+            with self._reaches.attempt(PLAN_WATCH):
+                return self._reference.get() is not None
+        return not self._reaches.is_stopped()
+
+
+def try_plans(reaches: Reaches) -> None:
+    """By name only, since a session's first query takes seconds to plan."""
+    with reaches.attempt(PLAN_ORDER):
+        _require_of_queries(reaches, "sparkPlan")
+    with reaches.attempt(PLAN_WATCH):
+        _require_of_queries(reaches, "logical")
+        _weak_reference(reaches, reaches.scala).get()
+        require_method(java_class(reaches.context, "java.lang.System"), "gc")
+
+
+def _require_of_queries(reaches: Reaches, method: str) -> None:
+    try:
+        kind = java_class(reaches.context, "org.apache.spark.sql.execution.QueryExecution")
+        kind._java_lang_class.getMethod(method, None)
+    except Exception as error:  # any other says only that the JVM does not show its classes
+        if "NoSuchMethodException" in str(error):
+            raise AttributeError(f"QueryExecution.{method} does not exist in the JVM") from None
+
+
+def _weak_reference(reaches: Reaches, target: Any) -> Any:
+    return java_class(reaches.context, "java.lang.ref.WeakReference")(target)

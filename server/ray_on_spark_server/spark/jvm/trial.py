@@ -1,0 +1,65 @@
+"""Tries the catalog's entries as a cluster starts, in ways that change nothing."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ...nodes import LOCAL_EXECUTOR
+from .application import Jvm
+from .availability import ERRORS_TO_GIVE_UP, Reaches
+from .catalog import BACKGROUND_JOBS, EXTRAS, STATUS
+from .plans import try_plans
+from .stage_listener import StageBell
+from .task_sets import TaskSets
+
+_SECONDS_BETWEEN_LOOKS = 0.005
+_UNUSED_SETTING = "spark.ray-on-spark.trial"
+_NO_JOB = -1
+
+
+def try_reaches(context: Any, group_id: str, has_ended: Callable[[], bool]) -> None:
+    """Beside the job of that group, whose own start tries the calls that run and hide a job.
+
+    What needs its tasks is left to its first use if the job ends before they are seen.
+    """
+    reaches = Reaches(context)
+    for _ in range(ERRORS_TO_GIVE_UP):
+        _try_task_sets(reaches, group_id, has_ended)
+        _try_the_rest(reaches, group_id)
+        if not any(reaches.has(it) and reaches.has_failed_lately(it) for it in EXTRAS):
+            return
+
+
+def _try_task_sets(reaches: Reaches, group_id: str, has_ended: Callable[[], bool]) -> None:
+    task_sets = TaskSets(reaches.context)
+    with reaches.need(STATUS):
+        tracker = reaches.context.statusTracker()
+        tracker.getActiveStageIds()
+        task_sets.stage(0)
+        while not has_ended():
+            jobs = (tracker.getJobInfo(it) for it in tracker.getJobIdsForGroup(group_id))
+            if any(it and task_sets.try_on(it.stageIds[0], it.jobId) for it in jobs):
+                break
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+    task_sets.active_stage_ids()
+
+
+def _try_the_rest(reaches: Reaches, group_id: str) -> None:
+    jvm = Jvm(reaches.context)
+    with reaches.attempt(BACKGROUND_JOBS):
+        reaches.scala.cancelJob(_NO_JOB, "")
+    jvm.total_slots()
+    jvm.executors()
+    jvm.executor_ids()
+    jvm.leaving_executors()
+    jvm.why_executor_went("driver")
+    jvm.task_error(group_id, 0)
+    jvm.change_settings(remove=[], add={_UNUSED_SETTING: ""})
+    jvm.change_settings(remove=[_UNUSED_SETTING], add={})
+    if not jvm.is_local:
+        jvm.partitions_on(LOCAL_EXECUTOR, 1)
+        jvm.try_release()
+    StageBell.try_ringing(reaches)
+    try_plans(reaches)
