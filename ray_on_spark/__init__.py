@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import active_cluster, plan_cluster, start_cluster
+    from .api import active_cluster, map_in_ray, plan_cluster, start_cluster, to_ray, to_spark
     from .attached import AttachedCluster, attach
     from .cluster import RayCluster
     from .config.model import WorkerGroup
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from .reporting.status import ClusterStatus
     from .reporting.usage import ClusterUsage
     from .sizing.plan import ClusterPlan
-    from .transfer import map_in_ray, to_ray, to_spark
 
 # Loaded on first use, so that importing the package costs nothing.
 _HOMES = {
@@ -47,9 +46,8 @@ _HOMES = {
     "shutdown_ray_cluster",
     "errors": "ClusterClosedError ColumnError ConfigError RayOnSparkError StartupError "
     "TransferError WorkerTimeoutError",
-    "api": "active_cluster plan_cluster start_cluster",
+    "api": "active_cluster map_in_ray plan_cluster start_cluster to_ray to_spark",
     "sizing.plan": "ClusterPlan",
-    "transfer": "map_in_ray to_ray to_spark",
 }
 
 __all__ = [

@@ -1,22 +1,27 @@
-"""The one reader of Ray. Only `poll` waits for it, in a thread of its own."""
+"""Reads what runs on the workers, in a thread of its own. No decision of the loop rests on it.
+
+The one reader of Ray. Only `poll` waits for it, in a thread of its own.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from ray_on_spark_server.nodes import Node, Reason, Slot
+from ray_on_spark_server.nodes import JOINED, Node, Reason, Slot, State
 from ray_on_spark_server.registry.registry import Registry
 
 from ..errors import RayOnSparkError
 from ..node.head import cordons as gates
 from ..node.head.proxy import DrainCall, GateCall
-from .load import Load
+from ..sizing.plan import ON_WORKER
+from .load import Load, Tallies
 from .periodic import Pace
-from .state import HeadView, RayView, Reading
+from .state import HeadView, Picture, RayView, Reading
 
 # After a new order, whose answer is a few milliseconds away.
 _SECONDS_TO_A_GATES_ANSWER = 0.02
@@ -145,3 +150,48 @@ class RayReader:
 
     def _failed(self, error: str) -> Reading[Load]:
         return dataclasses.replace(self.view.load, error=error)
+
+
+WORKERS_PER_CENSUS = 100
+SECONDS_A_CENSUS_HOLDS = 5.0
+
+
+class CensusReader:
+    def __init__(
+        self,
+        take: Callable[[list[str], str], Tallies],
+        picture: Callable[[], Picture],
+        clock: Callable[[], float],
+    ) -> None:
+        self._take = take
+        self._picture = picture
+        self._clock = clock
+        self._is_wanted = False
+        self._latest: tuple[float, Tallies] = (clock(), {})
+
+    def want(self) -> None:
+        self._is_wanted = True
+
+    def latest(self) -> Tallies:
+        taken_at, tallies = self._latest
+        return tallies if self._clock() - taken_at <= SECONDS_A_CENSUS_HOLDS else {}
+
+    def poll(self) -> None:
+        if not self._is_wanted:
+            return
+        self._is_wanted = False
+        tallies: Tallies = {}
+        if workers := _most_in_question(self._picture()):
+            with contextlib.suppress(HeadUnavailable):  # the reader of Ray tells of that
+                tallies = self._take(workers, ON_WORKER)
+        self._latest = self._clock(), tallies
+
+
+def _most_in_question(picture: Picture) -> list[str]:
+    """Draining workers, then busy ones, each oldest first."""
+    load = picture.ray_load or Load()
+    nodes = sorted(
+        picture.nodes(*JOINED),
+        key=lambda it: (it.state is not State.DRAINING, bool(load.idle_seconds(it.ray_node_id))),
+    )
+    return [it.ray_node_id for it in nodes[:WORKERS_PER_CENSUS] if it.ray_node_id]

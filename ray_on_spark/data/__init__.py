@@ -1,1 +1,1 @@
-"""DataFrame to Dataset and back. The public functions are in `ray_on_spark.transfer`."""
+"""DataFrame to Dataset and back. The public functions are in `ray_on_spark.api`."""

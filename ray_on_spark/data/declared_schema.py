@@ -10,7 +10,6 @@ from pyspark.sql import functions
 from pyspark.sql import types as spark_types
 from pyspark.sql.types import ArrayType, DataType, MapType, StringType, StructField, StructType
 
-from ray_on_spark.data.labels import grain
 from ray_on_spark.data.remote.conversion.arrow_types import (
     is_variant,
     natural_type,
@@ -18,7 +17,7 @@ from ray_on_spark.data.remote.conversion.arrow_types import (
     repeated_columns,
 )
 from ray_on_spark.data.remote.conversion.fitting import GRAIN, MAX_LENGTH, READS_UTC, SPARK_NAME
-from ray_on_spark.data.schemas import arrow_type, spark_type
+from ray_on_spark.data.schemas import arrow_type, grain, spark_type
 from ray_on_spark.errors import ColumnError
 from ray_on_spark_server.spark.jobs import is_connect
 

@@ -9,12 +9,10 @@ import ray.cloudpickle
 from pyspark.sql.types import StructType
 
 from ray_on_spark.data import leases, placement
-from ray_on_spark.data.actor_pool import Pool
+from ray_on_spark.data.actor_pool import ActorShape, Dispatcher, Pool
 from ray_on_spark.data.coordinator import desk_of
 from ray_on_spark.data.declared_schema import declare
-from ray_on_spark.data.dispatcher import Dispatcher
 from ray_on_spark.data.pool_autoscaler import Terms, keep
-from ray_on_spark.data.pool_shape import ActorShape
 from ray_on_spark.data.remote.conversion.batch_formats import FORMATS
 from ray_on_spark.data.remote.feeding import feed
 from ray_on_spark.data.remote.mapper import Work

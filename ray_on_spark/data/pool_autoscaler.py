@@ -1,7 +1,11 @@
-"""Starts and ends a pool's actors, so that they exist only while Spark has use for them."""
+"""Starts and ends a pool's actors, so that they exist only while Spark has use for them.
+
+How many actors a pool should have. Pure: it is told what there is, and for how long.
+"""
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ray
@@ -9,16 +13,41 @@ import ray
 from ray_on_spark.config.units import counted
 from ray_on_spark.console.progress import Progress
 from ray_on_spark.data import placement
-from ray_on_spark.data.actor_pool import Pool
+from ray_on_spark.data.actor_pool import DEATHS_IN_A_ROW, ActorShape, Member, Pool
 from ray_on_spark.data.coordinator import Desk
-from ray_on_spark.data.pool_members import DEATHS_IN_A_ROW, Member
-from ray_on_spark.data.pool_shape import ActorShape
-from ray_on_spark.data.pool_sizing import SECONDS_TO_SHRINK, Need, wanted_members
 from ray_on_spark.data.remote.mapper import Work
 from ray_on_spark.data.remote_calls import connection
 from ray_on_spark.data.transfer import NEW_WORKER_SECONDS, POLL_SECONDS, connect
 from ray_on_spark.errors import TransferError
 from ray_on_spark.reporting.status import ClusterStatus, NodeStatus
+
+# Chunks must have waited this long before more actors are worth their start.
+SECONDS_TO_GROW = 1.0
+SECONDS_TO_SHRINK = 10.0
+# The actors outlast a query, so that the next one need not load the model again.
+SECONDS_TO_RELEASE = 30.0
+
+
+@dataclass(frozen=True)
+class Need:
+    least: int
+    most: int
+    members: int  # asked for, whether placed or not
+    built: int
+    idle: int  # members that have had no chunk for `SECONDS_TO_SHRINK`
+    waiting_chunks: int
+    seconds_waiting: float  # since the last new member, less the time in which none waited
+    seconds_unused: float  # since the last Spark task left
+
+
+def wanted_members(need: Need, is_in_a_stream: Callable[[], object]) -> int:
+    if need.seconds_unused >= SECONDS_TO_RELEASE and not is_in_a_stream():
+        return 0
+    wanted = need.members if need.waiting_chunks else need.members - need.idle
+    if need.seconds_waiting >= SECONDS_TO_GROW:
+        wanted = max(wanted, need.built + min(need.built, need.waiting_chunks))
+    return min(max(wanted, need.least), need.most)
+
 
 _SECONDS_WITHOUT_A_SLOT = 0.5
 _SECONDS_TO_REFUSE = 20.0  # longer than Spark takes to try a task four times

@@ -1,4 +1,7 @@
-"""From blocks to a Dataset and back, with no Ray task and no run of Ray Data's executor."""
+"""What is checked before the first transfer.
+
+From blocks to a Dataset and back, with no Ray task and no run of Ray Data's executor.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from ..node.ray_compat.features import Extra
-from ..node.ray_compat.interfaces import Attribute, Wording
-from .remote.ray_compat import last_step
+from ..node.ray_compat.interfaces import Attribute, Name, Wording
+from .remote.ray_compat import INTERFACES, last_step
 
 SHORTCUTS = Extra(
     "quick transfers of small data",
@@ -56,3 +59,12 @@ def stored_bundles(materialized: Any) -> list[Any] | None:
     """None unless its only step holds them."""
     bundles = getattr(last_step(materialized), "input_data", None)
     return list(bundles) if isinstance(bundles, list | tuple) else None
+
+
+_STORE = "ray.experimental.internal_kv"
+EXTRAS = (SHORTCUTS,)
+NEEDED = (
+    *INTERFACES,
+    Name(f"{_STORE}:_internal_kv_get", call=(1, "namespace")),
+    Name(f"{_STORE}:_internal_kv_put", call=(2, "overwrite", "namespace")),
+)

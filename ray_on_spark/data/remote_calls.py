@@ -12,7 +12,7 @@ import ray.cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_on_spark.data import remote
-from ray_on_spark.data.remote import kv_store, ray_compat
+from ray_on_spark.data.remote import ray_compat
 from ray_on_spark.data.remote.client_proxy import Deputy
 from ray_on_spark.data.remote.protocol.credentials import call_pickled
 from ray_on_spark.sizing.plan import ON_WORKER
@@ -23,7 +23,7 @@ _ON_HEAD = {"node:__internal_head__": 0.001}
 _ERRANDS_AT_ONCE = 2000
 
 # Each engine has its own copy of cloudpickle. Registering a package covers its modules.
-for _code in (remote, ray_compat, kv_store):
+for _code in (remote, ray_compat, ray_compat):
     pyspark.cloudpickle.register_pickle_by_value(_code)
     ray.cloudpickle.register_pickle_by_value(_code)
 

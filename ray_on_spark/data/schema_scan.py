@@ -11,13 +11,12 @@ from pyspark.sql.types import StructType
 
 from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import Block, locate
-from ray_on_spark.data.labels import relabelled
 from ray_on_spark.data.remote import block_tasks
 from ray_on_spark.data.remote.block_tasks import Share, Target
 from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
 from ray_on_spark.data.remote.conversion.column_facts import Path
 from ray_on_spark.data.remote_calls import near, remote_call
-from ray_on_spark.data.schemas import refuse, spark_schema
+from ray_on_spark.data.schemas import refuse, relabelled, spark_schema
 from ray_on_spark.data.source import Source
 from ray_on_spark.data.transfer import Transfer
 from ray_on_spark.errors import ColumnError

@@ -1,4 +1,7 @@
-"""DataFrame to Dataset: Spark tasks push blocks to a receiver on each chosen Ray node."""
+"""DataFrame to Dataset: Spark tasks push blocks to a receiver on each chosen Ray node.
+
+Fixes the order of rows that Spark leaves to chance, so that a lost block comes back the same.
+"""
 
 import functools
 from typing import Any
@@ -6,6 +9,8 @@ from typing import Any
 import pyarrow as pa
 import ray
 import ray.data
+from pyspark.sql import functions
+from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
 from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import Block
@@ -13,13 +18,47 @@ from ray_on_spark.data.coordinator import desk_of
 from ray_on_spark.data.dataset import Lineage, adopt
 from ray_on_spark.data.ray_compat import dataset_of_measured
 from ray_on_spark.data.remote.exact_dataset import Origin, exact
-from ray_on_spark.data.row_order import in_repeatable_order
 from ray_on_spark.data.schemas import arrow_schema, plainly_named
 from ray_on_spark.data.source import Source
 from ray_on_spark.data.spark_jobs import run_watched
 from ray_on_spark.data.spark_slots import choose_receiving_nodes
 from ray_on_spark.data.transfer import POLL_SECONDS, Transfer, WorkerWatch, begin, why_gone
 from ray_on_spark.driver.patches.block_release import stop_keeping_blocks
+from ray_on_spark.sizing.plan import ClusterPlan
+from ray_on_spark_server.spark.jobs import is_connect
+from ray_on_spark_server.spark.jvm import Jvm, order_after_shuffle
+
+
+def in_repeatable_order(frame: Any, plan: ClusterPlan) -> Any:
+    """A task fetches a shuffle's parts from other executors in any order. Names must be plain."""
+    spark = frame.sparkSession
+    if is_connect(spark):
+        return frame
+    if not plan.max_slots and _has_one_executor(Jvm(spark.sparkContext)):
+        return frame
+    if (keys := order_after_shuffle(frame)) is None:
+        return frame
+    names = frame.columns
+    hashable = (
+        it.name if _can_hash(it.dataType) else functions.col(it.name).cast("string")
+        for it in frame.schema
+    )
+    # The hash skips nulls, so it alone would tie (1, null) with (null, 1).
+    tie_breaker = functions.xxhash64(*hashable, *map(functions.isnull, names))
+    return frame.sortWithinPartitions(*(names[it] for it in keys), tie_breaker)
+
+
+def _has_one_executor(jvm: Jvm) -> bool:
+    return jvm.is_local or ((ids := jvm.executor_ids()) is not None and len(ids) < 2)
+
+
+def _can_hash(kind: DataType) -> bool:
+    if isinstance(kind, StructType):
+        return all(_can_hash(it.dataType) for it in kind)
+    if isinstance(kind, ArrayType):
+        return _can_hash(kind.elementType)
+    return not isinstance(kind, MapType) and kind.typeName() != "variant"
+
 
 BLOCK_BYTES = 32 << 20
 _START_SECONDS = 60

@@ -14,7 +14,6 @@ from ray_on_spark.data.blocks import Block, execute
 from ray_on_spark.data.coordinator import desk_of
 from ray_on_spark.data.dataset import lineage_of
 from ray_on_spark.data.declared_schema import Declared, declare, inferred
-from ray_on_spark.data.labels import relabelled
 from ray_on_spark.data.remote.block_tasks import Target, describe
 from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
 from ray_on_spark.data.remote.exact_dataset import origin_of
@@ -24,6 +23,7 @@ from ray_on_spark.data.schema_scan import Surveyor
 from ray_on_spark.data.schemas import (
     common_schema,
     refuse,
+    relabelled,
     spark_schema,
     with_old_types,
     with_solid_arrays,

@@ -1,14 +1,35 @@
-"""Compares what is installed on the driver and on the executors."""
+"""Looks for what the doctor's cluster has left behind, once it has closed.
+
+Collects the warnings by which this package says what it is doing without.
+
+Moves a small table through Ray, and compares what comes back.
+
+Makes Spark need the worker's slots, and then Ray need them back.
+
+Compares what is installed on the driver and on the executors.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
+import logging
+import os
+import time
 from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from ray_on_spark_server.nodes import Cause, ExecutorName
+
+from ..api import map_in_ray, to_ray, to_spark
+from ..config.units import counted
 from ..node.host import ray_problem
+from ..sizing.spark_conf import manager_of
 from . import on_hosts
 from .report import Finding
+from .small_cluster import SmallCluster
 from .spark_side import SparkSide
 
 _HOSTS_SHOWN = 3
@@ -69,3 +90,179 @@ class Versions:
 def _listed(host: dict[str, Any]) -> str:
     versions = host["versions"].items()
     return ", ".join(f"{name} {it}" if it else f"no {name}" for name, it in versions)
+
+
+# How long each of the query's tasks lasts. If the worker is slow to notice, the last task gets the
+# slot of another, so there is a longer try. A worker that cannot park waits some seconds by design.
+_TASK_SECONDS = (2.0, 12.0)
+_RESERVE = "Leave Spark some slots, with max_workers or reserve_for_spark."
+
+
+def check_parking(spark: SparkSide, small: SmallCluster) -> Finding:
+    if spark.is_connect:
+        why = "Workers do not park over Spark Connect."
+        return Finding("skipped", why, "Leave Spark some slots, with max_workers.")
+    if not small.config.lend_to_spark:
+        return Finding("skipped", "lend_to_spark is off.")
+    if small.group.has_own_executors:
+        return Finding("skipped", "Under dynamic allocation, this worker has its own executor.")
+    task_gpus = float(spark.application.conf.get("spark.task.resource.gpu.amount", 0))
+    if task_gpus and not small.group.shape.gpus:
+        return Finding("skipped", "Spark's tasks each need a GPU, and this worker holds none.")
+
+    cluster, worker = small.cluster, small.worker()
+    parked_before = cluster.usage().parked_seconds
+    for seconds in _TASK_SECONDS if worker.can_park else _TASK_SECONDS[-1:]:
+        if not (slots := cluster.status().slots.total or 0):
+            return Finding("warning", "Spark's slots cannot be read, so none are lent.", _RESERVE)
+        spark.run(functools.partial(on_hosts.hold_slot, seconds), slots)
+        status = cluster.status()
+        has_parked = cluster.usage().parked_seconds > parked_before
+        ending = next((it for it in status.ended_nodes if it.node_id == worker.node_id), None)
+        if has_parked or ending:
+            break
+    query = f"a Spark query of {counted(slots, 'task')}, one for each slot"
+    if ending and ending.cause != Cause.LENT.value:
+        return Finding("failed", f"The worker ended under {query}: {ending.cause}. {ending.detail}")
+    if not (has_parked or ending):
+        return Finding("failed", f"The worker kept its slots from {query}.\n{status}", _RESERVE)
+
+    ran_on = small.run_task()["ray_node_id"]
+    if ending:
+        return Finding(
+            "warning",
+            f"The worker cannot park here, so it ended for {query}. A new one then ran a task.",
+            f"A worker that holds an object or an actor will keep its slots. {_RESERVE}",
+        )
+    if ran_on != worker.ray_node_id:
+        lost = f"The worker parked for {query}, but did not come back.\n{cluster.status()}"
+        return Finding("failed", lost, "Pass lend_to_spark=False.")
+    return Finding(
+        "ok", f"The worker parked for {query}. The same Ray node came back and ran a task."
+    )
+
+
+# Enough that the block goes straight to the worker. One under 100 KB would pass through the driver.
+_ROWS = 50_000
+
+
+def check_round_trip(session: Any, lacking: str | None) -> Finding:
+    return _check(session, lacking, lambda table: to_spark(to_ray(table)))
+
+
+def check_map_in_ray(session: Any, lacking: str | None) -> Finding:
+    return _check(session, lacking, lambda table: map_in_ray(table, lambda it: it, table.schema))
+
+
+def _check(session: Any, lacking: str | None, through_ray: Callable[[Any], Any]) -> Finding:
+    if lacking:
+        fix = "Run pip install 'ray-on-spark[data]' on the driver, and 'ray[data]' on executors."
+        return Finding("skipped", lacking, fix)
+    table = session.range(0, _ROWS, 1, 1).selectExpr("id", "if(id % 2 = 0, null, 'odd') as word")
+    found = tuple(through_ray(table).selectExpr("count(*)", "sum(id)", "count(word)").first())
+    wanted = (_ROWS, sum(range(_ROWS)), _ROWS // 2)
+    if found != wanted:
+        what = "The count of rows, the sum of one column and the count of another"
+        return Finding("failed", f"{what} should be {wanted}, and came back as {found}.")
+    return Finding("ok", f"{_ROWS:,} rows went to Ray and came back.")
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Also where the user has turned them off. Events that are bad news are among them."""
+    logger, collector = logging.getLogger("ray_on_spark"), _Collector()
+    level, was_disabled = logger.level, logger.disabled
+    if logger.getEffectiveLevel() > logging.WARNING:
+        logger.setLevel(logging.WARNING)
+    logger.disabled = False
+    logger.addHandler(collector)
+    try:
+        yield collector.messages
+    finally:
+        logger.removeHandler(collector)
+        logger.setLevel(level)
+        logger.disabled = was_disabled
+
+
+def check_fallbacks(warnings: list[str], but: Collection[str]) -> Finding:
+    if told := [f"- {it}" for it in dict.fromkeys(warnings) if it not in but]:
+        return Finding("warning", "\n".join(told))
+    return Finding("ok", "Nothing fell back, and nothing gave a warning.")
+
+
+_TRIES = 3  # Spark may run a task elsewhere than it was asked to
+_SECONDS_FOR_JOBS_TO_END = 10.0  # Spark's list of jobs lags behind its scheduler
+
+
+class Leftovers:
+    def __init__(self, spark: SparkSide, small: SmallCluster) -> None:
+        """Make it before the cluster starts."""
+        self._spark = spark
+        self._small = small
+        self._variables = dict(os.environ)
+        self._tasks_variables = self._variables_for_tasks()
+
+    def check(self) -> Finding:
+        small = self._small
+        question = functools.partial(on_hosts.remains, small.run_id, sorted(small.folders))
+        left = [f"Spark's job {it}" for it in self._spark_jobs()]
+        left += [f"On the driver: {it}" for it in json.loads(question())["left"]]
+        changed = [it for it in small.variables if os.environ.get(it) != self._variables.get(it)]
+        left += [f"In this process: the variable {it}" for it in sorted(changed)]
+        given = self._variables_for_tasks().items() - self._tasks_variables.items()
+        left += [f"In Spark's Python tasks: the variable {name}" for name, _ in sorted(given)]
+        answers = self._ask_executors(question)
+        left += [f"On {host}: {it}" for host, found in answers.items() for it in found]
+        if left:
+            return Finding("failed", "\n".join(left), "Remove these, and report it as a bug.")
+        # A start that failed tells of no folder, and Connect shows no job.
+        things = ["process", *["folder"] * bool(small.folders)]
+        things += ["Spark job"] * (not self._spark.is_connect)
+        hosts = ", ".join(sorted(answers))
+        detail = f"No {', '.join(things)} or variable, on the driver or the executors ({hosts})."
+        if missed := small.worker_hosts.keys() - answers.keys():
+            unseen = f"Spark ran no task on the worker's host, {', '.join(missed)}, to look there."
+            return Finding("warning", f"{detail}\n{unseen}")
+        return Finding("ok", detail)
+
+    def _spark_jobs(self) -> list[int]:
+        groups = [self._spark.job_group, *self._small.job_groups]
+        deadline = time.monotonic() + _SECONDS_FOR_JOBS_TO_END
+        while (jobs := self._spark.active_jobs(groups)) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return jobs
+
+    def _ask_executors(self, question: Any) -> dict[str, list[str]]:
+        """By host. It tries to include each that had a worker."""
+        answers = {it["host"]: it["left"] for it in self._spark.ask_executors(question)}
+        for name, address in self._small.worker_hosts.items():
+            for _ in range(_TRIES):
+                if name in answers:
+                    break
+                with contextlib.suppress(Exception):  # the host is then reported as not looked at
+                    found = self._spark.ask_executors(question, self._executor_on(name, address))
+                    answers |= {it["host"]: it["left"] for it in found}
+        return answers
+
+    def _executor_on(self, name: str, address: str) -> ExecutorName | None:
+        application = self._spark.application
+        if manager_of(application.conf) != "local":
+            for it in application.jobs.executors() or ():
+                is_there = it.host == address or it.host.split(".")[0] == name.split(".")[0]
+                if is_there and it.executor_id:
+                    return it.host, it.executor_id
+        return None
+
+    def _variables_for_tasks(self) -> dict[str, str]:
+        if self._spark.is_connect:
+            return {}
+        return dict(self._spark.session.sparkContext.environment)

@@ -12,23 +12,24 @@ from typing import Any
 from ..api import active_cluster
 from ..config.model import ClusterConfig
 from ..config.sources import load_config
-from ..console import live_line
-from ..console.progress import Progress
+from ..console.progress import Progress, is_possible
 from ..driver import patches
 from ..driver.application import session_or_active
 from ..errors import StartupError, with_short_tracebacks
-from .checks import Versions
-from .fallbacks import check_fallbacks, collected_warnings
-from .leftovers import Leftovers
-from .parking import check_parking
+from .checks import (
+    Leftovers,
+    Versions,
+    check_fallbacks,
+    check_map_in_ray,
+    check_parking,
+    check_round_trip,
+    collected_warnings,
+)
 from .ports import check_doors
-from .redaction import Redactor
-from .report import DoctorReport, Finding
+from .report import DoctorReport, Finding, Redactor
 from .small_cluster import SmallCluster
 from .spark_side import SparkSide
-from .steps import Step, Steps
-from .time_limits import in_new_thread, in_this_thread
-from .transfers import check_map_in_ray, check_round_trip
+from .steps import Step, Steps, in_new_thread, in_this_thread
 
 _DEFAULTS = {"startup_timeout": 120}
 # A start that runs out of time says why, so it gets the time to do that and to roll back.
@@ -71,7 +72,7 @@ def doctor(
     session = session_or_active(spark)
     with Progress(wanted.progress) as progress, collected_warnings() as warnings:
         # Without a terminal `update` skips lines, and the last one would name the wrong step.
-        show = progress.update if live_line.is_possible() else progress.say
+        show = progress.update if is_possible() else progress.say
         steps = Steps(lambda name: show(f"Checking: {name}"))
         return _Run(session, wanted, steps).report(warnings)
 

@@ -1,10 +1,14 @@
-"""Starts a cluster's parts, each on the clean-up stack. They go in the opposite order."""
+"""Starts a cluster's parts, each on the clean-up stack. They go in the opposite order.
+
+A cluster's last words, once its workers have gone: what it cost, and why it ended.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import json
+import logging
 import math
 import os
 import secrets
@@ -19,34 +23,47 @@ from ray_on_spark_server.http.app import create_app, only_the_page
 from ray_on_spark_server.http.serving import BackgroundServer
 from ray_on_spark_server.nodes import Node
 from ray_on_spark_server.registry.registry import Registry
-from ray_on_spark_server.spark.launcher import Launcher
-from ray_on_spark_server.spark.wakeup import wake_task
+from ray_on_spark_server.spark.launcher import Launcher, wake_task
 
 from ..autoscaler import ray_config
-from ..control.census_reader import CensusReader
-from ..control.loop import Loop
-from ..control.observer import Observer
+from ..console.progress import Progress
+from ..control.loop import Loop, Observer
 from ..control.periodic import Repeater
-from ..control.policies.inquests import needs_inquest
-from ..control.ray_client import RayReader
+from ..control.policies.failures import needs_inquest
+from ..control.ray_client import CensusReader, RayReader
 from ..control.spark_client import SparkReader
 from ..control.state import GroupBounds, Phase
 from ..node.ray_compat.http_servers import dashboard_path
 from ..node.spec import join_address
 from ..reporting.events import EventLog
-from ..reporting.handovers import HandoverEvents
 from ..reporting.meter import Meter
-from ..reporting.node_events import NodeEvents
-from ..reporting.reporter import Reporter
+from ..reporting.reporter import HandoverEvents, NodeEvents, Reporter
+from ..reporting.usage import on_one_line
 from ..sizing.plan import first_bounds
 from .auth.security import Security
 from .cluster_spec import Blueprint
 from .head import Head, started_head
-from .lifetime import Lifetime
+from .lifetime import DID_NOT_START, Lifetime
 from .node_specs import Specs
-from .operations import Operations, Threads
-from .remote_control import RemoteControl
-from .shutdown_summary import tell_closing
+from .operations import Operations, RemoteControl, Threads
+
+_log = logging.getLogger("ray_on_spark")
+
+
+def tell_closing(
+    blueprint: Blueprint, lifetime: Lifetime, events: EventLog, reporter: Reporter, meter: Meter
+) -> None:
+    reporter.flush()
+    meter.stop()
+    if lifetime.why_closed != DID_NOT_START:
+        usage = meter.usage(lifetime.state, blueprint.mode.reword)
+        line = on_one_line(usage)
+        events.record("usage", line, **usage.to_dict())
+        if not _log.isEnabledFor(logging.INFO):  # or it would be shown twice
+            Progress(blueprint.config.progress).say(line)
+    kind = "cluster_failed" if lifetime.failed else "closed"
+    events.record(kind, f"Ray cluster {blueprint.settings.name} has ended. {lifetime.why_closed}")
+
 
 _USUAL_METRICS_PORTS = (44217, 44227)  # of Ray's autoscaler and dashboard
 _SECONDS_BETWEEN_READINGS = 1.0

@@ -1,23 +1,54 @@
-"""All that is settled about a cluster before any of it starts."""
+"""All that is settled about a cluster before any of it starts.
+
+Finds out before the start whether the paths that the user gave for logs can be written.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
 import secrets
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..autoscaler.ray_config import choose_autoscaler
 from ..config.model import ClusterConfig
 from ..console.progress import Progress
 from ..control.state import Settings
+from ..errors import ConfigError
 from ..platforms import detect_platform
 from ..platforms.base import Platform
+from ..reporting.events import append
 from ..sizing.plan import ClusterPlan
 from .application import Application, session_or_active
-from .log_paths import check_log_paths
+
+
+def check_log_paths(config: ClusterConfig) -> None:
+    def probe_folder(path: Path) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+
+    def probe_file(path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        append(path, "")
+
+    probes: dict[str, Callable[[Path], None]] = {
+        "collect_log_to_path": probe_folder,
+        "stable_dir": probe_folder,
+        "event_log": probe_file,
+    }
+    for setting, probe in probes.items():
+        if path := getattr(config, setting):
+            try:
+                probe(Path(path))
+            except OSError as error:
+                raise ConfigError(
+                    f"{setting}: cannot write to {path} ({error.strerror}). Choose another path."
+                ) from None
+
 
 _log = logging.getLogger("ray_on_spark")
 

@@ -70,7 +70,7 @@ class Specs:
         )
         if node.slot_socket:
             spec.executor = None if is_local else node.executor
-            task = portable("slot", "hold", dataclasses.asdict(spec), node.slot_socket, claim.tasks)
+            task = portable("task", "hold", dataclasses.asdict(spec), node.slot_socket, claim.tasks)
         else:
             spec.executor = LOCAL_EXECUTOR if is_local else None
             task = portable("task", "run", dataclasses.asdict(spec))

@@ -7,7 +7,7 @@ import threading
 
 from ray_on_spark_server.nodes import Node, Slot, State
 
-from ..control.policies.inquests import SECONDS_FOR_SPARKS_REASON
+from ..control.policies.failures import SECONDS_FOR_SPARKS_REASON
 from . import patches
 from .lifetime import ASKED_FOR, DID_NOT_START
 from .operations import Operations

@@ -1,17 +1,42 @@
-"""The environment of a node's processes."""
+"""The environment of a node's processes.
+
+What a new process of this Python needs, to import what this one can.
+"""
 
 from __future__ import annotations
 
+import functools
+import json
 import os
+import subprocess
+import sys
+import sysconfig
 from collections.abc import Mapping, Sequence
 
 from . import tls
 from .folder import NodeFolder
-from .interpreter import missing_paths
 from .processes import MARKER
-from .ray_compat import queue_length
+from .ray_compat import raylet_calls
 from .ray_compat.http_guard import READ_KEY, TOKEN
+from .ray_compat.installation import ray_folder
 from .spec import NodeSpec
+
+_ASK = "import json, sys; print(json.dumps(sys.path))"
+
+
+@functools.cache
+def missing_paths() -> list[str]:
+    """Nothing, unless a launcher such as PEX put Ray on the path after Python had started."""
+    if (folder := ray_folder()) is None:
+        return []
+    rays = str(folder.parent)
+    given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if rays in (sysconfig.get_path("platlib"), *given):
+        return []
+    asked = subprocess.run([sys.executable, "-c", _ASK], capture_output=True, check=True)
+    its_own = json.loads(asked.stdout.splitlines()[-1])
+    return [] if rays in its_own else [it for it in sys.path if it and it not in its_own]
+
 
 _OF_ANOTHER_CLUSTER = (
     "RAY_ADDRESS",
@@ -54,7 +79,7 @@ def node_environment(spec: NodeSpec, inherited: Mapping[str, str]) -> dict[str, 
     env = {name: value for name, value in inherited.items() if name not in _OF_ANOTHER_CLUSTER}
     if spec.outlives_task:
         # Ray would end the idle Python processes of a parked worker, which has no free CPU.
-        env = {"RAY_num_workers_soft_limit": str(spec.cpus)} | queue_length.VARIABLES | env
+        env = {"RAY_num_workers_soft_limit": str(spec.cpus)} | raylet_calls.VARIABLES | env
     env = {**_DEFAULTS, **env, **spec.env}
     if missing := missing_paths():
         env["PYTHONPATH"] = python_path([], os.pathsep.join([env.get("PYTHONPATH", ""), *missing]))

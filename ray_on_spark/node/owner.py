@@ -19,8 +19,8 @@ from .environment import node_environment
 from .folder import NodeFolder
 from .packaging import sources
 from .ports import PortReservations, share
+from .ray_compat.spilling import spilled_bytes
 from .spec import NodeSpec
-from .spilling import spilled_bytes
 
 _PACKAGE = "ray_on_spark_node"
 _SECONDS_TO_CLEAN_UP = 120  # copying logs to a slow mount is most of it

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import checkin, diagnosis, logs, processes, stable_links
+from . import checkin, logs, processes, stable_links
 from .folder import NodeFolder
 from .owner import describe_exit, readable
 from .spec import NodeSpec
@@ -136,14 +136,14 @@ class Supervisor:
             except OSError as denial:
                 problems.append(f"Its files cannot be linked from {stable_dir}: {denial.strerror}.")
             self._published = True
-        if error := diagnosis.broken_python_workers(folder):
+        if error := logs.broken_python_workers(folder):
             problems.append(f"Its Python workers cannot start. {error}")
             if not self._spec.is_head:
                 return {"cause": "launch failed", "detail": problems[-1]}
         if self._has_log_monitor and not processes.is_running(self._boot.pid):
-            error = diagnosis.fatal_error([folder.ray_logs / "log_monitor.log", folder.launch_log])
+            error = logs.fatal_error([folder.ray_logs / "log_monitor.log", folder.launch_log])
             problems.append(f"Its log monitor died, so what its tasks print is not shown. {error}")
-        if diagnosis.has_killed_for_memory(folder):
+        if logs.has_killed_for_memory(folder):
             problems.append(
                 f"Ray has killed a task or actor for memory. {self._spec.memory_advice}"
             )
@@ -178,7 +178,7 @@ class Supervisor:
     def _failed_boot(self, boot: subprocess.Popen[bytes], report: dict[str, Any]) -> dict[str, Any]:
         code = boot.wait()
         detail = report.get("error") or f"`ray start` {describe_exit(code)}."
-        if "cause" not in report and (failed := diagnosis.failed_agent(self._folder)):
+        if "cause" not in report and (failed := logs.failed_agent(self._folder)):
             detail = f"Its {failed[0]} died. {failed[1]}".strip()
         return {"cause": report.get("cause", "launch failed"), "detail": detail, "exit_code": code}
 
@@ -205,7 +205,7 @@ class Supervisor:
         }
 
     def _agents_failure(self) -> dict[str, Any] | None:
-        if not (failed := diagnosis.failed_agent(self._folder)):
+        if not (failed := logs.failed_agent(self._folder)):
             return None
         agent, error = failed
         at_start = error and time.monotonic() - self._began < _SECONDS_TO_BOOT

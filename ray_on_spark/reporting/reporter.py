@@ -1,19 +1,191 @@
-"""The loop's last step: the events, and the samples for the status page's chart."""
+"""The loop's last step: the events, and the samples for the status page's chart.
+
+Writes the events for slots that change hands: the first of each kind, and then a count.
+
+Writes the events for conditions that last: each once, even if it lets up briefly.
+
+Writes the events that follow from nodes changing state.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Sequence
 
-from ray_on_spark_server.nodes import State
+from ray_on_spark_server.nodes import Node, Reason, Slot, State
 
+from ..config.units import counted
 from ..control.state import Phase, Picture
-from .conditions import ConditionEvents
-from .demand import pending_demand
+from ..sizing.plan import ClusterPlan, NodeShape
 from .events import Event, EventLog
-from .handovers import HandoverEvents
-from .node_events import NodeEvents
-from .status import DEMAND_LIMIT
+from .status import DEMAND_LIMIT, Demand
+from .status_builder import (
+    pending_demand,
+    problems_of_nodes,
+    problems_of_readings,
+    slots,
+    why_in_its_state,
+)
+
+
+class NodeEvents:
+    def __init__(self, events: EventLog, plan: ClusterPlan) -> None:
+        self._events = events
+        self._plan = plan
+        self._changes: deque[Node] = deque()
+        self._running: dict[str, NodeShape] = {}
+        self._lock = threading.Lock()
+
+    def note(self, node: Node) -> None:
+        """Called under the registry's lock, so it only remembers."""
+        self._changes.append(node)
+
+    def tell_changes(self) -> None:
+        with self._lock:
+            if not self._changes:
+                return
+            size_before = self._size()
+            added: Counter[str] = Counter()
+            ended = []
+            while self._changes:
+                node = self._changes.popleft()
+                if node.state is State.RUNNING:
+                    added[node.group] += 1
+                    self._running[node.node_id] = self._plan.groups[node.group].shape
+                elif node.state is State.ENDED:
+                    ended.append(node)
+                    self._running.pop(node.node_id, None)
+            for group, count in added.items():
+                message = f"Added {counted(count, 'worker')} to group {group!r}."
+                self._events.record("added", message, group=group, count=count)
+            for node in ended:
+                self._tell_ending(node)
+            if (size := self._size()) != size_before:
+                parts = (
+                    counted(amount, name)
+                    for name, amount in size.items()
+                    if amount or name == "CPU"
+                )
+                self._events.record("resized", f"Resized to {', '.join(parts)}.", **size)
+
+    def _tell_ending(self, node: Node) -> None:
+        ending = node.ending
+        assert ending
+        where = f" on {node.host}" if node.host else ""
+        verb = "failed" if ending.failed else "removed"
+        self._events.record(
+            verb,
+            f"Ray worker {node.node_id}{where} {verb}: {ending.cause}. {ending.detail}".strip(),
+            node_id=node.node_id,
+            group=node.group,
+            cause=ending.cause.value,
+            exit_code=ending.exit_code,
+        )
+
+    def _size(self) -> dict[str, int]:
+        shapes = [shape.ray_resources() for shape in (self._plan.head, *self._running.values())]
+        return {name: sum(it.get(name, 0) for it in shapes) for name in ("CPU", "GPU", "TPU")}
+
+
+_SECONDS_TO_COUNT_AS_STANDING = {
+    "infeasible": 1.0,
+    "at_maximum": 3.0,
+    "waiting": 3.0,
+    "degraded": 0.0,
+}
+_SECONDS_TO_FORGET = 60.0
+
+# An event's kind, and what it is about.
+_Key = tuple[str, str]
+
+
+class ConditionEvents:
+    def __init__(self, events: EventLog) -> None:
+        self._events = events
+        self._first_seen: dict[_Key, float] = {}
+        self._told_and_last_seen: dict[_Key, float] = {}
+
+    def tell(self, picture: Picture, demand: Sequence[Demand]) -> None:
+        now, present = picture.now, _conditions(picture, demand)
+        self._first_seen = {key: self._first_seen.get(key, now) for key in present}
+        told = self._told_and_last_seen = {
+            key: now if key in present else seen
+            for key, seen in self._told_and_last_seen.items()
+            if key in present or now - seen < _SECONDS_TO_FORGET
+        }
+        for key, message in present.items():
+            if (
+                key not in told
+                and now - self._first_seen[key] >= _SECONDS_TO_COUNT_AS_STANDING[key[0]]
+            ):
+                told[key] = now
+                self._events.record(key[0], message)
+
+
+def _conditions(picture: Picture, demand: Sequence[Demand]) -> dict[_Key, str]:
+    present: dict[_Key, str] = {}
+    for it in demand:
+        if it.verdict in ("infeasible", "at maximum"):
+            key = (it.verdict.replace(" ", "_"), it.description)
+            present[key] = f"Pending: {it.count} x {it.description}. {it.reason}"
+    for group, node in {it.group: it for it in picture.nodes(State.QUEUED)}.items():
+        reason = why_in_its_state(node, picture, slots(picture))
+        present["waiting", group] = f"A worker of group {group!r} is {reason}."
+    present |= {("degraded", it): f"Ray node {it}" for it in problems_of_nodes(picture)}
+    return present | {("degraded", key): it for key, it in problems_of_readings(picture).items()}
+
+
+SECONDS_BETWEEN_COUNTS = 600.0
+
+
+class HandoverEvents:
+    def __init__(self, events: EventLog) -> None:
+        self._events = events
+        self._changes: deque[Node] = deque()
+        self._since: float | None = None
+        self._counts: Counter[Reason | None] = Counter()  # None: returns
+
+    def note(self, before: Node, node: Node) -> None:
+        """Called under the registry's lock, so it only remembers."""
+        if before.is_parked != node.is_parked:
+            self._changes.append(node)
+
+    def tell(self, now: float | None) -> None:
+        """Without `now`, a count is not yet due."""
+        while self._changes:
+            node = self._changes.popleft()
+            self._tell_count_if_due(node.slot_since)
+            reason = node.reason if node.slot is Slot.PARKED else None
+            self._since = node.slot_since if self._since is None else self._since
+            self._counts[reason] += 1
+            if self._counts[reason] > 1:
+                continue
+            if reason:
+                message = f"Ray worker {node.node_id} is parked, and keeps what it holds: {reason}."
+                self._events.record("lending", message, node_id=node.node_id, reason=reason.value)
+            else:
+                message = f"Ray worker {node.node_id} has its Spark slots back."
+                self._events.record("returning", message, node_id=node.node_id)
+        if now is not None:
+            self._tell_count_if_due(now)
+
+    def _tell_count_if_due(self, now: float) -> None:
+        if self._since is None or now - self._since < SECONDS_BETWEEN_COUNTS:
+            return
+        counts, self._counts, self._since = self._counts, Counter(), None
+        if max(counts.values()) > 1:
+            returned = counts.pop(None, 0)
+            parked = counts.total()
+            reasons = "".join(f" {count} x {reason}." for reason, count in counts.items())
+            self._events.record(
+                "handovers",
+                f"In {SECONDS_BETWEEN_COUNTS / 60:g} minutes, workers returned "
+                f"{counted(returned, 'time')} and parked {counted(parked, 'time')}.{reasons}",
+                parked=parked,
+                returned=returned,
+            )
+
 
 _SAMPLES = 1000
 

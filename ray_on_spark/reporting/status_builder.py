@@ -1,21 +1,117 @@
-"""From a picture to a status."""
+"""From a picture to a status.
+
+What is amiss in a cluster that still runs.
+
+Ray's pending demand, as the status lists it.
+
+How much of each resource is in use now.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from ray_on_spark_server.nodes import Node, Reason, Slot, State
 
+from ..autoscaler.request import is_synthetic
 from ..config.units import counted
-from ..control.load import Load, Tallies
-from ..control.state import Picture
+from ..control.explanations import DemandExplainer, Explanation
+from ..control.load import Load, RayNode, Requests, Tallies
+from ..control.state import SECONDS_A_READING_HOLDS, Picture, Reading
 from ..sizing.plan import ON_WORKER
-from .demand import pending_demand
-from .problems import problems_of_nodes, problems_of_readings
-from .resources import resources_of, resources_of_cluster
-from .status import DEMAND_LIMIT, ClusterStatus, EndedNode, GroupStatus, NodeStatus, Slots
+from .status import (
+    DEMAND_LIMIT,
+    STORE,
+    Bundle,
+    ClusterStatus,
+    Demand,
+    EndedNode,
+    GroupStatus,
+    NodeStatus,
+    Slots,
+    Usage,
+)
 from .stay_reasons import StayExplainer
+
+
+def resources_of(nodes: Iterable[RayNode]) -> dict[str, Usage]:
+    sums: dict[str, Usage] = {}
+    for node in nodes:
+        for name, total in node.total.items():
+            if not (name.startswith("node:") or name == ON_WORKER or is_synthetic(name)):
+                so_far = sums.get(name, Usage(0, 0))
+                used = total - node.available.get(name, 0)
+                sums[name] = Usage(round(so_far.used + used, 4), so_far.total + total)
+    return dict(sorted(sums.items()))
+
+
+def resources_of_cluster(load: Load, head: Node | None) -> dict[str, Usage]:
+    """The head's store is left out: no worker's objects can go there when theirs are full."""
+    workers = [it for key, it in load.nodes.items() if not head or key != head.ray_node_id]
+    return (
+        resources_of(load.nodes.values()) | {STORE: resources_of(workers).get(STORE, Usage(0, 0))}
+        if load.nodes
+        else {}
+    )
+
+
+def pending_demand(picture: Picture) -> tuple[list[Demand], list[Demand], list[Demand]]:
+    """Tasks and actors, placement groups, and constraints."""
+    if (load := picture.ray_load) is None:
+        return [], [], []
+    explainer = DemandExplainer(picture, load)
+    return (
+        [
+            _demand(f"task or actor {request}", {request: n}, explainer.pending({request: n}))
+            for request, n in load.requests.items()
+        ],
+        [
+            _demand(
+                f"bundle {' or '.join(map(str, it.bundles))} of a {it.strategy} placement group",
+                it.bundles,
+                explainer.pending(it.needs()),
+                it.strategy,
+            )
+            for it in load.placement_groups
+        ],
+        [
+            _demand(f"request_resources {request}", {request: n}, explainer.constraint(request, n))
+            for request, n in load.constraints.items()
+        ],
+    )
+
+
+def _demand(text: str, requests: Requests, why: Explanation, strategy: str | None = None) -> Demand:
+    bundles = [
+        Bundle(dict(request.resources), {it.key: it.selector() for it in request.rules}, count)
+        for request, count in requests.items()
+    ]
+    return Demand(text, bundles, why.verdict, why.reason, strategy)
+
+
+def problems_of_nodes(picture: Picture) -> list[str]:
+    found = []
+    if head := picture.head.node:
+        parts = picture.ray.broken_parts.items()
+        broken = (f"Its {part} does not work. {why}" for part, why in parts)
+        found = [f"{head.node_id}: {it}" for it in (*head.problems, *broken)]
+    return found + [f"{node.node_id}: {it}" for node in picture.nodes() for it in node.problems]
+
+
+def problems_of_readings(picture: Picture) -> dict[str, str]:
+    """By engine."""
+    readings: dict[str, Reading[Any]] = {"Ray": picture.ray.load, "Spark": picture.spark.load}
+    losses = {
+        "Ray": "its usage and demand are unknown, and no worker counts as idle",
+        "Spark": "its slots are unknown, and no more are handed to it",
+    }
+    return {
+        engine: f"{engine}'s load cannot be read, so {losses[engine]}. {it.error or 'No answer.'}"
+        for engine, it in readings.items()
+        if picture.seconds_since(it.at) > SECONDS_A_READING_HOLDS
+    }
 
 
 def status_of(

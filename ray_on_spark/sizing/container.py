@@ -1,14 +1,36 @@
-"""The container that a cluster manager gives an executor or the driver, and how it is counted."""
+"""The container that a cluster manager gives an executor or the driver, and how it is counted.
+
+What a host has, as a plan sees it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ..config.units import MIB, format_size
-from .host import Host
 from .spark_conf import WITH_CONTAINERS, is_on, jvm_memory, manager_of, size_in
+
+
+@dataclass(frozen=True)
+class Host:
+    """As `node.host.facts` reports it."""
+
+    host: str
+    cores: int
+    memory: int
+    shared_memory: int
+    gpus: int = 0
+    python: str = ""
+    system: str = "linux"  # as `sys.platform` has it
+    ray_version: str | None = None
+    told_cores: int | None = None
+    told_gpus: int | None = None
+    cgroup_limit: int | None = None
+    address_space_limit: int | None = None
+    yarn: dict[str, Any] | None = None  # what its node manager says of this container
+
 
 Role = Literal["executor", "driver"]
 

@@ -11,8 +11,7 @@ from fractions import Fraction
 from ray_on_spark_server.spark.jobs import Executor
 
 from ..config.units import GIB, parse_duration
-from .container import Container, executor_container
-from .host import Host
+from .container import Container, Host, executor_container
 from .spark_conf import WITH_PROFILES, is_on, manager_of, off_heap, size_in
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from ..config.model import SMALLEST_OBJECT_STORE
 from ..config.units import GIB, MIB, counted, format_size
 from ..errors import ConfigError
+from .container import Host
 from .findings import Finding
 from .grant import Grant
-from .host import Host
 from .memory_request import (
     OBJECT_STORE_SHARE,
     USEFUL_MEMORY,

@@ -1,4 +1,7 @@
-"""Fits the user's settings to Spark's grant."""
+"""Fits the user's settings to Spark's grant.
+
+How many workers a group has, and what that leaves of Spark's slots.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +13,81 @@ from ray_on_spark_server.nodes import Claim, TaskShape
 from ..config.model import ClusterConfig, WorkerGroup
 from ..config.units import GIB, counted, format_size
 from ..errors import ConfigError
-from . import counts, recovery_mode
-from .container import driver_container
+from . import findings
+from .container import Host, driver_container
 from .container_memory import ContainerMemory
 from .findings import warnings_from
 from .grant import Grant
-from .host import Host
 from .host_memory import HostMemory, driver_budget, executor_budget
 from .memory_request import Wish, slow_store_on_macos
 from .plan import ClusterPlan, GroupPlan, NodeShape
+
+# Where Spark sets no bound. Without any, one large Ray job would queue thousands of Spark jobs.
+DEFAULT_MAXIMUM = 100
+
+
+def bounds(
+    config: ClusterConfig, grant: Grant, group: WorkerGroup, per_executor: int, slots: int
+) -> tuple[int, int]:
+    low, high = group.min_workers, group.max_workers
+    if high is not None:
+        return high if low is None else low, high
+    if grant.executors is None:
+        raise ConfigError(
+            "Spark Connect does not show how many slots Spark has. Pass max_workers=."
+        )
+    now = fitting(config, grant, grant.executors, per_executor, slots)
+    if grant.max_executors is None:
+        high = max(low or 0, now, DEFAULT_MAXIMUM)
+    else:
+        high = max(low or 0, fitting(config, grant, grant.max_executors, per_executor, slots))
+    if low is None:
+        low = 0 if len(config.groups) > 1 else min(high, now)
+    return low, high
+
+
+def fitting(
+    config: ClusterConfig, grant: Grant, executors: int, per_executor: int, slots: int
+) -> int:
+    free = executors * (grant.cores // grant.task_cpus) - config.reserve_for_spark
+    return max(0, min(executors * per_executor, free // slots))
+
+
+def left_for_spark(
+    config: ClusterConfig, grant: Grant, groups: dict[str, GroupPlan]
+) -> tuple[list[str], list[str]]:
+    """The plan's arithmetic, and its warnings."""
+    reserved = config.reserve_for_spark
+    if grant.executors is None:
+        if reserved:
+            raise ConfigError(
+                "reserve_for_spark cannot work over Spark Connect, which does not show "
+                "Spark's slots. Lower max_workers instead."
+            )
+        return [], []
+    if grant.max_executors is None:
+        return [
+            "Spark adds executors as Ray and its own jobs need them. It sets no bound, so a group "
+            f"without max_workers grows to {DEFAULT_MAXIMUM}."
+        ], []
+    total = grant.max_executors * (grant.cores // grant.task_cpus)
+    if reserved and reserved >= total:
+        raise ConfigError(
+            f"reserve_for_spark={reserved} leaves Ray none of Spark's {total} slots. Lower it."
+        )
+    least = sum(group.min_workers * group.slots for group in groups.values())
+    most = sum(group.max_workers * group.slots for group in groups.values())
+    arithmetic = (
+        f"Of {counted(total, 'slot')}, Spark keeps {max(reserved, total - least)} at Ray's "
+        f"minimum and {max(reserved, total - most)} at its maximum"
+        f"{'; workers lend theirs when it waits' if config.lend_to_spark else ''}."
+    )
+    too_many = (
+        f"The minimum workers need {least} slots, and Spark has {total - reserved} for "
+        "Ray now. Lower min_workers, or give Spark more executors."
+    )
+    return [arithmetic], [too_many] if least > total - reserved else []
+
 
 DEFAULT_IDLE_TIMEOUT = 60.0
 _RAYS_ADDRESS_SPACE = 32 * GIB  # mapped by each Ray process, most of it never used
@@ -77,12 +146,12 @@ class _Planner:
                 f"The groups' minimums add up to {least}, above max_workers={cap}. "
                 "Lower them, or raise max_workers."
             )
-        slots, too_many = counts.left_for_spark(config, grant, groups)
+        slots, too_many = left_for_spark(config, grant, groups)
         head = self._head(is_global)
         workers, heads = self._workers_memory, self._heads_memory
-        narrowed = recovery_mode.findings(grant, groups.values())
+        narrowed = findings.findings(grant, groups.values())
         warnings = warnings_from([*workers.findings(), *heads.findings(), *narrowed]) + too_many
-        settings = recovery_mode.settings_against(grant, groups.values())
+        settings = findings.settings_against(grant, groups.values())
         slots += (f"While the cluster runs, {key} is {it}." for key, it in settings.items())
         return ClusterPlan(
             head=head,
@@ -157,7 +226,7 @@ class _Planner:
             f"{counted(slots, 'task slot')}"
             f"{', through a resource profile' if task_shape else ''}."
         )
-        low, high = counts.bounds(self._config, grant, group, per_executor, slots)
+        low, high = bounds(self._config, grant, group, per_executor, slots)
         cores = cpus if grant.takes_profiles else float(slots * grant.task_cpus)
         ceiling = None if grant.may_outgrow_maximum else grant.max_executors
         return GroupPlan(
@@ -168,7 +237,7 @@ class _Planner:
             slots,
             tasks,
             task_shape,
-            ceiling and counts.fitting(self._config, grant, ceiling, per_executor, slots),
+            ceiling and fitting(self._config, grant, ceiling, per_executor, slots),
             footprint=(share, cores / grant.cores, gpus / grant.gpus if gpus and grant.gpus else 0),
             # A later task may be given other GPUs, unless the worker has all of its executor's.
             outlives_task=grant.executors is not None and gpus in (0, grant.gpus),
@@ -191,7 +260,7 @@ class _Planner:
         if group.cpus:
             return group.cpus, group.gpus or 0
         # Under dynamic allocation, only a task of the default shape can use the executors there.
-        is_narrow = grant.dynamic or recovery_mode.is_in_force(grant)
+        is_narrow = grant.dynamic or findings.is_in_force(grant)
         if not grant.takes_profiles or grant.executors is None or is_narrow:
             cpus = max(1, int(grant.task_cpus))
             return cpus, int(grant.task_gpus) if group.gpus is None else group.gpus

@@ -16,7 +16,7 @@ from ..errors import ConfigError, StartupError
 from ..node import host, ports
 from ..node.packaging import portable
 from ..node.spec import family_of
-from .host import Host
+from .container import Host
 
 _PATIENCE = 5.0
 _SECONDS_TO_END_THE_JOB = 10.0

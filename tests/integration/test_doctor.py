@@ -12,8 +12,8 @@ import pytest
 import ray
 
 from ray_on_spark import ConfigError, StartupError, active_cluster, doctor
+from ray_on_spark.diagnostics import checks, on_hosts
 from ray_on_spark.diagnostics import doctor as steps
-from ray_on_spark.diagnostics import on_hosts, parking
 from ray_on_spark.diagnostics.report import Finding
 from tests.support.clusters import events, head_folder, raylet_of, small_cluster, supervisor_of
 from tests.support.connect import connect_session
@@ -127,7 +127,7 @@ class TestFaults:
         assert check(report, "nothing left behind").outcome == "ok"
 
     def test_ctrl_c_while_its_query_fills_spark_leaves_nothing(self, spark, monkeypatch):
-        monkeypatch.setattr(parking, "_TASK_SECONDS", (600,))
+        monkeypatch.setattr(checks, "_TASK_SECONDS", (600,))
         # PySpark's own handler would cancel the query for the doctor.
         usual = signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -152,7 +152,7 @@ class TestFaults:
             return Finding("ok", "")
 
         left = []
-        monkeypatch.setattr(parking, "_TASK_SECONDS", (600,))
+        monkeypatch.setattr(checks, "_TASK_SECONDS", (600,))
         monkeypatch.setattr(steps, "check_doors", leave_a_process)
         without_transfers(monkeypatch)
         with nothing_left(spark):

@@ -20,7 +20,7 @@ from pyspark.sql import functions as F
 
 from ray_on_spark import ColumnError, ConfigError, map_in_ray
 from ray_on_spark.console.progress import Progress
-from ray_on_spark.data import pool_autoscaler, pool_sizing
+from ray_on_spark.data import pool_autoscaler
 from tests.support.clusters import settle, small_cluster
 from tests.support.processes import descendants, running
 from tests.support.sparks import spark_session
@@ -139,7 +139,7 @@ def test_a_pool_grows_for_one_partition_and_goes_when_unused(spark, tmp_path, mo
     assert [it.id for it in df.collect()] == list(range(200))
     assert len(actors()) == len(list(tmp_path.iterdir())) == 2
 
-    monkeypatch.setattr(pool_sizing, "SECONDS_TO_RELEASE", 0.5)
+    monkeypatch.setattr(pool_autoscaler, "SECONDS_TO_RELEASE", 0.5)
     wait_until(lambda: not actors(), "the unused pool to go")
     assert df.count() == 200
 
@@ -246,7 +246,7 @@ def test_what_cannot_work_is_refused_before_any_job(spark):
 
 
 def test_a_stream_keeps_its_model_between_triggers(spark, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool_sizing, "SECONDS_TO_RELEASE", 0)
+    monkeypatch.setattr(pool_autoscaler, "SECONDS_TO_RELEASE", 0)
     (inbox := tmp_path / "inbox").mkdir()
     options = {"concurrency": 1, "fn_constructor_args": [2]}
     scored = map_in_ray(

@@ -9,7 +9,7 @@ import ray
 import requests
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from ray_on_spark.control.policies import lending, warnings
+from ray_on_spark.control.policies import sharing, warnings
 from tests.support.breaking import changed_ray
 from tests.support.clusters import (
     Gate,
@@ -298,7 +298,7 @@ def test_a_reserved_slot_no_lending_and_an_upscaling_speed_are_honoured(spark):
         assert batch_sizes(cluster) == [1, 1, 1]
 
         # Tasks queue for the one slot for longer than any lending would wait.
-        seconds = lending.SECONDS_BEFORE_LENDING + 1
+        seconds = sharing.SECONDS_BEFORE_LENDING + 1
         slow = spark.sparkContext.parallelize([seconds, 0], 2)
         assert slow.map(lambda it: __import__("time").sleep(it)).count() == 2
         assert [it.node_id for it in workers(cluster)] == [node.node_id]

@@ -4,9 +4,8 @@ import functools
 from collections import Counter
 from dataclasses import dataclass
 
-from ray_on_spark.control.loop import Loop
-from ray_on_spark.control.observer import Observer
-from ray_on_spark.control.policies.inquests import needs_inquest
+from ray_on_spark.control.loop import Loop, Observer
+from ray_on_spark.control.policies.failures import needs_inquest
 from ray_on_spark.control.ray_client import RayReader
 from ray_on_spark.control.spark_client import SparkReader
 from ray_on_spark.control.state import Phase, Settings

@@ -7,8 +7,7 @@ from collections import defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
-from ray_on_spark.control.loop import Loop
-from ray_on_spark.control.observer import Observer
+from ray_on_spark.control.loop import Loop, Observer
 from ray_on_spark.control.periodic import Repeater
 from ray_on_spark.control.ray_client import RayReader
 from ray_on_spark.control.spark_client import SparkReader

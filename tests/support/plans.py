@@ -5,8 +5,8 @@ import re
 
 from ray_on_spark.config.model import ClusterConfig
 from ray_on_spark.config.units import GIB
+from ray_on_spark.sizing.container import Host
 from ray_on_spark.sizing.grant import read_grant
-from ray_on_spark.sizing.host import Host
 from ray_on_spark.sizing.planner import make_plan
 from ray_on_spark_server.spark.jobs import Executor
 

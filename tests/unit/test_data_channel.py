@@ -22,10 +22,10 @@ from ray_on_spark.data.remote import (
     receiving,
     sending,
 )
-from ray_on_spark.data.remote.buffers import Buffers
 from ray_on_spark.data.remote.protocol.channel import connect, digest
 from ray_on_spark.data.remote.protocol.credentials import Ticket
 from ray_on_spark.data.remote.protocol.listener import MOST_UNPROVEN, Listener, is_local
+from ray_on_spark.data.remote.receiving import Buffers
 from tests.support.certificates import tls_for_rows
 from tests.support.waiting import wait_until
 

@@ -17,10 +17,9 @@ import pytest
 from pyspark.sql import types as T
 
 from ray_on_spark.data import remote
-from ray_on_spark.data.labels import relabelled
 from ray_on_spark.data.remote.conversion.batch_formats import Call, View
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups
-from ray_on_spark.data.schemas import arrow_schema
+from ray_on_spark.data.schemas import arrow_schema, relabelled
 from ray_on_spark.errors import ColumnError
 from tests.support.columns import LEAVES, UTC, random_table
 from tests.support.conversions import as_in_spark, blocks_from, pandas_kinds

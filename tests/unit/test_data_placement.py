@@ -4,7 +4,7 @@ import pytest
 
 from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import partitions_of
-from ray_on_spark.data.receivers import Receiver, are_open
+from ray_on_spark.data.source import Receiver, are_open
 from ray_on_spark.data.transfer import Transfer
 from tests.support.plans import plan_for
 

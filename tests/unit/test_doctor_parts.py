@@ -14,13 +14,15 @@ import pytest
 
 from ray_on_spark import DoctorReport
 from ray_on_spark.diagnostics import on_hosts
-from ray_on_spark.diagnostics.checks import Versions
-from ray_on_spark.diagnostics.fallbacks import check_fallbacks, collected_warnings
-from ray_on_spark.diagnostics.redaction import HIDDEN, Redactor
-from ray_on_spark.diagnostics.report import Finding
-from ray_on_spark.diagnostics.steps import Steps
-from ray_on_spark.diagnostics.time_limits import OutOfTime, in_new_thread, in_this_thread
-from ray_on_spark.diagnostics.transfers import check_map_in_ray, check_round_trip
+from ray_on_spark.diagnostics.checks import (
+    Versions,
+    check_fallbacks,
+    check_map_in_ray,
+    check_round_trip,
+    collected_warnings,
+)
+from ray_on_spark.diagnostics.report import HIDDEN, Finding, Redactor
+from ray_on_spark.diagnostics.steps import OutOfTime, Steps, in_new_thread, in_this_thread
 
 
 def fine():

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ray_on_spark.node import agent, checkin, slot
-from ray_on_spark.node.holders import Holders
+from ray_on_spark.node import agent, checkin
+from ray_on_spark.node.agent import Holders
+from ray_on_spark.node.task import wait_for_release
 from ray_on_spark_server.wire import CheckIn
 from tests.support.job_server import job_server
 from tests.support.waiting import wait_until
@@ -85,8 +86,8 @@ def test_holders_count_only_for_their_turn_and_leave_when_it_is_over(tmp_path):
         stack.callback(lambda: [it.close() for it in holders.sockets()])
         assert holders.are_all_here
         connect(2, needed=2)
-        assert (slot.wait_for_release(first), holders.turn, holders.are_all_here) == ("", 2, False)
-        assert (slot.wait_for_release(connect(1, needed=1)), holders.are_all_here) == ("", False)
+        assert (wait_for_release(first), holders.turn, holders.are_all_here) == ("", 2, False)
+        assert (wait_for_release(connect(1, needed=1)), holders.are_all_here) == ("", False)
         last = connect(2, needed=2)
         assert (holders.are_all_here, holders.has_lost_one) == (True, False)
         last.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import ray_on_spark
-from ray_on_spark.data.ray_catalog import EXTRAS, NEEDED
+from ray_on_spark.data.ray_compat import EXTRAS, NEEDED
 from ray_on_spark.driver.patches import losses
 from ray_on_spark.node.packaging import sources
 from ray_on_spark.node.ray_compat import catalog, installation

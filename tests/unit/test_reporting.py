@@ -15,13 +15,11 @@ from ray_on_spark.control.state import Phase
 from ray_on_spark.driver.records import find_records
 from ray_on_spark.node.folder import NodeFolder
 from ray_on_spark.reporting.events import EventLog
-from ray_on_spark.reporting.handovers import HandoverEvents
-from ray_on_spark.reporting.node_events import NodeEvents
-from ray_on_spark.reporting.reporter import Reporter
+from ray_on_spark.reporting.reporter import HandoverEvents, NodeEvents, Reporter
 from ray_on_spark.reporting.status import DEMAND_LIMIT
 from ray_on_spark.reporting.status_builder import status_of
 from ray_on_spark.sizing.plan import first_bounds
-from ray_on_spark_server.http.chart import step_line
+from ray_on_spark_server.http.page import step_line
 from ray_on_spark_server.nodes import Cause, Ending
 from ray_on_spark_server.registry.registry import Registry
 from tests.support.job_server import PAGE_KEY, SECRET, job_server

@@ -12,7 +12,7 @@ from ray_on_spark.control.policies import decide
 from ray_on_spark.control.policies.shares import BESIDE_FREE_SLOTS, QUIET, ROOM, WAITING, Shares
 from ray_on_spark.control.state import Reading, SparkView
 from ray_on_spark.reporting.events import EventLog
-from ray_on_spark.reporting.handovers import HandoverEvents
+from ray_on_spark.reporting.reporter import HandoverEvents
 from ray_on_spark_server.nodes import Claim, Reason, Slot, State, TaskShape
 from ray_on_spark_server.spark.jobs import SparkLoad
 from tests.support.pictures import NOW, picture_of, worker

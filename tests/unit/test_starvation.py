@@ -7,7 +7,7 @@ import pytest
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control.actions import Standing, Tell
 from ray_on_spark.control.load import Load, RayNode
-from ray_on_spark.control.policies.starvation import warn_of_starved_tasks
+from ray_on_spark.control.policies.warnings import warn_of_starved_tasks
 from ray_on_spark.control.state import Reading, SparkView
 from ray_on_spark_server.nodes import Slot, State
 from tests.support.pictures import NOW, QUIET_SPARK, picture_of, worker

@@ -12,10 +12,9 @@ from pydantic import TypeAdapter
 
 from ray_on_spark import ClusterStatus
 from ray_on_spark.autoscaler.request import Request
-from ray_on_spark.control import census_reader
-from ray_on_spark.control.census_reader import CensusReader
+from ray_on_spark.control import ray_client
 from ray_on_spark.control.load import Load, RayNode
-from ray_on_spark.control.ray_client import HeadUnavailable
+from ray_on_spark.control.ray_client import CensusReader, HeadUnavailable
 from ray_on_spark.dropin_words import reword
 from ray_on_spark.node.head import inventory
 from ray_on_spark.node.head.inventory import Census
@@ -120,7 +119,7 @@ def test_a_raylet_that_hangs_or_fails_is_left_out_and_one_that_hangs_is_asked_on
 
 
 def test_the_reader_asks_only_when_wanted_for_the_workers_most_in_question(monkeypatch):
-    monkeypatch.setattr(census_reader, "WORKERS_PER_CENSUS", 2)
+    monkeypatch.setattr(ray_client, "WORKERS_PER_CENSUS", 2)
     states = [State.RUNNING, State.RUNNING, State.RUNNING, State.DRAINING, State.STARTING]
     nodes = [worker(state, n) for n, state in enumerate(states, 1)]
     picture, world = picture_of(*nodes, load=load_of(5, 0, 0, 0)), SimpleNamespace(now=0, up=True)

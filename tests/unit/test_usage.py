@@ -15,9 +15,9 @@ from ray_on_spark.attached import AttachedCluster
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control.load import Load, RayNode
 from ray_on_spark.control.state import RayView, Reading
+from ray_on_spark.driver.assembly import tell_closing
 from ray_on_spark.driver.lifetime import DID_NOT_START
 from ray_on_spark.driver.records import Record
-from ray_on_spark.driver.shutdown_summary import tell_closing
 from ray_on_spark.dropin_words import reword
 from ray_on_spark.node.folder import NodeFolder
 from ray_on_spark.reporting.events import EventLog

@@ -13,23 +13,19 @@ from ..actions import Action
 from ..state import Phase, Picture
 from . import (
     admission,
-    allocation,
     claims,
     closing,
     deadlines,
     decommissioning,
     failures,
     idleness,
-    inquests,
-    lending,
     resizing,
     sharing,
-    starvation,
     warnings,
 )
 
 # In the order in which they are carried out. A node that is stopped is not also submitted.
-WHILE_CLOSING = (failures.explain_removals, inquests.hold_inquests, deadlines.end_stopping_nodes)
+WHILE_CLOSING = (failures.explain_removals, failures.hold_inquests, deadlines.end_stopping_nodes)
 WHILE_OPEN = (
     resizing.publish_bounds,
     resizing.apply_resizes,
@@ -45,12 +41,12 @@ WHILE_OPEN = (
     claims.end_old_jobs,
     claims.replace_stranded_workers,
     sharing.share_slots,
-    lending.lend_slots,
+    sharing.lend_slots,
     warnings.warn_of_kept_slots,
-    starvation.warn_of_starved_tasks,
+    warnings.warn_of_starved_tasks,
     admission.submit_held_nodes,
     admission.make_room_for_own_executors,
-    allocation.ask_for_executors,
+    admission.ask_for_executors,
     closing.close_if_it_cannot_go_on,
     closing.close_if_unused,
     *WHILE_CLOSING,

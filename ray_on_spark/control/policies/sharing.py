@@ -1,17 +1,262 @@
-"""Who has Spark's slots: which workers park, and which return."""
+"""Who has Spark's slots: which workers park, and which return.
+
+An idle worker that cannot park gives Spark its slots by ending.
+
+The half of sharing in which workers ask for slots, and take a request back.
+
+The half of sharing in which workers give their slots up.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ray_on_spark_server.nodes import Slot, State
+from ray_on_spark_server.nodes import JOINED, Cause, Node, Reason, Slot, State
 
-from ..actions import Action, PutFirst, Standing, WatchRay
-from ..state import Picture
-from .leaving import who_leaves
-from .needs import needed_workers
-from .returning import who_returns, withdraw_new_workers, withdraw_returns
-from .shares import BESIDE_FREE_SLOTS, CONTENT, QUIET, ROOM, WAITING, Shares, spark_is_done
+from ..actions import (
+    Action,
+    Drain,
+    Leave,
+    PutFirst,
+    Reclaim,
+    Standing,
+    Stay,
+    Tell,
+    WatchRay,
+    Withdraw,
+)
+from ..load import Load
+from ..state import LENT, Picture
+from .claims import claim_for, gathering_claim, is_stranded
+from .deadlines import awaits_drain_answer
+from .idleness import spare_workers
+from .needs import SECONDS_TO_SETTLE, is_overdue, is_pausing, needed_workers
+from .shares import (
+    BESIDE_FREE_SLOTS,
+    CONTENT,
+    QUIET,
+    ROOM,
+    WAITING,
+    Shares,
+    is_computing,
+    may_lose_its_executor,
+    spark_is_done,
+)
+
+# A worker is also idle between two tasks. More, after it was parked just before it was needed.
+_IDLE_SECONDS, _IDLE_SECONDS_AFTER_RASHNESS = 0.15, 1.0
+# After this, a worker that waits for its tasks is not counted on, and another is asked too.
+_SECONDS_TO_COUNT_ON = 3.0
+# It leaves CPUs unused meanwhile, and its tasks may be waiting for those. Doubled each time.
+SECONDS_TO_WAIT_FOR_TASKS = 30.0
+_SECONDS_BETWEEN_TRIES = 5.0
+LONG_TASK = "a long task"
+
+
+def who_leaves(
+    picture: Picture, shares: Shares, needed: set[str], is_waiting: bool
+) -> Iterator[Action]:
+    candidates = [
+        it
+        for it in picture.nodes(*JOINED)
+        if it.slot in (Slot.HOLDING, Slot.LEAVING) and picture.can_park(it)
+    ]
+    if not is_waiting or picture.ray_load is None:
+        yield from (Stay(it) for it in candidates if it.slot is Slot.LEAVING)
+        return
+    idle = {it.node_id for it in candidates if is_computing(picture, it) is False} - needed
+    yield from (Standing(("no task", name)) for name in idle)
+    taken = shares.taken()
+    candidates.sort(key=lambda it: (it.node_id not in idle, it.slot is Slot.HOLDING))
+    for node in candidates:
+        since_kept = picture.now - node.kept_at
+        is_leaving = node.slot is Slot.LEAVING
+        waited = picture.now - node.slot_since if is_leaving else 0
+        if is_leaving and node.reason is Reason.IDLE and waited < _SECONDS_TO_COUNT_ON:
+            taken -= shares.size(node) * (node.node_id in idle)  # its answer is a moment away
+        elif node.node_id in idle and not (node.kept_by and since_kept < 1):
+            if taken <= shares.spare:
+                if is_leaving:
+                    yield Stay(node)
+                continue
+            taken -= shares.size(node)
+            if not is_leaving and _has_idled(picture, node) and since_kept >= _IDLE_SECONDS:
+                yield Leave(node, Reason.IDLE)
+        elif not shares.must_leave(node, taken):
+            if is_leaving:
+                yield Stay(node)
+            elif _is_due_a_look(picture, node):
+                yield Leave(node, Reason.IDLE)  # which it refuses, saying why
+        elif is_leaving and node.reason is Reason.SHARE:
+            if waited >= _patience(node) and not node.kept_by and _idles_cpus(picture, node):
+                yield Stay(node, kept_by=LONG_TASK)
+            elif waited < _SECONDS_TO_COUNT_ON and not node.kept_by:
+                taken -= shares.size(node)
+        elif not node.kept_by or since_kept >= _pause(node):
+            taken -= shares.size(node) * (not node.kept_by)
+            yield Leave(node, Reason.SHARE)
+
+
+def _has_idled(picture: Picture, node: Node) -> bool:
+    assert picture.ray_load
+    seconds = max(
+        picture.ray_load.idle_seconds(node.ray_node_id),
+        picture.seconds_standing(("no task", node.node_id)),
+    )
+    is_settled = picture.now - node.got_slots_at >= SECONDS_TO_SETTLE
+    return is_settled and seconds >= (
+        _IDLE_SECONDS_AFTER_RASHNESS if node.parked_rashly else _IDLE_SECONDS
+    )
+
+
+def _is_due_a_look(picture: Picture, node: Node) -> bool:
+    """At what keeps its slots, so that the user can be told."""
+    unseen = picture.now - max(node.kept_at, node.got_slots_at)
+    is_due = min(picture.seconds_standing(WAITING), unseen) >= _SECONDS_BETWEEN_TRIES
+    return is_due and bool(is_computing(picture, node))
+
+
+def _patience(node: Node) -> float:
+    return float(SECONDS_TO_WAIT_FOR_TASKS * 2 ** min(node.times_kept, 20))
+
+
+def _pause(node: Node) -> float:
+    return SECONDS_TO_WAIT_FOR_TASKS if node.kept_by == LONG_TASK else _SECONDS_BETWEEN_TRIES
+
+
+def _idles_cpus(picture: Picture, node: Node) -> bool:
+    shape = picture.settings.plan.groups[node.group].shape
+    return shape.cpus > 1 or bool(shape.gpus)
+
+
+# The cores that it has so far stand idle meanwhile. Doubled each time, as is the pause after it.
+SECONDS_TO_GATHER = 30.0
+
+
+def who_returns(picture: Picture, shares: Shares, needed: set[str]) -> Iterator[Action]:
+    parked = [it for it in picture.nodes(State.STARTING, *JOINED) if it.slot is Slot.PARKED]
+    if not parked:
+        return
+    taken, spare = shares.taken(), {it.node_id for it in spare_workers(picture)}
+    # Spark adds executors only while it is full, so a new worker needs the parked ones back.
+    is_growing = picture.settings.plan.max_slots is not None and bool(picture.nodes(State.HELD))
+    is_done = spark_is_done(picture)
+    for node in sorted(parked, key=lambda it: (it.node_id not in needed, it.slot_since)):
+        if node.has_job or is_pausing(picture, node) or _is_on_its_way_out(picture, node):
+            continue
+        is_worth_keeping = node.node_id not in spare
+        if node.node_id in needed:
+            returns = shares.may_take(node, taken)
+        else:
+            has_room = taken + shares.size(node) <= shares.spare
+            returns = has_room and (is_growing or (is_done and is_worth_keeping))
+        if returns or (is_worth_keeping and _is_owed(picture, node)):
+            taken += shares.size(node)
+            yield Reclaim(node, claim_for(picture, node, node.executor))
+
+
+def withdraw_new_workers(picture: Picture, shares: Shares, is_waiting: bool) -> Iterator[Action]:
+    """Requests that Spark has not met yet are the cheapest thing to give up."""
+    taken = shares.taken(with_queued=True)
+    must_choose = picture.can_choose_executors and any(it.is_parked for it in picture.nodes())
+    for node in reversed(picture.nodes(State.QUEUED, State.STARTING)):
+        size, is_queued = shares.size(node), node.state is State.QUEUED
+        if not size or node.may_boot:
+            continue
+        would_take_a_parked_slot = must_choose and not node.claim.executor
+        # Slots that look free may be its own, until its task has checked in.
+        is_beyond_share = is_waiting and taken - size >= shares.allowance and shares.free < size
+        if is_queued and (would_take_a_parked_slot or is_beyond_share):
+            taken -= size
+            yield Withdraw(node)
+        elif is_waiting and len(node.attempts) < node.claim.tasks:
+            yield from _end_a_hopeless_request(picture, node, node.state_since)
+
+
+def withdraw_returns(picture: Picture, shares: Shares, needed: set[str]) -> Iterator[Action]:
+    """While Spark has tasks waiting."""
+    nodes, taken = picture.nodes(*JOINED), shares.taken()
+    held = picture.shared_slots(it for it in nodes if not it.is_parked)
+    for node in (it for it in nodes if it.slot is Slot.RETURNING):
+        size, is_counted = shares.size(node), not is_overdue(picture, node)
+        others = taken - size if is_counted else held
+        is_unneeded = node.node_id not in needed and others + size > shares.spare
+        if size and (is_unneeded or others >= shares.allowance) and not _is_owed(picture, node):
+            taken -= size * is_counted
+            yield Withdraw(node)
+        else:
+            yield from _end_a_hopeless_request(picture, node, node.slot_since)
+
+
+def _end_a_hopeless_request(picture: Picture, node: Node, asked_at: float) -> Iterator[Action]:
+    narrow = gathering_claim(picture, node)
+    patience = SECONDS_TO_GATHER * 2 ** min(node.times_short, 20)
+    if narrow and node.claim.tasks < narrow.tasks:
+        yield Withdraw(node)
+    elif node.claim.tasks > 1 and picture.now - asked_at >= patience:
+        yield Withdraw(node, pause=patience / 2)
+        if not node.times_short:
+            yield Tell(
+                "slots_kept",
+                f"Ray worker {node.node_id} needs {node.claim.tasks} slots at once, and a long "
+                "Spark task keeps one of them. It will ask again. Narrower workers (cpus=1) "
+                "would use the others meanwhile.",
+            )
+
+
+def _is_on_its_way_out(picture: Picture, node: Node) -> bool:
+    is_empty = picture.ray_load and picture.ray_load.idle_seconds(node.ray_node_id)
+    return node.state is State.DRAINING and bool(is_empty or is_stranded(node))
+
+
+def _is_owed(picture: Picture, node: Node) -> bool:
+    """Its slots, whatever Spark wants: it lost them, or its executor would be taken away."""
+    return node.reason is Reason.LOST or may_lose_its_executor(picture, node)
+
+
+SECONDS_BEFORE_LENDING = 3.0
+_IDLE_SECONDS = 2.0  # a worker is also idle between two tasks, and before its first
+
+
+def lend_slots(picture: Picture) -> Iterator[Action]:
+    ending = lenders(picture)
+    if picture.seconds_standing(WAITING) >= SECONDS_BEFORE_LENDING:
+        yield from (Drain(node, Cause.LENT, only_if_idle=True) for node in ending)
+    for group in picture.groups:
+        is_lending = any(is_being_lent(picture, it) for it in picture.nodes(group=group))
+        if is_lending or (picture.has_lent(group) and not spark_is_done(picture)):
+            yield Standing((LENT, group))
+
+
+def lenders(picture: Picture) -> list[Node]:
+    """The workers that should end now, idlest first."""
+    spark = picture.spark_load
+    if not (spark and spark.waiting_tasks and picture.is_sharing):
+        return []
+    load, groups = picture.ray_load or Load(), picture.settings.plan.groups
+    leaving = [it for it in picture.nodes() if is_being_lent(picture, it)]
+    wanted = spark.waiting_tasks - sum(groups[node.group].slots for node in leaving)
+    staying = [
+        it
+        for it in picture.nodes(State.RUNNING)
+        if not (picture.can_park(it) or it.is_parked or awaits_drain_answer(picture, it))
+    ]
+    chosen = []
+    for node in sorted(staying, key=lambda it: -load.idle_seconds(it.ray_node_id)):
+        if wanted <= 0 or load.idle_seconds(node.ray_node_id) < _IDLE_SECONDS:
+            break
+        chosen.append(node)
+        wanted -= groups[node.group].slots
+    return chosen
+
+
+def is_being_lent(picture: Picture, node: Node) -> bool:
+    if node.is_parked:
+        return False
+    if node.drain_request and awaits_drain_answer(picture, node):
+        return node.drain_request.cause is Cause.LENT
+    return bool(node.attempts and node.ending and node.ending.cause is Cause.LENT)
+
 
 # Between looks at Ray: while slots may change hands, and once all that is parked waits to end.
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_LOOKS_AT_REST = 0.08, 0.5

@@ -1,4 +1,9 @@
-"""A Dataset's last step, what a GroupedData was made from, and how an iterator batches.
+"""Ray's key-value store.
+
+This module travels by value to hosts that have only Ray, so it imports nothing of ours. For that
+reason its interfaces are listed in `catalog`.
+
+A Dataset's last step, what a GroupedData was made from, and how an iterator batches.
 
 The functions travel by value to hosts that have only Ray, so they use nothing of ours.
 """
@@ -6,6 +11,8 @@ The functions travel by value to hosts that have only Ray, so they use nothing o
 from __future__ import annotations
 
 from typing import Any
+
+from ray.experimental import internal_kv
 
 from ...node.ray_compat.interfaces import Attribute, Either, Name
 
@@ -75,3 +82,14 @@ def run_with_its_context(dataset: Any) -> Any:
         plan, dataset = dataset._plan, Dataset.copy(dataset)
         dataset._plan.deep_copy = plan.copy
     return dataset
+
+
+_NAMESPACE = "ray_on_spark"
+
+
+def stored(key: str) -> bytes | None:
+    return internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+
+
+def store_if_new(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_NAMESPACE)

@@ -2,21 +2,43 @@
 
 Ray runs it again when those blocks are lost. It must then yield the same ones in the same order,
 so the desk keeps their names, and has Spark send them again.
+
+Memory for one block after another: fresh pages cost the kernel more than filling them does.
 """
 
 import contextlib
 import queue
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import ray
 
-from ray_on_spark.data.remote.buffers import Buffers
 from ray_on_spark.data.remote.protocol.channel import Channel
 from ray_on_spark.data.remote.protocol.credentials import Ticket
 from ray_on_spark.data.remote.protocol.listener import Listener
+
+
+class Buffers:
+    """A buffer is used again only once nothing refers to any part of it."""
+
+    def __init__(self) -> None:
+        self._spare: queue.SimpleQueue[pa.Buffer] = queue.SimpleQueue()  # safe in a finalizer
+
+    def allocate(self, size: int) -> pa.Buffer:
+        try:
+            whole = self._spare.get_nowait()
+        except queue.Empty:
+            whole = None
+        if whole is None or whole.size < size:
+            whole = pa.allocate_buffer(size)
+        part = np.frombuffer(whole, np.int8, size)
+        weakref.finalize(part, self._spare.put, whole)
+        return pa.py_buffer(part)
+
 
 _BLOCKS_IN_FLIGHT = 3
 

@@ -9,7 +9,7 @@ from ray.data import aggregate
 
 from ray_on_spark.data.remote.conversion.column_facts import is_instant, is_number
 from ray_on_spark.data.remote.conversion.open_types import OPEN, ZONE
-from ray_on_spark.data.remote.kv_store import store_if_new, stored
+from ray_on_spark.data.remote.ray_compat import store_if_new, stored
 
 _EXTREMES_NEED_NUMBERS = not hasattr(aggregate, "AggregateFnV2")
 

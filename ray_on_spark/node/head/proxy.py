@@ -18,9 +18,10 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Listener
 from typing import Any
 
-from .. import diagnosis, processes
+from .. import processes
 from ..environment import python_path
 from ..folder import NodeFolder
+from ..logs import error_of, fatal_error
 from ..owner import describe_exit
 from ..ray_compat.dashboard_variables import silent_dashboard
 from ..ray_compat.gcs import Gcs
@@ -134,7 +135,7 @@ class HeadProxy:
 
     def _dead_services(self) -> dict[str, str]:
         return {
-            name: f"It {describe_exit(code)}. {diagnosis.error_of(self._folder, log)}".strip()
+            name: f"It {describe_exit(code)}. {error_of(self._folder, log)}".strip()
             for name, (log, code) in self._node.dead_services().items()
         }
 
@@ -164,7 +165,7 @@ class HeadProxy:
                 start()
             except Exception as error:
                 traceback.print_exc()
-                errors[name] = diagnosis.error_of(self._folder, name) or str(error).strip()
+                errors[name] = error_of(self._folder, name) or str(error).strip()
         self._services = errors
 
     def _keep_autoscaler_running(self, env: dict[str, str]) -> None:
@@ -190,7 +191,7 @@ class HeadProxy:
             except subprocess.TimeoutExpired:
                 delay = self._autoscaler_crashes = 0
                 code = autoscaler.wait()
-            error = diagnosis.fatal_error([logs / "monitor.err"]) if code > 0 else ""
+            error = fatal_error([logs / "monitor.err"]) if code > 0 else ""
             self._autoscaler_error = f"It {describe_exit(code)}. {error}".strip()
             self._autoscaler_crashes = self._autoscaler_crashes + 1 if code >= 0 else 0
             self._autoscaler_deaths.append((describe_exit(code), error))

@@ -1,13 +1,22 @@
-"""Keeps Ray's dashboard from calling out."""
+"""The variables of a dashboard or client server that `ray start` launches by itself.
+
+Usually the head's proxy starts both later, with these in its own environment.
+
+Keeps Ray's dashboard from calling out.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import site
+import subprocess
 from pathlib import Path
+from typing import Any
 
 from .features import Extra
 from .interfaces import Wording
+from .patching import replaced
 
 SILENT_DASHBOARD = Extra(
     "a dashboard that contacts nothing while usage statistics are off",
@@ -29,3 +38,26 @@ def silent_dashboard(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])),
     }
+
+
+def given_to_services(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """To them alone: the raylet and the user's tasks keep their HOME and TMPDIR."""
+    launch: Any = subprocess.Popen.__init__
+
+    def launch_with_variables(process: Any, args: Any, *others: Any, **options: Any) -> None:
+        if not isinstance(args, str) and (added := _variables_for(list(map(str, args)), folder)):
+            options["env"] = {**(options.get("env") or os.environ), **added}
+        launch(process, args, *others, **options)
+
+    return replaced(subprocess.Popen, "__init__", launch_with_variables)
+
+
+def _variables_for(command: list[str], folder: Path) -> dict[str, str]:
+    is_dashboard = any(it.endswith("/dashboard.py") for it in command)
+    if not is_dashboard and "ray.util.client.server" not in command:
+        return {}
+    forking = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "0")
+    variables = {"TMPDIR": str(folder), "GRPC_ENABLE_FORK_SUPPORT": forking}
+    if is_dashboard and os.environ.get("RAY_USAGE_STATS_ENABLED") == "0":
+        variables |= silent_dashboard(folder)
+    return variables

@@ -1,15 +1,107 @@
-"""Puts off the dashboard and the client server, which the first task can do without."""
+"""Puts off the dashboard and the client server, which the first task can do without.
+
+Lets a worker's `ray start` stay as its log monitor, which saves importing Ray once more.
+
+Tells the raylet its agent's port, which it would otherwise wait to hear from the agent.
+
+Waits for the GCS's port, since a first try that comes too soon costs Ray a second's sleep.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
+import sys
 from typing import Any
 
+from ..ports import wait_for_listener
 from .features import Extra
 from .http_guard import READ_KEY
 from .http_servers import dashboard_path
 from .interfaces import Attribute, Name
+from .patching import replaced
+
+GCS_WAIT = Extra(
+    "a quick first connection to the GCS", Name("ray._private.node:Node._init_gcs_client")
+)
+
+
+def with_gcs_wait(base: Any) -> Any:
+    class Node(base):
+        def _init_gcs_client(self, *args: Any, **kwargs: Any) -> Any:
+            with GCS_WAIT.attempt():
+                host, _, port = self.gcs_address.rpartition(":")
+                wait_for_listener(host.strip("[]"), int(port), timeout=5)
+            return super()._init_gcs_client(*args, **kwargs)
+
+    return Node if GCS_WAIT.is_available() else base
+
+
+_RAYLET_WAITS_SINCE = (2, 54)
+AGENT_PORT = Extra(
+    "a raylet that starts ahead of its agent",
+    Name("ray._raylet:persist_port", call=(4,), since=_RAYLET_WAITS_SINCE),
+    Name("ray._raylet:DASHBOARD_AGENT_LISTEN_PORT_NAME", since=_RAYLET_WAITS_SINCE),
+    Name("ray._private.node:Node.start_raylet", since=_RAYLET_WAITS_SINCE),
+)
+
+
+def with_agent_port(base: Any) -> Any:
+    class Node(base):
+        def start_raylet(self, *args: Any, **kwargs: Any) -> Any:
+            from ray import _raylet
+
+            with AGENT_PORT.attempt():
+                _raylet.persist_port(
+                    self.get_session_dir_path(),
+                    self.node_id,
+                    _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+                    self._ray_params.dashboard_agent_listen_port,
+                )
+            return super().start_raylet(*args, **kwargs)
+
+    return Node if AGENT_PORT.is_available() else base
+
+
+LOG_MONITOR = Extra(
+    "one process fewer on each worker",
+    Name("ray._private.node:Node.start_log_monitor"),
+    Name("ray._private.services:start_ray_process", parameters=("command",)),
+)
+_NOT_STARTED = object()
+
+
+def with_own_log_monitor(base: Any, is_head: bool) -> Any:
+    """A head starts the usual process, but reads the command too, to know what workers find."""
+
+    class Node(base):
+        def start_log_monitor(self, *args: Any, **kwargs: Any) -> None:
+            from ray._private import services
+
+            spawn = services.start_ray_process
+
+            def note(*its_args: Any, **its_kwargs: Any) -> Any:
+                with LOG_MONITOR.attempt():
+                    script = _script_in(its_args[0] if its_args else its_kwargs["command"])
+                    if not is_head:
+                        self.log_monitor_script = script
+                        return _NOT_STARTED
+                return spawn(*its_args, **its_kwargs)
+
+            with replaced(services, "start_ray_process", note):
+                super().start_log_monitor(*args, **kwargs)
+            for kind, started in list(getattr(self, "all_processes", {}).items()):
+                if started == [_NOT_STARTED]:
+                    del self.all_processes[kind]
+
+    return Node if LOG_MONITOR.is_available() else base
+
+
+def _script_in(command: list[str]) -> list[str]:
+    if command[:2] != [sys.executable, "-u"] or not command[2].endswith(".py"):
+        raise ValueError("the log monitor is no longer run as a plain script")
+    return command[2:]
+
 
 LATE_CLIENT_SERVER = Extra(
     "a start ahead of the client server", Name("ray._private.node:Node.start_ray_client_server")

@@ -1,8 +1,13 @@
-"""How a raylet or the GCS is called over gRPC."""
+"""Whether a raylet has tasks in its own queue. Ray's demand leaves out those tied to one node.
+
+How a raylet or the GCS is called over gRPC.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,3 +28,17 @@ def channel_to(address: str) -> Any:
 def credentials() -> list[tuple[str, str]]:
     token = os.environ.get("RAY_AUTH_TOKEN")
     return [("authorization", f"Bearer {token}")] if token else []
+
+
+# How often the raylet writes its state. Ray's own is ten seconds.
+VARIABLES = {"RAY_debug_dump_period_milliseconds": "1000"}
+_A_QUEUE = re.compile(r"^(Dispatch|Grant) queue length: [1-9]", re.MULTILINE)
+
+
+def has_queued_tasks(ray_logs: Path, since: float) -> bool:
+    """By what it wrote after that time. If this cannot tell, the worker returns only later."""
+    state = ray_logs / "debug_state.txt"
+    with contextlib.suppress(OSError):
+        if state.stat().st_mtime > since:
+            return bool(_A_QUEUE.search(state.read_text(errors="replace")))
+    return False

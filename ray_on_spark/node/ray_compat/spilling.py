@@ -1,9 +1,15 @@
-"""Where a raylet's system config makes it spill."""
+"""How many bytes of a node's objects are on disk because its store was full.
+
+Where a raylet's system config makes it spill.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from .installation import release
@@ -45,3 +51,13 @@ def _use_own_folder(config: dict[str, Any], session_folder: str) -> None:
     if _SETTING not in config and config.get("automatic_object_spilling_enabled", True):
         own = json.dumps({"type": "filesystem", "params": {"directory_path": session_folder}})
         config[_SETTING] = os.environ.setdefault(f"RAY_{_SETTING}", own)
+
+
+def spilled_bytes(folders: Iterable[str], ray_node_id: str) -> int:
+    total = 0
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            for file in os.scandir(Path(folder, f"ray_spilled_objects_{ray_node_id}")):
+                with contextlib.suppress(OSError):  # freed meanwhile
+                    total += file.stat().st_size
+    return total

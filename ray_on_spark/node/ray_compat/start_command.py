@@ -1,25 +1,51 @@
-"""Ray's command line, without a process of its own."""
+"""Ray's command line, without a process of its own.
+
+Imports Ray's command line without the subcommands that take longest to import.
+"""
 
 from __future__ import annotations
 
+import importlib
+import sys
 import warnings
 from typing import Any
 
-from .agent_port import with_agent_port
-from .early_errors import keep_early_errors
-from .fast_start import with_late_client_server, with_late_dashboard
-from .features import UnsupportedRay, require
-from .gcs_wait import with_gcs_wait
+from .fast_start import (
+    with_agent_port,
+    with_gcs_wait,
+    with_late_client_server,
+    with_late_dashboard,
+    with_own_log_monitor,
+)
+from .features import Extra, UnsupportedRay, require
 from .http_servers import start_services_guarded
-from .interfaces import Name
-from .lean_import import preload_command_line
-from .log_monitor import with_own_log_monitor
+from .interfaces import Name, Wording
 from .patching import replaced
-from .serve_guard import with_serve_guard
-from .shedding import with_shedding_workers
 from .spilling import with_own_spill_folder
-from .started_node import NODE, StartedNode, recording_node_class
-from .train_lookup import with_train_lookup
+from .started_node import NODE, StartedNode, keep_early_errors, recording_node_class
+from .worker_scripts import with_serve_guard, with_shedding_workers, with_train_lookup
+
+# The command line does without them if they fail to import.
+_UNUSED_SUBCOMMANDS = (
+    "ray.util.state.state_cli",
+    "ray.dashboard.modules.job.cli",
+    "ray.serve.scripts",
+)
+LEAN_IMPORT = Extra(
+    "a quick import of `ray start`", Wording("scripts/scripts.py", _UNUSED_SUBCOMMANDS)
+)
+
+
+def preload_command_line() -> None:
+    """If this fails, an ordinary import follows."""
+    sys.modules.update(dict.fromkeys(_UNUSED_SUBCOMMANDS))  # type: ignore[arg-type]
+    try:
+        with LEAN_IMPORT.attempt():
+            importlib.import_module("ray.scripts.scripts")
+    finally:
+        for name in _UNUSED_SUBCOMMANDS:
+            del sys.modules[name]
+
 
 COMMAND = Name("ray.scripts.scripts:start.make_context")
 

@@ -1,17 +1,44 @@
-"""The object in which `ray start` keeps a node's processes."""
+"""The object in which `ray start` keeps a node's processes.
+
+Keeps what a process says before it opens its own log, such as a failed import.
+"""
 
 from __future__ import annotations
 
+import functools
 import runpy
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .autoscaler import autoscaler_script
-from .features import UnsupportedRay, require
+from .features import Extra, UnsupportedRay, require
 from .interfaces import Name
 from .spilling import folders_in
+
+EARLY_ERRORS = Extra(
+    "the errors of processes that die as they start",
+    Name("ray._private.services:start_ray_process", parameters=("stderr_file",)),
+)
+
+
+def keep_early_errors() -> None:
+    if not EARLY_ERRORS.is_available():
+        return
+    from ray._private import services
+
+    spawn = services.start_ray_process
+
+    @functools.wraps(spawn)
+    def spawn_audibly(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("stderr_file") == subprocess.DEVNULL:
+            kwargs["stderr_file"] = sys.stderr
+        return spawn(*args, **kwargs)
+
+    services.start_ray_process = spawn_audibly
+
 
 NODE = Name("ray._private.node:Node", parameters=("ray_params",))
 _MEMBERS = ("node_id", "gcs_address", "all_processes", "_config")

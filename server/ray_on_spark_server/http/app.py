@@ -1,4 +1,7 @@
-"""The job server's routes."""
+"""The job server's routes.
+
+What the job server needs from its cluster to serve the status page and other processes.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import hmac
 import logging
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from flask import Flask, Response, abort, jsonify, request
 from pydantic import BaseModel, ValidationError
@@ -17,8 +20,34 @@ from .. import wire
 from ..nodes import State
 from ..registry.bounds import Refused
 from ..registry.registry import Registry
+from ..wire import Adapt, AskCertificate, Certificate
 from . import page
-from .control import Control
+
+
+class Control(Protocol):
+    """Answers are plain JSON values. A call that cannot be granted raises `Refused`.
+
+    The same threads serve the check-ins, so at most one call waits on Ray, and briefly.
+    """
+
+    def snapshot(self) -> dict[str, Any]:
+        """For the page: `status`, `events`, `samples` and `dashboard_link`."""
+
+    def status(self) -> dict[str, Any]: ...
+
+    def usage(self) -> dict[str, Any]: ...
+
+    def events(self) -> list[dict[str, Any]]: ...
+
+    def logs(self) -> dict[str, str]: ...
+
+    def adapt(self, call: Adapt) -> None: ...
+
+    def certificate(self, call: AskCertificate) -> Certificate: ...
+
+    def close(self) -> None:
+        """Returns before the cluster has closed, since that stops this server."""
+
 
 _Call = TypeVar("_Call", bound=wire.Request)
 

@@ -1,19 +1,32 @@
-"""Runs each node's Spark job in a thread and a job group of its own."""
+"""Runs each node's Spark job in a thread and a job group of its own.
+
+Prompts a task to check in now. The datagram is empty: losing or forging one changes nothing.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import queue
+import socket
 import threading
 import time
 from collections.abc import Callable
 
-from ..nodes import Cause, Ending, Node
+from ..nodes import Cause, Ending, Node, WakeupAddress
 from ..registry.registry import Registry
 from ..wire import ReportExit
 from .cancels import SECONDS_BETWEEN_CANCELS, Cancels
 from .errors import read_spark_error
 from .jobs import Job, SparkJobs
+
+
+def wake_task(address: WakeupAddress) -> None:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sender:
+        sender.setblocking(False)
+        sender.sendto(b"", address)
+
 
 _SECONDS_TO_END_JOBS = 30.0
 _SECONDS_TO_CLEAR = 6.0
