@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeVar
 
 from .api import Launched, close_last_cluster, launch
 from .config.model import SMALLEST_OBJECT_STORE, ClusterConfig, refuse_unknown
-from .config.sources import load_config
+from .config.sources import load_config, variable_for
 from .config.units import GIB, format_size
 from .driver.cluster_spec import Mode
 from .driver.keep_alive import serve_after_the_script
 from .driver.runtime import Runtime
-from .dropin_words import ARGUMENTS, argument_for, reword
 from .errors import ClusterClosedError, ConfigError, StartupError
 from .sizing.plan import ClusterPlan
 
@@ -23,7 +21,27 @@ MAX_NUM_WORKER_NODES = -1
 
 _SECONDS_WITHOUT_PROGRESS = 120
 _GLOBAL_CLIENT_PORT = 10001
-_ONE_MINUTE = float("1")  # an object of its own, which shows that the caller gave none
+# The default is told from a caller's own 1.0 by identity, so that a variable or a file can apply.
+_ONE_MINUTE = float("1")
+# Each setting of `start_cluster` that has an argument here, and that argument.
+_ARGUMENTS = {
+    "max_workers": "max_worker_nodes",
+    "min_workers": "min_worker_nodes",
+    "cpus": "num_cpus_worker_node",
+    "gpus": "num_gpus_worker_node",
+    "memory": "memory_worker_node",
+    "object_store_memory": "object_store_memory_worker_node",
+    "head_cpus": "num_cpus_head_node",
+    "head_gpus": "num_gpus_head_node",
+    "head_memory": "memory_head_node",
+    "head_object_store_memory": "object_store_memory_head_node",
+    "temp_root": "ray_temp_root_dir",
+    "collect_log_to_path": "collect_log_to_path",
+    "upscaling_speed": "autoscale_upscaling_speed",
+    "idle_timeout": "autoscale_idle_timeout_minutes",
+    "head_node_options": "head_node_options",
+    "worker_node_options": "worker_node_options",
+}
 # Options of `ray start` that the autoscaler or the launcher must know, and so are settings here.
 _HEAD_OPTIONS = {
     "resources": "head_resources",
@@ -46,7 +64,7 @@ _Result = TypeVar("_Result")
 
 
 def _refusing_removed(setup: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Comes before Python's own check, which would only say that an argument is missing."""
+    """Explains the arguments that Ray removed. Python would only say that another is missing."""
 
     @functools.wraps(setup)
     def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -142,10 +160,8 @@ def _addresses(runtime: Runtime) -> tuple[str, str]:
 
 
 def _setup(arguments: dict[str, Any], is_global: bool) -> Launched:
-    in_our_words = functools.partial(reword, is_global=is_global)
-    with _reworded(in_our_words):
-        settings = _settings(arguments)
-        ClusterConfig(**settings)  # alone, since a variable or a file speaks in its own terms
+    settings = _settings(arguments)
+    _check(settings)
     config = load_config(settings, defaults={"startup_timeout": _SECONDS_WITHOUT_PROGRESS})
     if arguments["max_worker_nodes"] == MAX_NUM_WORKER_NODES:
         config = config.model_copy(update={"min_workers": None, "max_workers": None})
@@ -156,15 +172,17 @@ def _setup(arguments: dict[str, Any], is_global: bool) -> Launched:
         is_global=is_global,
         vet=_require_recommended_size if arguments["strict_mode"] else lambda plan: None,
         settle_for_fewer=True,
-        reword=in_our_words,
     )
-    with _reworded(in_our_words):
+    try:
         return launch(None, config, mode)
+    except (ConfigError, StartupError) as error:
+        error.args = (error.args[0] + _note_on_names(error.args[0], arguments),)
+        raise
 
 
 def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Only those that the caller gave."""
-    settings = {setting: arguments.get(name) for setting, name in ARGUMENTS.items()}
+    """The arguments that the caller gave, as settings of `start_cluster`."""
+    settings = {setting: arguments.get(name) for setting, name in _ARGUMENTS.items()}
     if settings["max_workers"] == MAX_NUM_WORKER_NODES:
         if settings["min_workers"] is not None:
             raise ConfigError(
@@ -191,20 +209,47 @@ def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-@contextlib.contextmanager
-def _reworded(in_our_words: Callable[[str], str]) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, StartupError) as error:
-        error.args = (in_our_words(error.args[0]),)
-        raise
+def _check(settings: dict[str, Any]) -> None:
+    """Checks each setting alone, so that an error begins with the argument that was wrong."""
+    checked = {}
+    for setting, value in settings.items():
+        try:
+            checked[setting] = getattr(ClusterConfig(**{setting: value}), setting)
+        except ConfigError as error:
+            if (argument := _ARGUMENTS.get(setting, setting)) == setting:
+                raise
+            raise ConfigError(f"{argument}: {error}") from None
+    least, most = checked.get("min_workers", 0), checked.get("max_workers")
+    if most is not None and least > most:
+        raise ConfigError(
+            f"min_worker_nodes={least} is above max_worker_nodes={most}. "
+            "Lower the one or raise the other."
+        )
+
+
+def _how_to_give(setting: str, arguments: Collection[str]) -> str:
+    argument = _ARGUMENTS.get(setting)
+    if argument in arguments:
+        return f"the argument {argument}"
+    return f"the environment variable {variable_for(setting)}"
+
+
+def _note_on_names(message: str, arguments: Collection[str]) -> str:
+    """Messages name settings as `start_cluster` does. This says how to give those ones here."""
+    advice = message.partition("\n--- ")[0]  # what follows is quoted from logs
+    ways = [
+        f"{setting} is {_how_to_give(setting, arguments)}"
+        for setting in ClusterConfig.model_fields
+        if _ARGUMENTS.get(setting) != setting
+        and (f" {setting}=" in advice or ("_" in setting and f" {setting}" in advice))
+    ]
+    return f"\nIn this function, {', and '.join(ways)}." if ways else ""
 
 
 def _apply_deprecated(arguments: dict[str, Any], extra: dict[str, Any]) -> None:
     for setting in extra.keys() & ClusterConfig.model_fields.keys():
-        instead = argument_for(setting, is_global=False)
-        verb = "Pass" if setting in ARGUMENTS else "Set the environment variable"
-        raise ConfigError(f"{setting}= belongs to start_cluster. {verb} {instead} instead.")
+        instead = _how_to_give(setting, arguments)
+        raise ConfigError(f"{setting}= belongs to start_cluster. Use {instead} instead.")
     refuse_unknown(extra, [*arguments, *_DEPRECATED])
     for old, value in extra.items():
         new = _DEPRECATED[old]

@@ -86,7 +86,7 @@ class SlotQueue:
             self._cluster.work_without_slots(_SECONDS_FOR_WORK_TO_START)
             self._is_without_a_worker = self._has_no_slot_for_a_first_worker()
         if self._is_without_a_worker:
-            raise TransferError(self._cluster.reword(_NO_SLOT_FOR_A_WORKER))
+            raise TransferError(_NO_SLOT_FOR_A_WORKER)
 
     def _has_no_slot_for_a_first_worker(self) -> bool:
         status = self._cluster.last_status()

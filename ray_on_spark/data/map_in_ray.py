@@ -50,10 +50,8 @@ def mapped_frame(
         shape, desk = ActorShape(options, cluster.plan), desk_of(cluster)
         if not shape.room(cluster.last_status()):
             raise ConfigError(
-                cluster.reword(
-                    f"map_in_ray: no worker that this cluster may have can hold an actor of "
-                    f"{shape.request}. Raise max_workers, or start it with workers that can."
-                )
+                f"map_in_ray: no worker that this cluster may have can hold an actor of "
+                f"{shape.request}. Raise max_workers, or start it with workers that can."
             )
         # Tasks that cannot give way would take every slot, and leave a first worker none.
         can_wait = is_connect(cluster.spark) or desk.slot_queue.can_move_tasks()

@@ -125,7 +125,7 @@ class _Keeper:
                 f"map_in_ray: the cluster has room for {counted(room, 'actor')} of {pool.name}, "
                 f"not {terms.least}. Raise max_workers, or lower concurrency."
             )
-            logging.getLogger("ray_on_spark").warning("%s", self._cluster.reword(text))
+            logging.getLogger("ray_on_spark").warning("%s", text)
         change = (now - self._looked_at) * (1 if pool.waiting and pool.built else -1)
         self._seconds_waiting = min(max(0, self._seconds_waiting + change), SECONDS_TO_SHRINK)
         self._looked_at = now
@@ -206,7 +206,7 @@ class _Keeper:
         *staying, _ = pool.placed
         pool.dismiss([it for it in pool.members if it not in staying])
         if not staying and pool.rows == self._rows_when_cut:
-            pool.refuse(self._cluster.reword(self._terms.shape.why_no_slot()), _SECONDS_TO_REFUSE)
+            pool.refuse(self._terms.shape.why_no_slot(), _SECONDS_TO_REFUSE)
         self._rows_when_cut, self._most = pool.rows, len(staying) or 1
 
     def _hear(self) -> None:

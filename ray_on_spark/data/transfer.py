@@ -93,7 +93,7 @@ class Transfer:
         return str(ray.get(probe))
 
     def error(self, text: str) -> TransferError:
-        return TransferError(f"{self.name}: {self.cluster.reword(text)}")
+        return TransferError(f"{self.name}: {text}")
 
     def explain(self, error: Exception) -> TransferError:
         """For an error of Ray's about a block."""

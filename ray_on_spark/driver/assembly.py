@@ -56,7 +56,7 @@ def tell_closing(
     reporter.flush()
     meter.stop()
     if lifetime.why_closed != DID_NOT_START:
-        usage = meter.usage(lifetime.state, blueprint.mode.reword)
+        usage = meter.usage(lifetime.state)
         line = on_one_line(usage)
         events.record("usage", line, **usage.to_dict())
         if not _log.isEnabledFor(logging.INFO):  # or it would be shown twice
@@ -134,10 +134,10 @@ def assemble(blueprint: Blueprint, security: Security, lifetime: Lifetime) -> Pa
     users_absence = blueprint.platform.seconds_since_user_activity
     spark = SparkReader(jobs, users_absence, threads.spark_reader, wake, clock)
     observer = Observer(settings, registry, head, ray, spark, clock)
-    link, reword = _dashboard_link(blueprint, head), blueprint.mode.reword
+    link = _dashboard_link(blueprint, head)
     census = CensusReader(head.take_census, observer.picture, clock)
     operations = Operations(
-        lifetime, registry, observer, threads, head, events, reword, link, census, meter
+        lifetime, registry, observer, threads, head, events, link, census, meter
     )
 
     page_key = secrets.token_urlsafe(16)
@@ -202,7 +202,7 @@ def _head_variables(blueprint: Blueprint, reserve: Callable[[], int]) -> dict[st
 
 def _event_log(blueprint: Blueprint, head: Head) -> EventLog:
     users_log = Path(path) if (path := blueprint.config.event_log) else None
-    return EventLog(blueprint.settings.name, [head.folder.events], users_log, blueprint.mode.reword)
+    return EventLog(blueprint.settings.name, [head.folder.events], users_log)
 
 
 def _dashboard_link(blueprint: Blueprint, head: Head) -> str | None:

@@ -60,7 +60,6 @@ class Mode:
     is_global: bool = False
     vet: Callable[[ClusterPlan], None] = lambda plan: None
     settle_for_fewer: bool = False
-    reword: Callable[[str], str] = str
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,7 +86,6 @@ def draw_up(session: Any, config: ClusterConfig, mode: Mode, progress: Progress)
     check_log_paths(config)
     plan = _plan(application, platform, config, progress)
     mode.vet(plan)
-    plan = dataclasses.replace(plan, warnings=tuple(map(mode.reword, plan.warnings)))
     for warning in plan.warnings:
         _log.warning("%s", warning)
     cluster_id = secrets.token_hex(4)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +55,6 @@ class Operations:
     threads: Threads
     head: Head
     events: EventLog
-    reword: Callable[[str], str]
     dashboard_link: str | None
     census: CensusReader
     meter: Meter
@@ -65,18 +63,18 @@ class Operations:
         """The nodes and bounds as they are, and each engine's load as it was last read."""
         picture, lifetime = self.observer.picture(), self.lifetime
         if lifetime.why_closed is None:
-            status = status_of(picture, self.reword, tallies)
+            status = status_of(picture, tallies)
             return dataclasses.replace(status, dashboard_link=self.dashboard_link)
         ray, spark = RayView(Reading(None, picture.now)), SparkView(Reading(None, picture.now))
         remains = dataclasses.replace(picture, head=HeadView(), ray=ray, spark=spark)
         return dataclasses.replace(
-            status_of(remains, self.reword),
+            status_of(remains),
             state=lifetime.state,
             failure=lifetime.why_closed if lifetime.failed else None,
         )
 
     def usage(self) -> ClusterUsage:
-        return self.meter.usage(self.lifetime.state, self.reword)
+        return self.meter.usage(self.lifetime.state)
 
     def take_census(self, wait: bool = True) -> Tallies:
         """The last one, if no new one comes in time. A head that is silent is not waited for."""

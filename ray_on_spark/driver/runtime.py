@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +38,6 @@ class Runtime:
     plan: ClusterPlan
     addresses: Addresses
     lifetime: Lifetime
-    reword: Callable[[str], str]  # puts advice in the terms of the function that the user called
     tls_for_rows: str | None  # a key and certificates as PEM
     _operations: Operations
     _reporter: Reporter

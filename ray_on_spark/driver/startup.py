@@ -177,7 +177,6 @@ def _hand_over(
         blueprint.settings.plan,
         addresses,
         lifetime,
-        blueprint.mode.reword,
         security.for_rows(),
         operations,
         parts.reporter,

@@ -52,7 +52,6 @@ class Waiter:
                         f"{problem}\nLower the minimum, give Spark more executors, or raise "
                         "startup_timeout."
                     )
-                problem = self.operations.reword(problem)
                 _log.warning("%s\nThe others join when Spark has room.", problem)
                 break
         return running

@@ -8,7 +8,6 @@ import logging
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -54,24 +53,16 @@ class Event:
 
 
 class EventLog:
-    def __init__(
-        self,
-        cluster: str,
-        paths: list[Path],
-        users_log: Path | None = None,
-        reword: Callable[[str], str] = str,
-    ) -> None:
+    def __init__(self, cluster: str, paths: list[Path], users_log: Path | None = None) -> None:
         """A failure to write is told only of `users_log`: a head takes its own copy with it."""
         self._cluster = cluster
         self._paths = paths
         self._users_log = users_log
-        self._reword = reword
         self._warned = False
         self._events: deque[Event] = deque(maxlen=EVENT_LIMIT)
         self._lock = threading.Lock()
 
     def record(self, kind: str, message: str, **details: Any) -> None:
-        message = self._reword(message)
         event = Event(datetime.now(timezone.utc), kind, message, details)
         line = json.dumps({"format": FORMAT_VERSION, "cluster": self._cluster, **event.to_dict()})
         with self._lock:

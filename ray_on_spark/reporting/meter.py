@@ -147,7 +147,7 @@ class Meter:
         with self._lock:
             self._ended_at = self._catch_up()
 
-    def usage(self, state: str, reword: Callable[[str], str] = str) -> ClusterUsage:
+    def usage(self, state: str) -> ClusterUsage:
         with self._lock:
             lived = self._catch_up() - self._began_at
             groups = {name: self._group_usage(name) for name in self._groups}
@@ -164,7 +164,7 @@ class Meter:
                 state=state,
                 seconds=round(lived, 3),
                 groups=groups,
-                advice=[reword(it) for it in advice if it],
+                advice=[it for it in advice if it],
                 peak_workers=self._peak,
                 launches=self._launches.total(),
                 failures=self._failures.total(),

@@ -9,8 +9,7 @@ How much of each resource is in use now.
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from ray_on_spark_server.nodes import Node, Reason, Slot, State
@@ -114,18 +113,13 @@ def problems_of_readings(picture: Picture) -> dict[str, str]:
     }
 
 
-def status_of(
-    picture: Picture, reword: Callable[[str], str] = str, tallies: Tallies | None = None
-) -> ClusterStatus:
+def status_of(picture: Picture, tallies: Tallies | None = None) -> ClusterStatus:
     settings, head, load = picture.settings, picture.head.node, picture.ray_load or Load()
     everyone = [head, *picture.nodes()] if head else picture.nodes()
     heard = sorted((it.heard_at, it.node_id) for it in everyone if it.heard_at is not None)
     spark_slots, demand = slots(picture), pending_demand(picture)
-    stays = StayExplainer(picture, tallies or {}, reword)
-    listed = [
-        [dataclasses.replace(it, reason=reword(it.reason)) for it in kind[:DEMAND_LIMIT]]
-        for kind in demand
-    ]
+    stays = StayExplainer(picture, tallies or {})
+    listed = [kind[:DEMAND_LIMIT] for kind in demand]
     return ClusterStatus(
         name=settings.name,
         state="running",

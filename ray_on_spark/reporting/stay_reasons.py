@@ -6,7 +6,6 @@ Which workers a group's floor keeps, whatever the idle timer says.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from enum import Enum, auto
 
 from ray_on_spark_server.nodes import JOINED, Node, State
@@ -41,10 +40,9 @@ def kept_by_floors(picture: Picture, load: Load) -> dict[str, Floor]:
 
 
 class StayExplainer:
-    def __init__(self, picture: Picture, tallies: Tallies, reword: Callable[[str], str]) -> None:
+    def __init__(self, picture: Picture, tallies: Tallies) -> None:
         self._groups = picture.groups
         self._tallies = tallies
-        self._reword = reword
         load = picture.ray_load
         self._ray_nodes = load.nodes if load else {}
         self._floors = kept_by_floors(picture, load) if load else {}
@@ -89,7 +87,7 @@ class StayExplainer:
     def _floor(self, node: Node) -> str:
         floor = self._floors.get(node.node_id)
         if floor is Floor.MINIMUM:
-            return self._reword(f"min_workers={self._groups[node.group].min_workers}")
+            return f"min_workers={self._groups[node.group].min_workers}"
         return "request_resources" if floor else ""
 
     def _timer(self, node: Node, ray_node: RayNode) -> str:

@@ -97,7 +97,7 @@ def test_with_too_few_slots_it_warns_and_goes_on(spark, monkeypatch, caplog):
     setup_ray_cluster(max_worker_nodes=2, num_cpus_worker_node=2, head_node_options=NO_DASHBOARD)
     assert len(workers(active_cluster())) == 1
     assert "1 of 2 Ray workers were running" in caplog.text
-    assert "Lower min_worker_nodes" in caplog.text
+    assert "Lower min_workers" in caplog.text
     profiles = spark.sparkContext._jsc.sc().statusStore().resourceProfileInfo()
     assert profiles.size() == 2, "the default profile, and one for every worker of this shape"
 

@@ -1,14 +1,20 @@
 import inspect
 import re
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import ray.util.spark
 
 import ray_on_spark
-from ray_on_spark import ConfigError, dropin, setup_ray_cluster
-from ray_on_spark.dropin_words import reword
+from ray_on_spark import (
+    ConfigError,
+    StartupError,
+    dropin,
+    setup_global_ray_cluster,
+    setup_ray_cluster,
+)
 
 # The one difference in the signatures that docs/migration.md lists.
 OUR_DEFAULTS = {"autoscale_upscaling_speed": None}
@@ -76,21 +82,31 @@ def test_the_heads_sizes_may_be_options_and_numbers_may_be_numpys(config_as_addr
 
 
 @pytest.mark.parametrize(
-    ("advice", "told"),
+    ("setup", "advice", "note"),
     [
-        ("or pass head_host= with", "or set RAY_ON_SPARK_HEAD_HOST= with"),
-        ("Pass temp_root= with", "Pass ray_temp_root_dir= with"),
-        ("Raise startup_timeout.", "Raise RAY_ON_SPARK_STARTUP_TIMEOUT."),
-        ("call cluster.scale(n)", "call active_cluster().scale(n)"),
-        ("fit WorkerGroup(cpus=8).", "fit workers with num_cpus_worker_node=8."),
-        ("set spark.executor.memory=9g for {memory: 1 GiB}", None),
-        ("It died.\n--- raylet.out\nmemory=1 max_workers", None),
-        ("A task with labels env=prod failed in Client(name='x')", None),
+        (setup_ray_cluster, "Pass temp_root= with", "temp_root is the argument ray_temp_root_dir"),
+        (
+            setup_global_ray_cluster,
+            "Pass temp_root= with",
+            "temp_root is the environment variable RAY_ON_SPARK_TEMP_ROOT",
+        ),
+        (
+            setup_ray_cluster,
+            "Lower cpus=, or raise startup_timeout.",
+            "cpus is the argument num_cpus_worker_node, and "
+            "startup_timeout is the environment variable RAY_ON_SPARK_STARTUP_TIMEOUT",
+        ),
+        (setup_ray_cluster, "Set spark.executor.memory=9g for more memory.", None),
+        (setup_ray_cluster, "It died.\n--- raylet.out\n memory=1 max_workers", None),
     ],
 )
-def test_advice_names_what_the_drop_in_takes(advice, told):
-    assert reword(advice, is_global=False) == (told or advice)
-    assert "ray_temp_root_dir" not in reword(advice, is_global=True)
+def test_a_failed_start_says_how_to_give_the_settings_that_it_names(
+    setup, advice, note, monkeypatch
+):
+    monkeypatch.setattr(dropin, "launch", mock.Mock(side_effect=StartupError(advice)))
+    with pytest.raises(StartupError) as raised:
+        setup(max_worker_nodes=1)
+    assert str(raised.value) == (f"{advice}\nIn this function, {note}." if note else advice)
 
 
 def test_every_argument_reaches_the_config(config_as_address):
@@ -149,7 +165,7 @@ def test_every_argument_reaches_the_config(config_as_address):
         ({"max_worker_nodes": -1, "min_worker_nodes": 1}, "Leave out min_worker_nodes"),
         ({"max_worker_nodes": 1, "num_cpus_worker_node": 0}, "num_cpus_worker_node: "),
         ({"max_worker_nodes": 1, "head_host": "a"}, "variable RAY_ON_SPARK_HEAD_HOST instead"),
-        ({"max_worker_nodes": 1, "cpus": 1}, "Pass num_cpus_worker_node instead"),
+        ({"max_worker_nodes": 1, "cpus": 1}, "argument num_cpus_worker_node instead"),
     ],
 )
 def test_mistakes_are_told_in_the_drop_ins_words(arguments, told):

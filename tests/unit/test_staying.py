@@ -15,7 +15,6 @@ from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control import ray_client
 from ray_on_spark.control.load import Load, RayNode
 from ray_on_spark.control.ray_client import CensusReader, HeadUnavailable
-from ray_on_spark.dropin_words import reword
 from ray_on_spark.node.head import inventory
 from ray_on_spark.node.head.inventory import Census
 from ray_on_spark.node.ray_compat.inventory import Residents
@@ -186,11 +185,11 @@ def test_a_parked_worker_stays_for_the_work_that_waits_for_it():
     assert stays(load=wanted, nodes=leaving) == ["nothing: it is about to go"]
 
 
-def test_the_drop_in_has_its_own_word_for_the_minimum_and_leaves_names_alone():
+def test_a_worker_can_stay_for_what_it_holds_and_for_the_minimum():
     picture = picture_of(worker(State.RUNNING), load=load_of(0), plan=plan_for(max_workers=1))
     tallies = {"ray-1": {"placement_groups": ["a cpus=2"]}}
-    (node,) = status_of(picture, lambda it: reword(it, False), tallies).nodes
-    assert node.stays_for == "placement group 'a cpus=2', min_worker_nodes=1"
+    (node,) = status_of(picture, tallies).nodes
+    assert node.stays_for == "placement group 'a cpus=2', min_workers=1"
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from ray_on_spark.control.state import RayView, Reading
 from ray_on_spark.driver.assembly import tell_closing
 from ray_on_spark.driver.lifetime import DID_NOT_START
 from ray_on_spark.driver.records import Record
-from ray_on_spark.dropin_words import reword
 from ray_on_spark.node.folder import NodeFolder
 from ray_on_spark.reporting.events import EventLog
 from ray_on_spark.reporting.meter import Meter
@@ -253,14 +252,14 @@ def test_advice_is_for_the_idle_group_and_in_the_drop_ins_words():
     cluster.in_use[cluster.launch("cpu")] = {"CPU": 2}
     cluster.launch("gpu")
     cluster.run(100)
-    (advice,) = cluster.meter.usage("running", lambda it: reword(it, False)).advice
-    assert "group 'gpu'" in advice and "autoscale_idle_timeout_minutes=" in advice
+    (advice,) = cluster.meter.usage("running").advice
+    assert "group 'gpu'" in advice and "idle_timeout=" in advice
 
 
 @pytest.mark.parametrize("level", [logging.INFO, logging.WARNING], ids=["logged", "printed"])
 def test_closing_shows_one_line_once(level, caplog, capsys):
     caplog.set_level(level, "ray_on_spark")
-    blueprint = mock.Mock(cluster_id="id", **{"mode.reword": str, "config.progress": True})
+    blueprint = mock.Mock(cluster_id="id", **{"config.progress": True})
     for why in (DID_NOT_START, "It was closed."):
         cluster, events = idle_for(200, min_workers=1), EventLog("name", [])
         lifetime = SimpleNamespace(why_closed=why, failed=False, state="closed")
