@@ -35,12 +35,22 @@ _log = logging.getLogger("ray_on_spark")
 
 @dataclass(frozen=True)
 class Event:
+    """Something that happened to a cluster, as `RayCluster.events` lists it.
+
+    Attributes:
+        time: When it happened, in UTC.
+        kind: The kind of event, such as "added", "removed" or "failed".
+        message: What happened, in a sentence.
+        details: The same facts as a dict, whose keys depend on the kind.
+    """
+
     time: datetime
     kind: str
     message: str
     details: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as a dict that can be written as JSON."""
         return {
             "time": self.time.isoformat(),
             "kind": self.kind,

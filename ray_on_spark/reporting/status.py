@@ -25,40 +25,86 @@ class Usage:
 
 @dataclass(frozen=True)
 class Holdings:
-    """What is on a worker. `other_` counts what has no room for its name, or no name yet."""
+    """The work and the objects that are on a worker.
 
-    actors: dict[str, int] = dataclasses.field(default_factory=dict)  # by class
+    Attributes:
+        actors: The number of actors of each class, for up to five classes.
+        other_actors: The number of actors beyond those, or whose class is not known yet.
+        placement_groups: The names, or else the ids, of up to five placement groups.
+        other_placement_groups: The number of placement groups beyond those.
+        tasks: The number of running tasks.
+        data_helpers: The number of tasks and actors that `to_ray` and `map_in_ray` started.
+        object_bytes: The size of the objects in its store, without copies of other nodes' objects.
+    """
+
+    actors: dict[str, int] = dataclasses.field(default_factory=dict)
     other_actors: int = 0
-    placement_groups: list[str] = dataclasses.field(default_factory=list)  # names, or else ids
+    placement_groups: list[str] = dataclasses.field(default_factory=list)
     other_placement_groups: int = 0
     tasks: int = 0
-    data_helpers: int = 0  # the tasks and actors of `to_ray` and `map_in_ray`
-    object_bytes: int = 0  # in its store, without copies of other nodes' objects
+    data_helpers: int = 0
+    object_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class NodeStatus:
+    """The head or a worker, as `ClusterStatus.nodes` lists it.
+
+    Attributes:
+        node_id: The node's name, such as "worker-1".
+        group: Its worker group, or "head".
+        state: "held", "queued", "starting", "running", "draining" or "stopping".
+        reason: Why it is waiting, parked, draining or stopping.
+        host: Its host, once that is known.
+        spark_job_group_id: The Spark job group that runs it.
+        ray_node_id: Its id in Ray, once it has joined.
+        age_seconds: How long ago it was requested.
+        idle_seconds: How long it has been idle, or None if that is not known.
+        resources: The `used` and `total` amount of each of its resources.
+        spilled_bytes: The size of the objects that are spilled to its disk now.
+        spill_folder: The folder to which it spills objects.
+        parked: Whether it is running without Spark slots, and so starts no task that needs a CPU.
+        can_park: Whether it is able to park.
+        kept_by: What keeps it from handing its slots to Spark, when Spark is waiting for them.
+        stays_for: What keeps it in the cluster, as text.
+        holds: The work and objects on it, or None if it was not asked or did not answer.
+    """
+
     node_id: str
     group: str
     state: str
-    reason: str  # why it waits, is parked, drains or stops
+    reason: str
     host: str | None
     spark_job_group_id: str | None
     ray_node_id: str | None
     age_seconds: float
     idle_seconds: float | None
     resources: dict[str, Usage]
-    spilled_bytes: int = 0  # on its disk now
+    spilled_bytes: int = 0
     spill_folder: str = ""
-    parked: bool = False  # it runs without Spark slots, and so starts no task that needs a CPU
+    parked: bool = False
     can_park: bool = False
-    kept_by: str = ""  # what keeps it from handing its slots to a waiting Spark
-    stays_for: str = ""  # what keeps it in the cluster
-    holds: Holdings | None = None  # None: it was not asked, or did not answer
+    kept_by: str = ""
+    stays_for: str = ""
+    holds: Holdings | None = None
 
 
 @dataclass(frozen=True)
 class EndedNode:
+    """A node that has ended, as `ClusterStatus.ended_nodes` lists it.
+
+    Attributes:
+        node_id: The node's name.
+        group: Its worker group.
+        host: Its host, if it got one.
+        cause: Why it ended, such as "idle" or "out of memory".
+        failed: Whether that cause is a failure.
+        detail: More about the cause.
+        exit_code: Its exit code, if that is known.
+        log_tail: The last lines of its logs.
+        seconds_ago: How long ago it ended.
+    """
+
     node_id: str
     group: str
     host: str | None
@@ -72,13 +118,25 @@ class EndedNode:
 
 @dataclass(frozen=True)
 class GroupStatus:
+    """A worker group, as `ClusterStatus.groups` lists it.
+
+    Attributes:
+        name: The group's name.
+        min_workers: Its present minimum.
+        max_workers: Its present maximum.
+        running: The number of its workers that are running.
+        resources: The resources of each worker.
+        labels: The labels of each worker.
+        parked: How many of the running workers are parked.
+    """
+
     name: str
     min_workers: int
     max_workers: int
     running: int
     resources: dict[str, int]
     labels: dict[str, str]
-    parked: int = 0  # of those that run
+    parked: int = 0
 
     def __str__(self) -> str:
         bounds = f"{self.min_workers} to {self.max_workers} allowed"
@@ -95,7 +153,17 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Demand:
-    """Tasks and actors of one shape, a `request_resources` constraint, or a placement group."""
+    """Tasks and actors of one size, a placement group, or a `request_resources` call.
+
+    Attributes:
+        description: What is requested, as text.
+        bundles: The `resources`, `label_selector` and `count` of each kind of request.
+        verdict: "scaling" if capacity is on its way, "at maximum" if no worker may be added,
+            "infeasible" if no worker group can run it, or "met" for a `request_resources` call that
+            is satisfied.
+        reason: The verdict, explained in a sentence.
+        strategy: The placement group's strategy, or None.
+    """
 
     description: str
     bundles: list[Bundle]
@@ -105,12 +173,20 @@ class Demand:
 
     @property
     def count(self) -> int:
+        """The number of tasks, actors or bundles that are requested."""
         return sum(bundle.count for bundle in self.bundles)
 
 
 @dataclass(frozen=True)
 class Slots:
-    """Spark's task slots. Each is None under Spark Connect, which does not show them."""
+    """Spark's task slots. Every field is None over Spark Connect, which does not show them.
+
+    Attributes:
+        total: The slots of all executors.
+        held_by_ray: The slots that Ray's workers hold.
+        free: The slots that neither engine uses.
+        waiting_tasks: The number of Spark's own tasks that wait for a slot.
+    """
 
     total: int | None = None
     held_by_ray: int | None = None
@@ -120,14 +196,44 @@ class Slots:
 
 @dataclass(frozen=True, repr=False)
 class ClusterStatus:
+    """A snapshot of a cluster. Print it, or read its fields.
+
+    Attributes:
+        name: The cluster's name.
+        state: "running", "closed" or "failed".
+        failure: Why the cluster failed, or None.
+        autoscaler: Which of Ray's autoscalers runs: "v1" or "v2".
+        resources: The `used` and `total` amount of each resource. `object_store_memory` counts only
+            the workers; the head's store is listed under its own node.
+        groups: The worker groups.
+        nodes: The head, and the workers that have not ended.
+        seconds_since_heard: How long ago each node last reported to the driver, by node id and
+            longest first. A node with no news reports every 8 s in a cluster of 8 nodes, and every
+            30 s in one of 30 to 900 nodes.
+        ended_nodes: The last 200 nodes that ended.
+        demand: The pending tasks and actors, grouped by the resources that they need.
+        placement_groups: The pending placement groups.
+        constraints: What `request_resources` has asked for.
+        demand_omitted: How many entries were left out of the three lists above, each of which has
+            at most 100.
+        slots: Spark's task slots.
+        lend_to_spark: Whether workers may lend their slots to Spark.
+        lending: Whether any slots are lent to Spark now.
+        dashboard_link: The URL of Ray's dashboard, or None.
+        spilled_bytes: The size of the objects that are spilled to disk. In a cluster of up to 150
+            nodes, this figure is at most 5 s old.
+        problems: The parts that do not work on nodes that are still running. It also says so if
+            Ray's or Spark's load cannot be read.
+    """
+
     name: str
-    state: str  # running, closed or failed
+    state: str
     failure: str | None
     autoscaler: str
     resources: dict[str, Usage]
     groups: list[GroupStatus]
     nodes: list[NodeStatus]
-    seconds_since_heard: dict[str, float]  # by node id, slowest first
+    seconds_since_heard: dict[str, float]
     ended_nodes: list[EndedNode]
     demand: list[Demand]
     placement_groups: list[Demand]
@@ -138,16 +244,19 @@ class ClusterStatus:
     lending: bool
     dashboard_link: str | None = None
     spilled_bytes: int = 0
-    problems: list[str] = dataclasses.field(default_factory=list)  # on nodes that still run
+    problems: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def infeasible(self) -> list[Demand]:
+        """The demand that no worker group can ever run."""
         return [it for it in self.all_demand() if it.verdict == "infeasible"]
 
     def all_demand(self) -> list[Demand]:
+        """Return `demand`, `placement_groups` and `constraints` as one list."""
         return [*self.demand, *self.placement_groups, *self.constraints]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain dicts and lists."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:

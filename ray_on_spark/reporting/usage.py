@@ -25,6 +25,7 @@ class _Figures:
     failures: int = 0
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain dicts and lists."""
         return dataclasses.asdict(self)
 
     def _facts(self) -> dict[str, str]:
@@ -60,11 +61,36 @@ class GroupUsage(_Figures):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ClusterUsage(_Figures):
-    """What all workers have cost. The head takes no Spark slot, and is not counted."""
+    """What a cluster's workers have cost. Print it, or read its fields.
+
+    A worker is "held" while it has its Spark slots. The head takes no slot, and is not counted.
+
+    Attributes:
+        name: The cluster's name.
+        state: "running", "closed" or "failed".
+        seconds: The time from the cluster's start until now, or until its end.
+        worker_seconds: The sum of each worker's time, from its first Spark slot until it has gone.
+            This includes its start-up, but not its wait in Spark's queue.
+        parked_seconds: The part of `worker_seconds` in which workers had no slots. In the rest,
+            they were held.
+        idle_seconds: The time held with no task, actor, placement group or object.
+        unmeasured_seconds: The time held more than 10 s after Ray's load could last be read. It
+            counts as neither used nor idle.
+        cpu_seconds_held: The time held, multiplied by each worker's CPUs.
+        cpu_seconds_used: The part of that which tasks, actors and placement groups reserved.
+        gpu_seconds_held: The time held, multiplied by each worker's GPUs.
+        gpu_seconds_used: The part of that which tasks, actors and placement groups reserved.
+        peak_workers: The most workers that were running or draining at once.
+        launches: The number of workers that Spark started or failed to start.
+        failures: The number of workers that failed.
+        groups: Each group's own figures, by its name. A `GroupUsage` has a `name`, and the fields
+            from `worker_seconds` to `failures`.
+        advice: What to change, for each group whose workers were mostly unused.
+    """
 
     name: str
-    state: str  # running, closed or failed
-    seconds: float  # from its start until now, or until its end
+    state: str
+    seconds: float
     groups: dict[str, GroupUsage]
     advice: list[str] = dataclasses.field(default_factory=list)
 

@@ -70,16 +70,31 @@ class GroupPlan:
 
 @dataclass(frozen=True, repr=False)
 class ClusterPlan:
+    """The nodes that a cluster would have. Print it to see their sizes, why, and what to change.
+
+    Fields that are not listed here are for the package's own use, and may change.
+
+    Attributes:
+        head: The head's `cpus`, `gpus`, `memory`, `object_store_memory`, `resources` and `labels`.
+        groups: The plan of each worker group, by its name. Each has a `shape` with the same fields
+            as `head`, its `min_workers`, `max_workers` and `idle_timeout`, and the number of Spark
+            `slots` that one worker takes.
+        max_workers: The limit on the workers of all groups together, or None.
+        arithmetic: How the sizes were computed. This is printed under "Why".
+        warnings: What you should change. This is printed under "To change".
+        spark_settings: The Spark settings that are changed while the cluster runs.
+    """
+
     head: NodeShape
     groups: dict[str, GroupPlan]
-    max_workers: int | None  # a cap on the sum of the groups
+    max_workers: int | None
     max_slots: int | None  # what Spark may grow to; None if it does not grow on demand
     arithmetic: tuple[str, ...]
     warnings: tuple[str, ...]
     executor_idle_timeout: float | None = None  # where Spark grows on demand
     executors_container: Container | None = None
     drivers_container: Container | None = None
-    spark_settings: dict[str, str] = field(default_factory=dict)  # for as long as the cluster runs
+    spark_settings: dict[str, str] = field(default_factory=dict)
     # The limit and what to raise, for when something is killed for memory.
     worker_advice: str = ""
     head_advice: str = ""
