@@ -83,69 +83,86 @@ def start_cluster(
     config: str | os.PathLike[str] | None = None,
     replace: bool = False,
 ) -> RayCluster:
-    """Start Ray in a Spark session and wait for its minimum workers. `ray.init()` then finds it.
+    """Start a Ray cluster in a Spark session, and wait until its minimum workers are running.
 
-    If this process has a cluster with the same settings, that one is returned.
+    Afterwards, `ray.init()` in this process connects to the cluster. If this process already has a
+    cluster with the same settings, that cluster is returned.
 
-    A setting that is left out, or None, comes from the variable `RAY_ON_SPARK_<NAME>`, then from
-    the `config` file, then from its default. Sizes are bytes or text such as "4g". Durations are
-    seconds or text such as "5m".
+    A setting that you leave out, or pass as None, is taken from the environment variable
+    `RAY_ON_SPARK_<NAME>`, then from the `config` file, and then from its default. A size is a
+    number of bytes or text such as "4g". A duration is a number of seconds or text such as "5m".
 
     Args:
-        spark: A classic or Connect session. Default: the active one.
-        min_workers: Workers to wait for and to keep. Default: `max_workers` if that is given, or
-            else what fits Spark now.
-        max_workers: The most workers, of all groups together. Required over Spark Connect.
-            Default: what fits Spark.
-        cpus: Of each worker. Default: a whole executor's, but one task's in local mode, under
-            dynamic allocation and over Connect.
-        gpus: Of each worker. Default: found as `cpus` is, but none if `cpus` is given.
-        memory: What each worker may promise to tasks. Default: the rest of its share.
-        object_store_memory: Of each worker, at least 75 MiB. Default: 30% of its share.
-        resources: Each worker's custom resources, in whole numbers.
-        labels: Each worker's labels, for label selectors.
-        idle_timeout: After this, an idle worker above the minimum goes. Default: 60 s.
-        groups: Several shapes of worker, by name. The settings from `cpus` to `idle_timeout` are
-            then each group's defaults. Default: one group, named "worker".
-        name: Shown in the Spark UI, and taken by `attach`. Default: `ray-<id>`.
+        spark: A classic or Spark Connect session. Default: the active session.
+        min_workers: The number of workers to wait for, and to keep when idle. Default:
+            `max_workers` if you give that, or else as many as fit into Spark now.
+        max_workers: The most workers that may run, in all groups together. It is required over
+            Spark Connect. Default: as many as fit into Spark at its largest.
+        cpus: The CPUs of each worker. Default: all of an executor's cores, but those of one Spark
+            task in local mode, under dynamic allocation and over Spark Connect.
+        gpus: The GPUs of each worker. Default: chosen like `cpus`, but 0 if you give `cpus`.
+        memory: The memory that Ray may promise to the tasks on each worker. Default: the worker's
+            share of the memory beside its executor, minus its object store.
+        object_store_memory: The size of each worker's object store, at least 75 MiB. Default: 30%
+            of the worker's share of memory.
+        resources: The custom Ray resources of each worker, in whole numbers.
+        labels: The labels of each worker, for Ray's label selectors.
+        idle_timeout: How long a worker above the minimum may be idle before it is removed. Default:
+            60 s.
+        groups: Several kinds of worker, as a mapping from names to `WorkerGroup`s. The settings
+            from `cpus` to `idle_timeout` then become the defaults of every group. Default: one
+            group, named "worker".
+        name: The name that the Spark UI shows, and by which `attach` finds the cluster. Default:
+            `ray-<id>`.
         autoscaler: Which of Ray's autoscalers runs. Default: "v2", but "v1" before Ray 2.47.
-        upscaling_speed: New nodes at a time, as a multiple of those running. Default: unlimited.
-        lend_to_spark: Workers hand their slots to Spark when it has tasks waiting. Default: True.
-        ray_share: The part of the slots that Ray gets while both engines want more. Default: 0.5.
-        reserve_for_spark: Task slots that Ray never takes. Default: 0.
-        env: Variables for every node: a mapping, or a list of "NAME=value". A name with no value
-            forwards the driver's.
-        authenticate: False opens Ray to anyone who can reach its ports. Default: True, unless
-            `RAY_AUTH_MODE` is "disabled".
-        encrypt: Use TLS for Ray, the job server and rows. Default: True if Spark encrypts its own
-            traffic or `RAY_USE_TLS` is set.
-        port_range: The ports that the cluster may listen on, as "20000-20999". At least 200.
-            Default: any.
-        dashboard: Run Ray's dashboard, with its Jobs and state APIs. Default: True.
-        dashboard_host: Where it listens. Default: loopback, or everywhere behind a platform's
-            proxy.
-        startup_timeout: For the head and the minimum workers together. Default: 5 min.
-        progress: Show progress on standard error. Default: True.
-        temp_root: Where each node keeps logs and spilled objects. Default: /tmp, or the platform's.
-        stable_dir: A fixed folder on each host, with links to the logs and metrics settings.
-        collect_log_to_path: Each node copies its logs here when it ends. Use a shared mount.
-        event_log: A JSON Lines file that events are added to.
-        head_cpus: CPUs that the head offers to tasks. Default: 0.
-        head_gpus: GPUs that the head offers to tasks. Default: 0.
-        head_memory: What the head may promise to tasks. Default: 1 GiB at most, or from the
-            driver's memory if the head has CPUs or GPUs.
-        head_object_store_memory: The head's object store. Default: as for `head_memory`.
-        head_resources: The head's custom resources.
-        head_labels: The head's labels.
-        head_host: The address at which executors reach this process. Default: `spark.driver.host`.
-        head_node_options: Further `ray start` options, as `{"node_name": "a"}`. None is a flag.
-        worker_node_options: The same, for workers.
-        config: A YAML file of these settings. Default: the one that `RAY_ON_SPARK_CONFIG` names.
-        replace: Close this process's running cluster, and start anew.
+        upscaling_speed: How many workers may be launched at a time, as a multiple of those that are
+            running. Default: unlimited.
+        lend_to_spark: Whether workers hand their task slots to Spark when it has tasks waiting.
+            Default: True.
+        ray_share: The fraction of Spark's task slots that Ray gets while both engines want more.
+            Default: 0.5.
+        reserve_for_spark: The number of task slots that Ray never takes. Default: 0.
+        env: Environment variables for every node, as a mapping or a list of "NAME=value". A name
+            without a value passes on the driver's value.
+        authenticate: Whether callers must authenticate. If False, anyone who can reach Ray's ports
+            can run code as you. Default: True, unless `RAY_AUTH_MODE` is "disabled".
+        encrypt: Whether Ray, the job server and data transfers use TLS. Default: True if Spark
+            encrypts its own traffic or `RAY_USE_TLS` is set.
+        port_range: The only ports that the cluster may listen on, such as "20000-20999". The range
+            needs at least 200 ports. Default: any port.
+        dashboard: Whether Ray's dashboard runs. Ray's Jobs and state APIs need it. Default: True.
+        dashboard_host: The address on which the dashboard listens. Default: loopback, or all
+            interfaces behind a platform's proxy.
+        startup_timeout: How long the head and the minimum workers may take to start, in total.
+            Default: 5 min.
+        progress: Whether progress is shown on standard error. Default: True.
+        temp_root: The folder in which each node keeps its logs and spilled objects. Default: /tmp,
+            or the platform's local disk.
+        stable_dir: A fixed folder on each host, which gets links to Ray's logs and to its
+            Prometheus discovery file.
+        collect_log_to_path: A folder to which each node copies its logs when it stops. Use a mount
+            that all hosts share.
+        event_log: A JSON Lines file to which the cluster's events are appended.
+        head_cpus: The CPUs that the head offers to tasks. Default: 0.
+        head_gpus: The GPUs that the head offers to tasks. Default: 0.
+        head_memory: The memory that Ray may promise to tasks on the head. Default: at most 1 GiB,
+            or a part of the driver's memory if the head has CPUs or GPUs.
+        head_object_store_memory: The size of the head's object store. Default: chosen like
+            `head_memory`.
+        head_resources: The custom Ray resources of the head.
+        head_labels: The labels of the head.
+        head_host: The address at which executors can reach this process. Default:
+            `spark.driver.host`.
+        head_node_options: More `ray start` options for the head, such as `{"node_name": "a"}`. For
+            a flag that takes no value, give None.
+        worker_node_options: More `ray start` options for the workers, in the same form.
+        config: A YAML file of these settings. Default: the file that `RAY_ON_SPARK_CONFIG` names.
+        replace: If this process has a running cluster, close it and start a new one.
 
     Raises:
         ConfigError: A setting is unknown or wrong, or cannot work on this Spark application.
-        StartupError: The cluster did not start, or one with other settings is running.
+        StartupError: The cluster did not start, or this process already has a cluster with other
+            settings.
     """
     wanted = _config_from(locals())
     with _starting:
@@ -202,15 +219,16 @@ def plan_cluster(
     worker_node_options: Mapping[str, Any] | None = None,
     config: str | os.PathLike[str] | None = None,
 ) -> ClusterPlan:
-    """What `start_cluster` would start with these arguments, and why. Runs one short Spark task.
+    """Return what `start_cluster` would start with these arguments, and why.
 
-    Each argument is explained at `start_cluster`.
+    This runs one short Spark task to inspect an executor, and does not start Ray. See
+    `start_cluster` for the meaning of each argument.
     """
     return plan_only(spark, _config_from(locals()))
 
 
 def active_cluster() -> RayCluster | None:
-    """The cluster that this process started, if it is still running."""
+    """Return the running cluster that this process started, or None if there is none."""
     return launched.cluster if (launched := _running()) else None
 
 
@@ -309,11 +327,20 @@ _A_COUNT = "a whole number above 0"
 
 
 def to_ray(df: DataFrame, *, blocks: int | None = None) -> Dataset:
-    """Evaluate a DataFrame now, into the object stores of the active cluster's workers.
+    """Evaluate a DataFrame now, and return its rows as a Ray Dataset.
 
-    Every row arrives once, in partition order. Memory is freed when the Dataset is dropped, and
-    a block that is lost with its worker is computed again. `blocks` is how many the Dataset has,
-    and so how many Ray tasks can work on it at once; by default, one for each partition or 32 MiB.
+    The rows are stored in the object stores of the active cluster's workers. Every row arrives
+    once, in partition order. If a worker is lost, its blocks are computed again. The memory is
+    freed when you drop the Dataset.
+
+    Args:
+        df: The DataFrame to evaluate.
+        blocks: The number of blocks in the Dataset, which is how many Ray tasks can work on it at
+            once. Default: one for each partition, or for each 32 MiB of a larger partition.
+
+    Raises:
+        ColumnError: A column has a type that cannot be moved to Ray.
+        TransferError: The rows could not be moved.
     """
     if blocks is not None and not _is_count(blocks):
         raise ConfigError(f"to_ray: blocks must be {_A_COUNT}, not {blocks!r}.")
@@ -327,13 +354,21 @@ def to_ray(df: DataFrame, *, blocks: int | None = None) -> Dataset:
 def to_spark(
     ds: Dataset, *, schema: str | StructType | None = None, detach: bool = False
 ) -> DataFrame:
-    """Execute a Dataset now, and return a DataFrame that reads its blocks from Ray's nodes.
+    """Execute a Ray Dataset now, and return a DataFrame that reads its blocks from Ray's nodes.
 
-    The DataFrame can be evaluated any number of times while the cluster runs. Memory is freed
-    when it, and every DataFrame and view made from it, is dropped.
+    You can evaluate the DataFrame any number of times while the cluster runs. Ray's memory is freed
+    when you have dropped the DataFrame, and every DataFrame and view made from it.
 
-    `schema`, as DDL text or a StructType, sets the columns' types, and a value that does not fit
-    is refused. `detach` copies the rows into Spark now, so that they outlive the cluster.
+    Args:
+        ds: The Dataset to execute.
+        schema: The columns' types, as DDL text or a `StructType`. A value that does not fit its
+            type is an error. Default: the types follow from the Dataset.
+        detach: Copy the rows into Spark now, so that the DataFrame still works after the cluster
+            has closed.
+
+    Raises:
+        ColumnError: A column has no Spark type, or does not fit `schema`.
+        TransferError: The rows could not be moved.
     """
     _require_data_extra()
     _require_rays_interfaces()
@@ -358,13 +393,32 @@ def map_in_ray(
     fn_constructor_kwargs: Mapping[str, Any] | None = None,
     **actor_options: Any,
 ) -> DataFrame:
-    """`mapInArrow` with Ray's actors doing the work: lazy, and for streams too.
+    """Apply a function to the batches of a DataFrame in Ray actors, and return a DataFrame.
 
-    The function takes one batch of up to `batch_size` rows, and returns or yields batches with the
-    columns of `schema`. A class is built once in each actor, and then called. `concurrency` is the
-    number of actors, or the least and the most; by default they follow the work. An actor reserves
-    no CPU unless asked, since it works while a Spark task waits. `actor_options` are Ray's own,
-    such as `memory`, `resources` and `runtime_env`.
+    This is like `mapInArrow`, with Ray doing the work. It is lazy, and it also works on streaming
+    DataFrames.
+
+    Args:
+        df: The input rows.
+        function_or_class: A function that takes one batch, and returns or yields batches with the
+            columns of `schema`. If you pass a class, each actor builds it once and then calls the
+            instance.
+        schema: The columns of the result, as DDL text or a `StructType`.
+        batch_size: The number of rows in each call. The last batch of a partition may have fewer.
+            Default: Spark's Arrow batches, cut at 16 MiB.
+        concurrency: The number of actors, or a pair of the minimum and the maximum. Default: from
+            one to as many as the workers can hold, depending on the load.
+        batch_format: Whether the function gets a `pyarrow.RecordBatch`, a pandas DataFrame, or a
+            dict of NumPy arrays.
+        num_cpus: The CPUs that each actor reserves. By default it reserves none, because it
+            computes while a Spark task that has a core waits for it.
+        num_gpus: The GPUs that each actor reserves.
+        fn_args: Positional arguments for each call, which follow the batch.
+        fn_kwargs: Keyword arguments for each call.
+        fn_constructor_args: Positional arguments for the class.
+        fn_constructor_kwargs: Keyword arguments for the class.
+        **actor_options: Ray's own options for each actor, such as `memory`, `resources` and
+            `runtime_env`.
     """
     if batch_size is not None and not _is_count(batch_size):
         raise ConfigError(f"map_in_ray: batch_size must be {_A_COUNT}, not {batch_size!r}.")

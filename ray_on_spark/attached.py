@@ -27,7 +27,14 @@ _SECONDS_TO_CLOSE = 150
 
 
 def attach(name: str | None = None) -> AttachedCluster:
-    """Find one of your running clusters on this host by its name or id, or the only one."""
+    """Return a handle on a cluster that one of your processes on this host is running.
+
+    Args:
+        name: The cluster's name or id. It is needed only if several clusters are running.
+
+    Raises:
+        ConfigError: No running cluster matches, or several do.
+    """
     records = find_records()
     found = [it for it in records if name in (None, it[0].name, it[0].cluster_id)]
     if len(found) == 1:
@@ -41,7 +48,17 @@ def attach(name: str | None = None) -> AttachedCluster:
 
 
 class AttachedCluster:
-    """Its methods do what those of `RayCluster` do. Dropping it leaves the cluster running."""
+    """A handle on a cluster that another process on this host started. `attach` returns one.
+
+    Dropping the handle leaves the cluster running. The methods work like those of `RayCluster`,
+    except that they raise `ClusterClosedError` once the cluster has closed.
+
+    Attributes:
+        name (str): The cluster's name.
+        dashboard_link (str | None): The URL of Ray's dashboard, or None if there is no dashboard.
+        status_page_link (str): The URL of the status page, with its read-only key.
+        job_server_url (str): The URL of the job server.
+    """
 
     def __init__(self, record: Record, folder: NodeFolder) -> None:
         self.name = record.name
@@ -57,15 +74,23 @@ class AttachedCluster:
 
     @property
     def address(self) -> str:
-        """For `ray.init(address=...)`, which this also prepares."""
+        """The address for `ray.init(address)`.
+
+        Reading it also sets the environment variables that Ray needs to connect to this cluster.
+        """
         self._let_ray_in()
         return self._address
 
     def status(self) -> ClusterStatus:
+        """Return a snapshot of the nodes, the pending work and Spark's slots."""
         with self._calling():
             return TypeAdapter(ClusterStatus).validate_python(self._server.ask("status"))
 
     def usage(self) -> ClusterUsage:
+        """Return what the workers have cost.
+
+        After this handle's `close()`, this returns the figures from just before the close.
+        """
         try:
             with self._calling():
                 return TypeAdapter(ClusterUsage).validate_python(self._server.ask("usage"))
@@ -75,14 +100,17 @@ class AttachedCluster:
             return self._last_usage
 
     def events(self) -> list[Event]:
+        """Return the last 10,000 events, oldest first."""
         with self._calling():
             return TypeAdapter(list[Event]).validate_python(self._server.ask("events"))
 
     def get_logs(self) -> dict[str, str]:
+        """Return the last lines of the logs, by the name of the worker or the head's process."""
         with self._calling():
             return dict(self._server.ask("logs"))
 
     def scale(self, n: int, *, group: str | None = None, force: bool = False) -> None:
+        """Keep exactly `n` workers in a group. See `RayCluster.scale`."""
         self.adapt(minimum=n, maximum=n, group=group, force=force)
 
     def adapt(
@@ -93,6 +121,7 @@ class AttachedCluster:
         group: str | None = None,
         force: bool = False,
     ) -> None:
+        """Autoscale a group between new bounds. See `RayCluster.adapt`."""
         asked = WorkerGroup(min_workers=minimum, max_workers=maximum)
         call = Adapt(group=group, minimum=asked.min_workers, maximum=asked.max_workers, force=force)
         with self._calling():
@@ -101,6 +130,7 @@ class AttachedCluster:
     def wait_for_workers(
         self, n_workers: int, timeout: float | str | None = None, *, group: str | None = None
     ) -> None:
+        """Wait until at least `n_workers` are running. See `RayCluster.wait_for_workers`."""
         status = self.status()
         seconds = check_wait(timeout, group, [it.name for it in status.groups])
         began = time.monotonic()
@@ -113,7 +143,7 @@ class AttachedCluster:
             status = self.status()
 
     def close(self) -> None:
-        """Close the cluster itself, and return when its nodes are gone."""
+        """Close the cluster itself, also for its owner, and return when its nodes are gone."""
         with contextlib.suppress(RayOnSparkError):  # no one can be asked afterwards
             self._last_usage = dataclasses.replace(self.usage(), state="closed")
         with contextlib.suppress(ClusterClosedError), self._calling():

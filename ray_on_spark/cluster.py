@@ -16,30 +16,41 @@ _log = logging.getLogger("ray_on_spark")
 
 
 class RayCluster:
-    """A Ray cluster in a Spark application. `start_cluster` makes one."""
+    """A Ray cluster that this process started in a Spark application.
+
+    `start_cluster` returns one. If you use it in a `with` statement, the cluster closes at the end
+    of the block.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
     @property
     def name(self) -> str:
+        """The name that the Spark UI shows, and by which `attach` finds the cluster."""
         return self._runtime.name
 
     @property
     def address(self) -> str:
-        """For `ray.init(address=...)`. In this process a bare `ray.init()` does the same."""
+        """The address for `ray.init(address)`. In this process, `ray.init()` uses it too."""
         return self._runtime.addresses.gcs
 
     @property
     def client_address(self) -> str:
-        """The `ray://` address. Just after the start, this waits for the client server."""
+        """The `ray://` address for Ray Client.
+
+        Just after the start, reading this waits until Ray's client server is up.
+        """
         if error := self._runtime.wait_for_services().get("client server"):
             raise StartupError(f"Ray's client server did not start: {error}")
         return self._runtime.addresses.client
 
     @property
     def dashboard_link(self) -> str | None:
-        """None without a dashboard. Just after the start, this waits for it."""
+        """The URL of Ray's dashboard, or None if the cluster has no dashboard.
+
+        Just after the start, reading this waits until the dashboard is up.
+        """
         if self._runtime.addresses.dashboard is None or self.is_shutdown:
             return None
         if error := self._runtime.wait_for_services().get("dashboard"):
@@ -49,30 +60,43 @@ class RayCluster:
 
     @property
     def status_page_link(self) -> str:
-        """Whoever has this link can read the cluster's status, and change nothing."""
+        """The URL of the status page.
+
+        It contains a read-only key: whoever has the link can see the status, but change nothing.
+        """
         return self._runtime.addresses.status_page
 
     @property
     def job_server_url(self) -> str:
+        """The URL of the job server, which Ray's autoscaler calls to start and stop workers."""
         return self._runtime.addresses.job_server
 
     @property
     def autoscaler_metrics_url(self) -> str:
-        """Where Ray's autoscaler serves its Prometheus metrics."""
+        """The URL at which Ray's autoscaler serves its Prometheus metrics."""
         return self._runtime.addresses.autoscaler_metrics
 
     @property
     def plan(self) -> ClusterPlan:
+        """The plan that the cluster started with. `scale` and `adapt` do not change it."""
         return self._runtime.plan
 
     @property
     def is_shutdown(self) -> bool:
+        """Whether the cluster has closed or failed."""
         return self._runtime.lifetime.why_closed is not None
 
     def scale(self, n: int, *, group: str | None = None, force: bool = False) -> None:
-        """Keep exactly `n` workers in a group. Returns at once; see `wait_for_workers`.
+        """Keep exactly `n` workers in a group.
 
-        Waiting workers go first, then idle ones. A busy one finishes its work, unless `force`.
+        This returns at once; `wait_for_workers` waits for the workers. When the group shrinks,
+        workers that have not started yet go first, then idle ones. A busy worker finishes its work
+        before it stops.
+
+        Args:
+            n: The number of workers.
+            group: The name of the worker group. It is needed only if the cluster has several.
+            force: Stop busy workers without waiting for their work.
         """
         self.adapt(minimum=n, maximum=n, group=group, force=force)
 
@@ -84,34 +108,64 @@ class RayCluster:
         group: str | None = None,
         force: bool = False,
     ) -> None:
-        """Autoscale a group between new bounds. One that is left out moves only if it must."""
+        """Autoscale a group between new bounds, and return at once.
+
+        Args:
+            minimum: The fewest workers. If you leave it out, the present minimum stays, unless it
+                must be lowered to the new maximum.
+            maximum: The most workers. If you leave it out, the present maximum stays, unless it
+                must be raised to the new minimum.
+            group: The name of the worker group. It is needed only if the cluster has several.
+            force: Stop busy workers above the maximum without waiting for their work.
+        """
         self._runtime.adapt(group, minimum, maximum, force)
 
     def wait_for_workers(
         self, n_workers: int, timeout: float | str | None = None, *, group: str | None = None
     ) -> None:
-        """Block until at least that many workers are running, or raise `WorkerTimeoutError`."""
+        """Wait until at least `n_workers` workers are running.
+
+        Args:
+            n_workers: The number of workers to wait for. Parked workers count as running.
+            timeout: Seconds, or text such as "2m". Default: no limit.
+            group: Count only the workers of this group. Default: all workers.
+
+        Raises:
+            WorkerTimeoutError: Too few workers were running when the time ran out.
+        """
         seconds = check_wait(timeout, group, self.plan.groups)
         self._runtime.wait_for_workers(n_workers, seconds, group)
 
     def status(self) -> ClusterStatus:
-        """Demand, nodes, what keeps them, and Spark's slots. It also works after the end."""
+        """Return a snapshot of the nodes, the pending work and Spark's slots.
+
+        This also works after the cluster has closed or failed.
+        """
         return self._runtime.status_with_census()
 
     def usage(self) -> ClusterUsage:
-        """What the workers have cost: time held against time used. It also works after the end."""
+        """Return what the workers have cost: the time that they held and the time that they used.
+
+        This also works after the cluster has closed or failed.
+        """
         return self._runtime.usage()
 
     def events(self) -> list[Event]:
-        """The last 10,000 events, oldest first."""
+        """Return the last 10,000 events, oldest first."""
         return self._runtime.events()
 
     def get_logs(self) -> dict[str, str]:
-        """The ends of the logs of the head's parts, of each worker, and of each failed worker."""
+        """Return the last lines of the logs, by the name of the worker or the head's process.
+
+        Workers that have failed are included.
+        """
         return self._runtime.logs()
 
     def close(self) -> None:
-        """Stop everything, and return when nothing is left. Safe to repeat."""
+        """Stop the cluster, and return when its processes and files are gone.
+
+        It is safe to call this more than once. `shutdown()` is another name for it.
+        """
         self._runtime.lifetime.close()
 
     shutdown = close

@@ -18,6 +18,7 @@ from .errors import ClusterClosedError, ConfigError, StartupError
 from .sizing.plan import ClusterPlan
 
 MAX_NUM_WORKER_NODES = -1
+"""Pass this as `max_worker_nodes` for a cluster of fixed size that fills Spark."""
 
 _SECONDS_WITHOUT_PROGRESS = 120
 _GLOBAL_CLIENT_PORT = 10001
@@ -106,7 +107,14 @@ def setup_ray_cluster(
     autoscale_idle_timeout_minutes: float | None = _ONE_MINUTE,
     **kwargs: Any,
 ) -> tuple[str, str]:
-    """Start Ray in the active Spark session. Returns its address and its `ray://` address."""
+    """Start a Ray cluster in the active Spark session, like the function in `ray.util.spark`.
+
+    The arguments are those of Ray 2.61. Afterwards, `active_cluster()` returns the cluster's
+    handle.
+
+    Returns:
+        The cluster's address, and its `ray://` address for Ray Client.
+    """
     arguments = dict(locals())
     _apply_deprecated(arguments, arguments.pop("kwargs"))
     return _addresses(_setup(arguments, is_global=False).runtime)
@@ -133,10 +141,14 @@ def setup_global_ray_cluster(
     autoscale_upscaling_speed: float | None = None,
     autoscale_idle_timeout_minutes: float | None = _ONE_MINUTE,
 ) -> tuple[str, str] | None:
-    """Start the host's one shared cluster, which a bare `ray.init()` finds from any process.
+    """Start this host's one shared cluster, which a bare `ray.init()` finds from any process.
 
-    With `is_blocking`, runs until it is interrupted or shut down. Otherwise returns the addresses,
-    and keeps the process alive until then.
+    The arguments are those of the function in Ray 2.61's `ray.util.spark`. With `is_blocking`, the
+    call does not return until it is interrupted or the cluster is shut down. Without it, the call
+    returns once the cluster is up, and the process stays alive until the cluster is shut down.
+
+    Returns:
+        The cluster's address and its `ray://` address, or None with `is_blocking`.
     """
     runtime, cluster = _setup(dict(locals()), is_global=True)
     if not is_blocking:
@@ -150,7 +162,7 @@ def setup_global_ray_cluster(
 
 
 def shutdown_ray_cluster() -> None:
-    """Close the active cluster, if there is one."""
+    """Close the cluster that this process started. If there is none, do nothing."""
     close_last_cluster()
 
 

@@ -11,7 +11,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])  # so that editors ke
 
 
 class RayOnSparkError(Exception):
-    """Base of every error that this package raises."""
+    """The base class of every error that this package raises."""
 
     def __str__(self) -> str:
         return printable(super().__str__())  # it may quote a file, a name or a log
@@ -22,23 +22,26 @@ class ConfigError(RayOnSparkError, ValueError):
 
 
 class StartupError(RayOnSparkError, RuntimeError):
-    """The cluster did not start. Whatever had started is gone again."""
+    """The cluster did not start. Everything that had already started has been stopped again."""
 
 
 class WorkerTimeoutError(RayOnSparkError, TimeoutError):
-    """Fewer workers than wanted were running when the time ran out."""
+    """Fewer workers than you asked for were running when the time ran out."""
 
 
 class ClusterClosedError(RayOnSparkError, RuntimeError):
-    """The cluster was closed, or has failed."""
+    """The cluster was closed, or has failed.
+
+    Ray calls and Datasets that needed the cluster raise this too.
+    """
 
 
 class TransferError(RayOnSparkError, RuntimeError):
-    """Data could not be handed between Spark and Ray."""
+    """Data could not be moved between Spark and Ray."""
 
 
 class ColumnError(TransferError, TypeError):
-    """A column cannot be represented on the other side. No data has moved."""
+    """A column has no matching type in the other engine, or does not fit its schema."""
 
 
 def refuse_windows() -> None:

@@ -183,10 +183,15 @@ class _WorkerSettings(BaseModel):
 
 
 class WorkerGroup(_WorkerSettings):
-    """One shape of Ray worker, and how many of it, for `start_cluster(groups=...)`.
+    """A set of workers of the same size, with its own bounds, for `start_cluster(groups=...)`.
 
-    The keywords mean what those of `start_cluster` do. What is left out is the cluster's setting,
-    or else follows from Spark's grant. Sizes are kept as bytes, and durations as seconds.
+    The keywords mean the same as those of `start_cluster`. A keyword that you leave out takes the
+    cluster's setting, or else a default that follows from Spark's executors. A dict with the same
+    keys works in place of a `WorkerGroup`.
+
+    The values are checked at once, and cannot be changed afterwards. Each is available as an
+    attribute, which is None or empty if you did not give it. Sizes are stored as bytes, and
+    durations as seconds.
     """
 
     @refusing_unknown

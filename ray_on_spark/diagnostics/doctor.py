@@ -43,16 +43,17 @@ _EVENTS_SHOWN = 20
 def doctor(
     spark: Any = None, *, config: str | os.PathLike[str] | None = None, **settings: Any
 ) -> DoctorReport:
-    """Start a cluster of one small worker, try each thing that this package assumes, and close it.
+    """Test whether this package works on your Spark, and report what to change.
 
-    It takes a minute or two, and fills Spark's slots for some seconds of that. The report says
-    what works, what fell back and what to change, with no secret in it.
+    The doctor starts a cluster of one small worker, tries each thing that the package relies on,
+    and closes the cluster. This takes a minute or two, and fills all of Spark's slots for some
+    seconds of that time. The report contains no secrets.
 
     Args:
-        spark: A classic or Connect session. Default: the active one.
+        spark: A classic or Spark Connect session. Default: the active session.
         config: A YAML file of settings, as for `start_cluster`.
-        settings: Those of `start_cluster`. `startup_timeout` limits each step, and is 2 minutes by
-            default.
+        **settings: The settings of `start_cluster`. Here, `startup_timeout` limits each check, and
+            is 2 minutes by default.
 
     Raises:
         ConfigError: A setting is unknown or wrong, or there is no Spark session.

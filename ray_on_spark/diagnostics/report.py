@@ -83,7 +83,16 @@ class Finding:
 
 @dataclass(frozen=True)
 class DoctorCheck:
-    """One thing that the doctor tried. "warning" means that it works, with a loss."""
+    """The result of one of the doctor's checks.
+
+    Attributes:
+        name: The name of the check.
+        outcome: "ok", "warning", "failed" or "skipped". A warning means that the feature works with
+            some loss, or that the doctor could not observe it.
+        detail: What the check found.
+        fix: What to change, if `detail` does not already say so.
+        seconds: How long the check took.
+    """
 
     name: str
     outcome: Outcome
@@ -102,13 +111,22 @@ class DoctorCheck:
 
 @dataclass(frozen=True, repr=False)
 class DoctorReport:
-    """What `doctor` returns. It holds no secret, so it can be pasted into a bug report."""
+    """What `doctor` found. Print it, or let a notebook display it.
+
+    It contains no secrets, so you can paste it into a bug report.
+
+    Attributes:
+        checks: The checks, in the order in which they ran.
+        events: The last 20 events of the doctor's cluster, as text. They are printed only if a
+            check failed.
+    """
 
     checks: tuple[DoctorCheck, ...]
     events: tuple[str, ...]
 
     @property
     def ok(self) -> bool:
+        """True if no check failed."""
         return all(it.outcome != "failed" for it in self.checks)
 
     def __str__(self) -> str:
