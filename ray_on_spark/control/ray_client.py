@@ -16,8 +16,8 @@ from ray_on_spark_server.nodes import JOINED, Node, Reason, Slot, State
 from ray_on_spark_server.registry.registry import Registry
 
 from ..errors import RayOnSparkError
-from ..node.head import cordons as gates
-from ..node.head.proxy import DrainCall, GateCall
+from ..node.head import cordons
+from ..node.head.proxy import CordonCall, DrainCall
 from ..sizing.plan import ON_WORKER
 from .load import Load, Tallies
 from .periodic import Pace
@@ -36,7 +36,7 @@ class Head(Protocol):
         """Does not wait."""
 
     def look(
-        self, drains: list[DrainCall], deaths_of: list[str], gates: GateCall
+        self, drains: list[DrainCall], deaths_of: list[str], gates: CordonCall
     ) -> Mapping[str, Any]:
         """What `HeadProxy.look` returns. Raises HeadUnavailable."""
 
@@ -103,7 +103,7 @@ class RayReader:
         try:
             news = self._head.look(drains, deaths_of, (next(self._calls), self._orders_given))
             self._take_in(news, began)
-            self._take_in_gates(news["gate_answers"], nodes)
+            self._take_in_gates(news["cordon_answers"], nodes)
             if self._orders_given.items() - before.items():
                 self._pace.soon(_SECONDS_TO_A_GATES_ANSWER)
             else:
@@ -123,7 +123,7 @@ class RayReader:
             load = self._failed(news["error"])
         else:
             load = Reading(Load.read(news["load"]), now := self._clock(), took=now - began)
-        self.view = RayView(load, news["broken_parts"], news["deaths"], news["has_gates"])
+        self.view = RayView(load, news["broken_parts"], news["deaths"], news["has_cordons"])
 
     def _take_in_gates(
         self, answers: Mapping[str, tuple[int, str, str]], nodes: list[Node]
@@ -131,16 +131,16 @@ class RayReader:
         for node in nodes:
             if answer := answers.get(node.ray_node_id or ""):
                 number, verdict, kept_by = answer
-                clear = None if verdict == gates.CLOSING else verdict == gates.CLEAR
+                clear = None if verdict == cordons.CLOSING else verdict == cordons.CLEAR
                 self._registry.gate_answered(node.node_id, number, clear, kept_by)
 
     def _gate_orders(self, nodes: list[Node]) -> dict[str, tuple[int, str]]:
         """A drained raylet starts nothing anyway, and would not leave from behind a gate."""
-        manners = {Reason.IDLE: gates.IF_IDLE, Reason.SHARE: gates.AFTER_TASKS}
+        manners = {Reason.IDLE: cordons.IF_IDLE, Reason.SHARE: cordons.AFTER_TASKS}
         return {
             it.ray_node_id: (
                 it.gate_order,
-                manners[it.reason] if it.slot is Slot.LEAVING else gates.REGARDLESS,
+                manners[it.reason] if it.slot is Slot.LEAVING else cordons.REGARDLESS,
             )
             for it in nodes
             if it.ray_node_id

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from ..node.ray_compat.features import Extra
-from ..node.ray_compat.interfaces import Attribute, Name, Wording
+from ..node.ray_compat.features import OptionalFeature
+from ..node.ray_compat.interfaces import Attribute, Name, SourceText
 from .remote.ray_compat import INTERFACES, last_step
 
-SHORTCUTS = Extra(
+SHORTCUTS = OptionalFeature(
     "quick transfers of small data",
-    Wording("data/read_api.py", ("cached_remote_fn(get_table_block_metadata",)),
+    SourceText("data/read_api.py", ("cached_remote_fn(get_table_block_metadata",)),
     Attribute("ray.data._internal.logical.operators.from_operators:FromArrow", ("input_data",)),
 )
 

@@ -21,7 +21,7 @@ from ..errors import ConfigError, StartupError
 from ..node import host, logs
 from ..node.environment import python_path
 from ..node.folder import NodeFolder
-from ..node.head.proxy import CALL, REPLY, DrainCall, GateCall, receive_signed, send_signed
+from ..node.head.proxy import CALL, REPLY, CordonCall, DrainCall, receive_signed, send_signed
 from ..node.owner import NodeProcess, readable
 from ..node.ports import NoFreePort
 from ..node.spec import HEAD, NodeSpec
@@ -161,13 +161,13 @@ class Head:
         return {HEAD: logs.summary(self.folder), **tails}
 
     def look(
-        self, drains: list[DrainCall], deaths_of: list[str], gates: GateCall
+        self, drains: list[DrainCall], deaths_of: list[str], gates: CordonCall
     ) -> Mapping[str, Any]:
         self._spilled = self._process.spilled()
-        return self._call("look", drains, deaths_of, gates)
+        return self._call("poll", drains, deaths_of, gates)
 
     def take_census(self, ray_node_ids: list[str], our_resource: str) -> Tallies:
-        return self._call("take_census", ray_node_ids, our_resource)
+        return self._call("take_inventory", ray_node_ids, our_resource)
 
     def start_services(self, within: float) -> dict[str, str] | None:
         return self._call("start_services", within)

@@ -28,7 +28,7 @@ from .spec import NodeSpec
 _WAITING_CONNECTIONS = 1024
 
 
-class Holders:
+class SlotTasks:
     def __init__(self, path: Path, first: socket.socket, turn: int) -> None:
         self.turn = turn
         self.has_lost_one = False  # in this turn
@@ -101,8 +101,8 @@ def main() -> None:
     folder = NodeFolder(spec.folder)
     folder.hold()
     wakeup, first = (socket.socket(fileno=it) for it in given["sockets"])
-    holders = Holders(folder.slot_socket, first, spec.turn)
-    keeper = Keeper(spec, checkin.Caller(spec, wakeup, given["was_ever_woken"]), holders)
+    holders = SlotTasks(folder.slot_socket, first, spec.turn)
+    keeper = NodeAgent(spec, checkin.Caller(spec, wakeup, given["was_ever_woken"]), holders)
     text = ""
     with contextlib.suppress(checkin.OwnerGone):
         text = checkin.report_exit(spec, keeper.run(os.environ, folder))
@@ -111,9 +111,9 @@ def main() -> None:
     os._exit(0)  # at once, since it has said that nothing is left
 
 
-class Keeper:
+class NodeAgent:
     def __init__(
-        self, spec: NodeSpec, caller: checkin.Caller, holders: Holders | None = None
+        self, spec: NodeSpec, caller: checkin.Caller, holders: SlotTasks | None = None
     ) -> None:
         """Without `holders` it runs in the task, and the node ends with that."""
         self._spec = spec

@@ -60,7 +60,7 @@ def _boot(spec: NodeSpec) -> Callable[[], None]:
     }
     if spec.is_head:
         proxy = HeadProxy(spec, node)
-        ready["warning"] = warning_about(catalog.extras(spec.autoscaler))
+        ready["warning"] = warning_about(catalog.optional(spec.autoscaler))
         _report(ready=ready, vital={**node.vital_pids, "proxy": os.getpid()})
         return proxy.serve
     _report(ready=ready, vital=node.vital_pids, is_log_monitor=node.needs_log_monitor)

@@ -14,9 +14,9 @@ from typing import Any
 
 from . import checkin, logs, processes, stable_links
 from .folder import NodeFolder
+from .folder_repair import FolderRepair
 from .owner import describe_exit, readable
 from .spec import NodeSpec
-from .upkeep import Upkeep
 
 _TICK = 0.25
 _SECONDS_BETWEEN_ROUNDS = 1.0
@@ -50,7 +50,7 @@ class Supervisor:
         self._owner = owner
         self._owner_gone = False
         self._folder = NodeFolder(self._spec.folder)
-        self._upkeep = Upkeep(self._folder)
+        self._repair = FolderRepair(self._folder)
         self._vital: dict[str, int] = {}
         self._exit_codes: dict[int, int] = {}
         self._memory_kills = processes.out_of_memory_kills()
@@ -125,7 +125,7 @@ class Supervisor:
     def _look_around(self) -> dict[str, Any] | None:
         """For what is amiss while every vital process lives."""
         folder, problems = self._folder, []
-        self._upkeep.tend()
+        self._repair.run()
         if stable_dir := self._spec.stable_dir:
             try:
                 take_over = self._spec.is_head and not self._published

@@ -16,7 +16,7 @@ import threading
 from typing import Any
 
 from . import checkin, host, logs, processes, tls
-from .agent import Keeper
+from .agent import NodeAgent
 from .environment import from_spark_task, node_environment
 from .folder import NodeFolder
 from .owner import describe_exit, write_code
@@ -81,7 +81,7 @@ def run(fields: dict[str, Any], task_facts: dict[str, Any]) -> str:
         if not caller.wait_for_turn():
             return ""
         if not problem and not spec.outlives_task:
-            return checkin.report_exit(spec, Keeper(spec, caller).run(inherited))
+            return checkin.report_exit(spec, NodeAgent(spec, caller).run(inherited))
         try:
             if not problem:
                 return _hold_for_new_keeper(spec, caller, inherited)

@@ -173,14 +173,14 @@ class Ray:
                 world.timeline.after(late, lambda: self._follow(*gate_call), self.frozen_head)
             raise HeadUnavailable("No reply.")
         news = {"drain_answers": self._drain_answers, "broken_parts": {}, "autoscaler_deaths": []}
-        news |= {"has_gates": True, "gate_answers": {}}
+        news |= {"has_cordons": True, "cordon_answers": {}}
         self._drain_answers = []
         self._start_drains(drains)
         deaths = {it: (it in self.raylets and self.raylets[it].death) or None for it in deaths_of}
         if self.unreadable_load.is_on:
             return news | {"deaths": deaths, "load": None, "error": "No load."}
         self._follow(*gate_call)
-        news["gate_answers"] = {it.ray_node_id: it.answer for it in self._members() if it.answer}
+        news["cordon_answers"] = {it.ray_node_id: it.answer for it in self._members() if it.answer}
         return news | {"deaths": deaths, "load": self._load(), "error": ""}
 
     # What happens in it

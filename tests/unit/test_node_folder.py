@@ -4,7 +4,7 @@ import pytest
 
 from ray_on_spark.node import stable_links
 from ray_on_spark.node.folder import NodeFolder, live_folders
-from ray_on_spark.node.upkeep import Upkeep
+from ray_on_spark.node.folder_repair import FolderRepair
 
 
 @pytest.fixture
@@ -42,11 +42,11 @@ def test_another_hosts_folder_on_a_shared_mount_is_left_alone(folder):
 
 
 def test_a_link_comes_back_even_where_ray_has_made_a_folder_in_its_place(folder):
-    upkeep, real = Upkeep(folder), folder.path.resolve()
-    upkeep.tend()
+    repair, real = FolderRepair(folder), folder.path.resolve()
+    repair.run()
     folder.path.unlink()
     folder.ray_logs.mkdir(parents=True)
-    upkeep.tend()
+    repair.run()
     assert folder.path.resolve() == real
 
 

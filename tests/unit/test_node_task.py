@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from ray_on_spark.node import agent, checkin
-from ray_on_spark.node.agent import Holders
+from ray_on_spark.node.agent import SlotTasks
 from ray_on_spark.node.task import wait_for_release
 from ray_on_spark_server.wire import CheckIn
 from tests.support.job_server import job_server
@@ -39,7 +39,7 @@ class Resting:
         self.now = 0.0
         monkeypatch.setattr(agent, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(agent, "readable", self._sleep)
-        self._keeper = agent.Keeper(spec, SimpleNamespace(was_ever_woken=was_woken))
+        self._keeper = agent.NodeAgent(spec, SimpleNamespace(was_ever_woken=was_woken))
         self._node = SimpleNamespace(
             ready=hasattr(spec, "gcs_port"), wait=lambda *_: False, spilled=lambda: spilled
         )
@@ -82,7 +82,7 @@ def test_holders_count_only_for_their_turn_and_leave_when_it_is_over(tmp_path):
 
     with contextlib.ExitStack() as stack:
         first, keepers_end = map(stack.enter_context, socket.socketpair())
-        holders = Holders(tmp_path / "slots", keepers_end, turn=0)
+        holders = SlotTasks(tmp_path / "slots", keepers_end, turn=0)
         stack.callback(lambda: [it.close() for it in holders.sockets()])
         assert holders.are_all_here
         connect(2, needed=2)

@@ -13,7 +13,7 @@ from ray_on_spark.driver.patches import losses
 from ray_on_spark.node.packaging import sources
 from ray_on_spark.node.ray_compat import catalog, installation
 from ray_on_spark.node.ray_compat.features import warning_about
-from ray_on_spark.node.ray_compat.interfaces import Attribute, Name, Wording, faults
+from ray_on_spark.node.ray_compat.interfaces import Attribute, Name, SourceText, faults
 
 NODE = "ray._private.node:Node"
 REPLY = "ray.core.generated.autoscaler_pb2:GetClusterResourceStateReply"
@@ -22,7 +22,7 @@ REPLY = "ray.core.generated.autoscaler_pb2:GetClusterResourceStateReply"
 @pytest.mark.parametrize("autoscaler", ["v1", "v2"])
 def test_the_installed_ray_has_what_a_node_uses(autoscaler):
     assert faults(catalog.needed(autoscaler)) == []
-    assert warning_about(catalog.extras(autoscaler)) is None
+    assert warning_about(catalog.optional(autoscaler)) is None
 
 
 def test_the_installed_ray_has_what_the_driver_uses():
@@ -39,8 +39,8 @@ def test_the_installed_ray_has_what_the_driver_uses():
         (Name(f"{NODE}.start_raylet", call=(1,)), "start_raylet has another signature"),
         (Name(f"{NODE}.start_raylet", parameters=("gone",)), "start_raylet has another signature"),
         (Attribute(NODE, ("_gone",)), "Node._gone is missing"),
-        (Wording("gone.py", ()), "ray/gone.py is missing"),
-        (Wording("__init__.py", ("--gone",)), "--gone is missing from ray/__init__.py"),
+        (SourceText("gone.py", ()), "ray/gone.py is missing"),
+        (SourceText("__init__.py", ("--gone",)), "--gone is missing from ray/__init__.py"),
     ],
 )
 def test_each_way_to_name_an_interface_notices_a_change(interface, fault):

@@ -16,8 +16,8 @@ from ray_on_spark.control import ray_client
 from ray_on_spark.control.load import Load, RayNode
 from ray_on_spark.control.ray_client import CensusReader, HeadUnavailable
 from ray_on_spark.node.head import inventory
-from ray_on_spark.node.head.inventory import Census
-from ray_on_spark.node.ray_compat.inventory import Residents
+from ray_on_spark.node.head.inventory import Inventory
+from ray_on_spark.node.ray_compat.inventory import Workload
 from ray_on_spark.reporting.status import STORE, Holdings
 from ray_on_spark.reporting.status_builder import status_of
 from ray_on_spark_server.nodes import Slot, State
@@ -50,7 +50,7 @@ def ids(name, count):
 
 
 def census_of(nodes, directory=None):
-    return Census({it: it for it in nodes}.__getitem__, nodes.get, directory or Directory())
+    return Inventory({it: it for it in nodes}.__getitem__, nodes.get, directory or Directory())
 
 
 def stays(*idle_seconds, minimum=0, load=None, nodes=None, tallies=None):
@@ -63,7 +63,7 @@ def stays(*idle_seconds, minimum=0, load=None, nodes=None, tallies=None):
 
 def test_a_census_counts_by_class_and_sets_our_own_apart():
     actors = [*ids("Model", 2), *ids("Cache", 1), *ids("ours", 2), *ids("error", 1)]
-    found = Residents(actors, ids("trial", 1), [{"CPU"}, set(), {"crumb"}])
+    found = Workload(actors, ids("trial", 1), [{"CPU"}, set(), {"crumb"}])
     assert census_of({"a": found}).take(["a", "unknown to the GCS"], "crumb") == {
         "a": {
             "actors": {"Model": 2, "Cache": 1},
@@ -79,7 +79,7 @@ def test_a_census_counts_by_class_and_sets_our_own_apart():
 def test_names_are_limited_in_number_and_length_and_the_rest_are_counted():
     classes = [*ids("x" * 999, 3), *(f"C{n}".encode() for n in range(20))]
     groups = [f"g{n}".encode() for n in range(9)]
-    tally = census_of({"a": Residents(classes, groups, [])}).take(["a"], "")["a"]
+    tally = census_of({"a": Workload(classes, groups, [])}).take(["a"], "")["a"]
     assert next(iter(tally["actors"].items())) == ("x" * 77 + "...", 3)
     assert (len(tally["actors"]), tally["other_actors"]) == (5, 16)
     assert (len(tally["placement_groups"]), tally["other_placement_groups"]) == (5, 4)
@@ -87,12 +87,12 @@ def test_names_are_limited_in_number_and_length_and_the_rest_are_counted():
 
 def test_each_name_is_looked_up_once_a_share_at_a_time_and_forgotten_with_its_actor(monkeypatch):
     monkeypatch.setattr(inventory, "_SECONDS_FOR_NAMES", 60)
-    nodes, directory = {"a": Residents(ids("Model", 700), [], [])}, Directory()
+    nodes, directory = {"a": Workload(ids("Model", 700), [], [])}, Directory()
     taker = census_of(nodes, directory)
     first, second = (taker.take(["a"], "")["a"] for _ in range(2))
     assert (first["actors"], first["other_actors"]) == ({"Model": 500}, 200)
     assert (second["actors"], set(directory.asked.values())) == ({"Model": 700}, {1})
-    nodes["a"] = Residents(ids("Model", 1), [], [])
+    nodes["a"] = Workload(ids("Model", 1), [], [])
     taker.take(["a"], "")
     assert len(taker._names) == 1
 
@@ -101,15 +101,15 @@ def test_a_raylet_that_hangs_or_fails_is_left_out_and_one_that_hangs_is_asked_on
     monkeypatch.setattr(inventory, "SECONDS_FOR_RAYLETS", 0.5)
     freed, asked = threading.Event(), []
 
-    def residents_of(address):
+    def workload_of(address):
         asked.append(address)
         if address == "fails":
             raise ConnectionError
         if address == "hangs":
             freed.wait()
-        return Residents([], [], [])
+        return Workload([], [], [])
 
-    taker = Census(str, residents_of, Directory())
+    taker = Inventory(str, workload_of, Directory())
     try:
         answers = [list(taker.take(["hangs", "fails", "well"], "")) for _ in range(2)]
     finally:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 
-from ...node.ray_compat.features import Extra
-from ...node.ray_compat.interfaces import Wording
+from ...node.ray_compat.features import OptionalFeature
+from ...node.ray_compat.interfaces import SourceText
 
-FRESH_AUTOSCALER_VERSION = Extra(
+FRESH_AUTOSCALER_VERSION = OptionalFeature(
     "request_resources after a change of autoscaler in this process",
-    Wording("autoscaler/v2/utils.py", ("cached_is_autoscaler_v2",)),
+    SourceText("autoscaler/v2/utils.py", ("cached_is_autoscaler_v2",)),
 )
 
 

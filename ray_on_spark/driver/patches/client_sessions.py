@@ -7,15 +7,15 @@ import socket
 import sys
 from typing import Any
 
-from ...node.ray_compat.features import Extra
-from ...node.ray_compat.interfaces import Attribute, Name, Wording
+from ...node.ray_compat.features import OptionalFeature
+from ...node.ray_compat.interfaces import Attribute, Name, SourceText
 
-CLIENT_SESSIONS = Extra(
+CLIENT_SESSIONS = OptionalFeature(
     "the end of this process's Ray Client sessions at a close",
     Name("ray.util.client:_all_contexts"),
     Name("ray.util.client:ray.set_context", call=(1,)),
     Attribute("ray.util.client:_ClientContext", ("client_worker",)),
-    Wording("util/client/worker.py", ("self._conn_str",)),
+    SourceText("util/client/worker.py", ("self._conn_str",)),
 )
 
 

@@ -6,12 +6,12 @@ import contextlib
 import sys
 from collections.abc import Callable
 
-from ...node.ray_compat.features import Extra
+from ...node.ray_compat.features import OptionalFeature
 from ...node.ray_compat.interfaces import Name
 from ...node.ray_compat.patching import replaced
 from .state import is_connected, is_driver_of
 
-EXPLANATIONS = Extra(
+EXPLANATIONS = OptionalFeature(
     "the cause in Ray's errors about dead nodes",
     Name("ray.exceptions:LocalRayletDiedError"),
     Name("ray.exceptions:NodeDiedError"),

@@ -10,14 +10,14 @@ import contextlib
 import sys
 from typing import Any
 
-from ...node.ray_compat.features import Extra
+from ...node.ray_compat.features import OptionalFeature
 from ...node.ray_compat.installation import release
 from ...node.ray_compat.interfaces import Name
 from ...node.ray_compat.patching import replaced
 
 _PREFERS_THE_HEAD_SINCE = (2, 54)
 _CHOOSER = "get_node_to_connect_for_driver"
-HEADS_RAYLET = Extra(
+HEADS_RAYLET = OptionalFeature(
     "a driver that outlives the workers on its own host",
     Name(f"ray._private.services:{_CHOOSER}"),
     Name("ray._private.services:get_node", call=(2,)),

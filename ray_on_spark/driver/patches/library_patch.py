@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Generic, TypeVar
 
-from ...node.ray_compat.features import Extra, warning_about
+from ...node.ray_compat.features import OptionalFeature, warning_about
 from ...node.ray_compat.import_hook import after_import
 
 _Cluster = TypeVar("_Cluster")
@@ -19,7 +19,7 @@ Patcher = Callable[[ModuleType, contextlib.ExitStack], None]
 class LibraryPatch(Generic[_Cluster]):
     """Each patcher gets its module once, and a stack on which to put the undoing."""
 
-    def __init__(self, extra: Extra, patchers: dict[str, Patcher]) -> None:
+    def __init__(self, extra: OptionalFeature, patchers: dict[str, Patcher]) -> None:
         self._extra = extra
         self._patchers = patchers
         self._clusters: list[_Cluster] = []  # one may start inside another, and either end first

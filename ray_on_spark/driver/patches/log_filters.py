@@ -11,12 +11,12 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...node.ray_compat.features import Extra
+from ...node.ray_compat.features import OptionalFeature
 from ...node.ray_compat.interfaces import Name
 from ...node.ray_compat.patching import replaced
 from .state import is_driver_of
 
-FEWER_NOTICES = Extra(
+FEWER_NOTICES = OptionalFeature(
     "a filter for Ray's notices that repeat ours or tell of an orderly close",
     Name("ray._private.worker:print_to_stdstream", parameters=("data",)),
 )

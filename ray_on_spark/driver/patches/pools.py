@@ -13,16 +13,16 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
-from ...node.ray_compat.features import Extra
-from ...node.ray_compat.interfaces import Wording
+from ...node.ray_compat.features import OptionalFeature
+from ...node.ray_compat.interfaces import SourceText
 from ...node.ray_compat.patching import replaced
 from .library_patch import LibraryPatch
 from .state import is_connected, is_driver_of
 
-POOLS = Extra(
+POOLS = OptionalFeature(
     "joblib and multiprocessing pools that start the workers they need",
-    Wording("util/joblib/ray_backend.py", ("def configure(", "def effective_n_jobs(")),
-    Wording(
+    SourceText("util/joblib/ray_backend.py", ("def configure(", "def effective_n_jobs(")),
+    SourceText(
         "util/multiprocessing/pool.py",
         (
             "def _init_ray(self, processes=None, ray_address=None)",

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
-from ...node.ray_compat.features import Extra
+from ...node.ray_compat.features import OptionalFeature
 from ...node.ray_compat.interfaces import Name
 from ...node.ray_compat.patching import replaced
 
@@ -29,7 +29,7 @@ _CALLS = {
     ("actor.py", "_remote"): None,
 }
 
-INTERRUPTION = Extra(
+INTERRUPTION = OptionalFeature(
     "ClusterClosedError for calls that are under way at a close or a failure, which may instead "
     "end this process with exit code 0",
     Name("ray._private.auto_init_hook:auto_init_ray"),
@@ -44,11 +44,11 @@ INTERRUPTION = Extra(
     Name("ray.remote_function:RemoteFunction._remote"),
     Name("ray.actor:ActorClass._remote"),
 )
-NO_LOCAL_RAY = Extra(
+NO_LOCAL_RAY = OptionalFeature(
     "ClusterClosedError from ray.init() after a failure",
     Name("ray._private.services:canonicalize_bootstrap_address", parameters=("addr",)),
 )
-QUICK_EXIT = Extra(
+QUICK_EXIT = OptionalFeature(
     "a prompt exit on an uncaught exception after a failure",
     Name("ray._private.worker:custom_excepthook"),
     Name("ray._private.worker:normal_excepthook"),

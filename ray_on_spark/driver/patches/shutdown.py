@@ -6,20 +6,20 @@ import contextlib
 import sys
 from typing import Any
 
-from ...node.ray_compat.features import Extra
+from ...node.ray_compat.features import OptionalFeature
 from ...node.ray_compat.interfaces import Name
 from ...node.ray_compat.patching import replaced
 from .client_sessions import end_client_sessions
 from .state import is_driver_of, is_imported
 
-SAFE_SHUTDOWN = Extra(
+SAFE_SHUTDOWN = OptionalFeature(
     "a guard against Ray ending this process as it disconnects",
     Name("ray._private.worker:disconnect"),
     Name("ray._private.worker:SCRIPT_MODE"),
     Name("ray._private.worker:global_worker.mode"),
     Name("ray._raylet:CoreWorker.shutdown_driver", call=(1,)),
 )
-DRIVER_ONLY_SHUTDOWN = Extra(
+DRIVER_ONLY_SHUTDOWN = OptionalFeature(
     "a close that spares Ray Client sessions with other clusters",
     Name("ray._private.client_mode_hook:disable_client_hook", call=(0,)),
 )

@@ -13,15 +13,15 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ...node.ray_compat.features import Extra
-from ...node.ray_compat.interfaces import Wording
+from ...node.ray_compat.features import OptionalFeature
+from ...node.ray_compat.interfaces import SourceText
 from ...node.ray_compat.patching import replaced
 from .library_patch import LibraryPatch
 
-SPARK_CALLS = Extra(
+SPARK_CALLS = OptionalFeature(
     "ray.data.from_spark and Dataset.to_spark",
-    Wording("data/read_api.py", ("def from_spark(",)),
-    Wording("data/dataset.py", ("def to_spark(",)),
+    SourceText("data/read_api.py", ("def from_spark(",)),
+    SourceText("data/dataset.py", ("def to_spark(",)),
 )
 
 

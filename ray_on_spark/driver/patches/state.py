@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 
-from ...node.ray_compat.features import Extra
+from ...node.ray_compat.features import OptionalFeature
 from ...node.ray_compat.interfaces import Name
 
-DRIVER_STATE = Extra(
+DRIVER_STATE = OptionalFeature(
     "a direct look at which cluster this process is connected to",
     Name("ray._private.worker:global_worker.connected"),
     Name("ray._private.worker:global_worker.node"),

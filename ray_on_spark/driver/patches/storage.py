@@ -7,16 +7,16 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ...node.ray_compat.features import Extra
-from ...node.ray_compat.interfaces import Wording
+from ...node.ray_compat.features import OptionalFeature
+from ...node.ray_compat.interfaces import SourceText
 from ...node.ray_compat.patching import replaced
 from .library_patch import LibraryPatch
 
 _WORDS = ("def _create_validation_file(self)", "self.storage_fs_path", "self.storage_filesystem")
-STORAGE = Extra(
+STORAGE = OptionalFeature(
     "an early check of Train's and Tune's storage_path",
-    Wording("train/_internal/storage.py", _WORDS),
-    Wording("train/v2/_internal/execution/storage.py", _WORDS, since=(2, 43)),
+    SourceText("train/_internal/storage.py", _WORDS),
+    SourceText("train/v2/_internal/execution/storage.py", _WORDS, since=(2, 43)),
 )
 
 

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..ray_compat.reservations import COMPUTE, CREDIT, Occupants, Raylet, is_only_compute
+from ..ray_compat.reservations import COMPUTE, CREDIT, ComputeUsage, Raylet, is_only_compute
 
 # How an order closes a gate: only an idle node's; after the running tasks; whatever is running.
 IF_IDLE, AFTER_TASKS, REGARDLESS = "if idle", "after its tasks", "regardless"
@@ -34,14 +34,14 @@ class Answer(NamedTuple):
     kept_by: str = ""
 
 
-class Gate:
+class Cordon:
     """A thread of its own carries out the latest order. It never opens unless it is told to."""
 
     def __init__(
         self,
         raylet: Raylet,
         node: Mapping[str, Any],
-        names_of: Callable[[Occupants], list[str]],
+        names_of: Callable[[ComputeUsage], list[str]],
     ) -> None:
         self.answer: Answer | None = None
         self._raylet = raylet
@@ -142,7 +142,7 @@ class Gate:
             return Answer(order.number, REFUSED, kept_by or (_WAITING_TASK if is_waiting else ""))
         return Answer(order.number, CLOSING, kept_by)
 
-    def _has_a_waiting_task(self, occupants: Occupants) -> bool:
+    def _has_a_waiting_task(self, occupants: ComputeUsage) -> bool:
         """Ray lends out its CPU meanwhile, and gives it back whatever the gate says."""
         if not (occupants.tasks["CPU"] and "CPU" in self._held and self._is_level()):
             return False
@@ -182,7 +182,7 @@ class Gate:
             self._raylet.cancel(self._unsettled[0])
             del self._unsettled[0]
 
-    def _describe(self, occupants: Occupants) -> str:
+    def _describe(self, occupants: ComputeUsage) -> str:
         if not occupants.lasting:
             return ""
         try:
@@ -194,13 +194,13 @@ class Gate:
         return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
-class Gates:
+class Cordons:
     def __init__(
-        self, address_of: Callable[[str], str], names_of: Callable[[Occupants], list[str]]
+        self, address_of: Callable[[str], str], names_of: Callable[[ComputeUsage], list[str]]
     ) -> None:
         self._address_of = address_of
         self._names_of = names_of
-        self._gates: dict[str, Gate] = {}
+        self._gates: dict[str, Cordon] = {}
         self._last_call = -1
         self._lock = threading.Lock()
 
@@ -217,7 +217,7 @@ class Gates:
                 self._last_call = call
                 for name in (orders.keys() & nodes.keys()) - self._gates.keys():
                     raylet = Raylet(self._address_of(name))
-                    self._gates[name] = Gate(raylet, nodes[name], self._names_of)
+                    self._gates[name] = Cordon(raylet, nodes[name], self._names_of)
                 for name, gate in list(self._gates.items()):
                     gate.follow(orders.get(name))
                     if name not in nodes or gate.is_open:

@@ -25,12 +25,12 @@ from ..logs import error_of, fatal_error
 from ..owner import describe_exit
 from ..ray_compat.dashboard_variables import silent_dashboard
 from ..ray_compat.gcs import Gcs
-from ..ray_compat.inventory import CENSUS, Directory, residents_of
+from ..ray_compat.inventory import INVENTORY, Directory, workload_of
 from ..ray_compat.reservations import RESERVATIONS, names_of
 from ..ray_compat.started_node import StartedNode
 from ..spec import HEAD_ID_VARIABLE, NodeSpec
-from .cordons import Gates, Order
-from .inventory import Census
+from .cordons import Cordons, Order
+from .inventory import Inventory
 
 _LONGEST_RESTART_DELAY = 30
 _CRASHES_TO_COUNT_AS_BROKEN = 3
@@ -44,7 +44,7 @@ CALL, REPLY = b"call", b"reply"
 # The driver's id of a node, Ray's, whether only if it is idle, and why.
 DrainCall = tuple[str, str, bool, str]
 # The call's number, and by Ray's id of each node the fields of its gate's order.
-GateCall = tuple[int, dict[str, tuple[int, str]]]
+CordonCall = tuple[int, dict[str, tuple[int, str]]]
 
 
 class HeadProxy:
@@ -55,9 +55,9 @@ class HeadProxy:
         self._node = node
         self._folder = NodeFolder(spec.folder)
         self._gcs = Gcs(node.gcs_address)
-        self._gates = Gates(self._gcs.raylet_address, lambda it: names_of(it, node.gcs_address))
+        self._gates = Cordons(self._gcs.raylet_address, lambda it: names_of(it, node.gcs_address))
         self._has_gates = RESERVATIONS.is_available()
-        self._census: Census | None = None
+        self._census: Inventory | None = None
         self._listener = Listener(str(self._folder.proxy_socket), "AF_UNIX", _WAITING_CALLS)
         self._folder.proxy_socket.chmod(0o600)  # before the folder can be opened to others
         self._services_due = float("inf")
@@ -81,12 +81,12 @@ class HeadProxy:
             connection = self._listener.accept()
             threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
 
-    def look(
-        self, drains: list[DrainCall], deaths_of: list[str], gates: GateCall
+    def poll(
+        self, drains: list[DrainCall], deaths_of: list[str], gates: CordonCall
     ) -> dict[str, Any]:
         """Waits for no raylet: what one says to a drain or a gate comes with a later look."""
         news: dict[str, Any] = {"drain_answers": _emptied(self._drain_answers), "deaths": {}}
-        news |= {"has_gates": self._has_gates, "gate_answers": {}}
+        news |= {"has_cordons": self._has_gates, "cordon_answers": {}}
         for drain in set(drains) - self._drains_under_way:
             self._drains_under_way.add(drain)
             self._drainers.submit(self._drain, drain)
@@ -98,17 +98,17 @@ class HeadProxy:
             if self._has_gates:
                 orders = {name: Order(*it) for name, it in gates[1].items()}
                 answers = self._gates.follow(gates[0], orders, load["nodes"])
-                news["gate_answers"] = {name: tuple(it) for name, it in answers.items()}
+                news["cordon_answers"] = {name: tuple(it) for name, it in answers.items()}
             news |= {"load": load, "error": ""}
         except Exception as error:
             news |= {"load": None, "error": f"{type(error).__name__}: {error}"}
         deaths_of_autoscaler = _emptied(self._autoscaler_deaths)
         return news | {"broken_parts": self._problems(), "autoscaler_deaths": deaths_of_autoscaler}
 
-    def take_census(self, ray_node_ids: list[str], our_resource: str) -> dict[str, Any]:
-        if self._census is None and CENSUS.is_available():  # not before: gRPC is slow to import
+    def take_inventory(self, ray_node_ids: list[str], our_resource: str) -> dict[str, Any]:
+        if self._census is None and INVENTORY.is_available():  # not before: gRPC is slow to import
             directory = Directory(self._node.gcs_address)
-            self._census = Census(self._gcs.raylet_address, residents_of, directory)
+            self._census = Inventory(self._gcs.raylet_address, workload_of, directory)
         return self._census.take(ray_node_ids, our_resource) if self._census else {}
 
     def start_services(self, within: float) -> dict[str, str] | None:

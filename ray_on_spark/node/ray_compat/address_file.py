@@ -6,13 +6,13 @@ import os
 import sys
 from pathlib import Path
 
-from .features import Extra
-from .interfaces import Wording
+from .features import OptionalFeature
+from .interfaces import SourceText
 
 _FILE = "ray_current_cluster"
-ADDRESS_FILE = Extra(
+ADDRESS_FILE = OptionalFeature(
     "a bare ray.init() in other processes, for a global cluster",
-    Wording("_[cp]*/utils.py", (f'"{_FILE}"',)),  # in _common or _private
+    SourceText("_[cp]*/utils.py", (f'"{_FILE}"',)),  # in _common or _private
 )
 
 

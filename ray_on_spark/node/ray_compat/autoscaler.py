@@ -11,15 +11,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .features import Extra
+from .features import OptionalFeature
 from .gcs import plain_request
 from .installation import ray_folder
-from .interfaces import Name, Wording
+from .interfaces import Name, SourceText
 
 _STATE = "ray.core.generated.autoscaler_pb2:AutoscalingState"
-FEASIBILITY = Extra(
+FEASIBILITY = OptionalFeature(
     "a filter on Ray's false warnings of infeasible tasks",
-    Wording("autoscaler/v2/autoscaler.py", ("class Autoscaler:", "def update_autoscaling_state(")),
+    SourceText(
+        "autoscaler/v2/autoscaler.py", ("class Autoscaler:", "def update_autoscaling_state(")
+    ),
     Name(f"{_STATE}.infeasible_resource_requests"),
     Name(f"{_STATE}.autoscaler_state_version"),
     Name(f"{_STATE}.last_seen_cluster_resource_state_version"),
@@ -60,8 +62,8 @@ _OPTIONS = (
 )
 
 
-def interface_of(version: str) -> Wording:
-    return Wording(_SCRIPTS[version], tuple(f'"{it}"' for it in _OPTIONS))
+def interface_of(version: str) -> SourceText:
+    return SourceText(_SCRIPTS[version], tuple(f'"{it}"' for it in _OPTIONS))
 
 
 def autoscaler_script(version: str, node: Any, config: Path, logs: Path) -> list[str]:

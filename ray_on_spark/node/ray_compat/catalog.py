@@ -14,7 +14,7 @@ from . import (
     worker_scripts,
 )
 from .autoscaler import FEASIBILITY, interface_of
-from .features import Extra
+from .features import OptionalFeature
 from .interfaces import Interface
 
 
@@ -28,7 +28,7 @@ def needed(autoscaler: str) -> list[Interface]:
     ]
 
 
-def extras(autoscaler: str) -> list[Extra]:
+def optional(autoscaler: str) -> list[OptionalFeature]:
     return [
         start_command.LEAN_IMPORT,
         fast_start.GCS_WAIT,
@@ -41,7 +41,7 @@ def extras(autoscaler: str) -> list[Extra]:
         address_file.ADDRESS_FILE,
         reservations.RESERVATIONS,
         reservations.CREDIT,
-        inventory.CENSUS,
+        inventory.INVENTORY,
         worker_scripts.SHEDDING,
         worker_scripts.TRAIN_LOOKUP,
         *([FEASIBILITY] if autoscaler == "v2" else []),

@@ -14,14 +14,16 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from .features import Extra
-from .interfaces import Wording
+from .features import OptionalFeature
+from .interfaces import SourceText
 from .patching import replaced
 
-SILENT_DASHBOARD = Extra(
+SILENT_DASHBOARD = OptionalFeature(
     "a dashboard that contacts nothing while usage statistics are off",
-    Wording("dashboard/modules/usage_stats/usage_stats_head.py", ("~/ray_bootstrap_config.yaml",)),
-    Wording("_[cp]*/usage/usage_lib.py", ("RAY_USAGE_STATS_REPORT_URL",)),
+    SourceText(
+        "dashboard/modules/usage_stats/usage_stats_head.py", ("~/ray_bootstrap_config.yaml",)
+    ),
+    SourceText("_[cp]*/usage/usage_lib.py", ("RAY_USAGE_STATS_REPORT_URL",)),
 )
 
 

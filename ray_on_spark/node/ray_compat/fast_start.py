@@ -15,13 +15,13 @@ import sys
 from typing import Any
 
 from ..ports import wait_for_listener
-from .features import Extra
+from .features import OptionalFeature
 from .http_guard import READ_KEY
 from .http_servers import dashboard_path
 from .interfaces import Attribute, Name
 from .patching import replaced
 
-GCS_WAIT = Extra(
+GCS_WAIT = OptionalFeature(
     "a quick first connection to the GCS", Name("ray._private.node:Node._init_gcs_client")
 )
 
@@ -38,7 +38,7 @@ def with_gcs_wait(base: Any) -> Any:
 
 
 _RAYLET_WAITS_SINCE = (2, 54)
-AGENT_PORT = Extra(
+AGENT_PORT = OptionalFeature(
     "a raylet that starts ahead of its agent",
     Name("ray._raylet:persist_port", call=(4,), since=_RAYLET_WAITS_SINCE),
     Name("ray._raylet:DASHBOARD_AGENT_LISTEN_PORT_NAME", since=_RAYLET_WAITS_SINCE),
@@ -63,7 +63,7 @@ def with_agent_port(base: Any) -> Any:
     return Node if AGENT_PORT.is_available() else base
 
 
-LOG_MONITOR = Extra(
+LOG_MONITOR = OptionalFeature(
     "one process fewer on each worker",
     Name("ray._private.node:Node.start_log_monitor"),
     Name("ray._private.services:start_ray_process", parameters=("command",)),
@@ -103,10 +103,10 @@ def _script_in(command: list[str]) -> list[str]:
     return command[2:]
 
 
-LATE_CLIENT_SERVER = Extra(
+LATE_CLIENT_SERVER = OptionalFeature(
     "a start ahead of the client server", Name("ray._private.node:Node.start_ray_client_server")
 )
-LATE_DASHBOARD = Extra(
+LATE_DASHBOARD = OptionalFeature(
     "a start ahead of the dashboard",
     Name("ray._private.node:Node.start_api_server", parameters=("include_dashboard",)),
     Attribute("ray._private.node:Node", ("_webui_url",)),

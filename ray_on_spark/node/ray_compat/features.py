@@ -22,7 +22,7 @@ def require(interfaces: Iterable[Interface]) -> None:
         raise UnsupportedRay(*found)
 
 
-class Extra:
+class OptionalFeature:
     """Something that only makes us faster or clearer. Without it, Ray goes its ordinary way."""
 
     def __init__(self, benefit: str, *interfaces: Interface) -> None:
@@ -52,7 +52,7 @@ class Extra:
             self.surprise = " ".join(f"{type(error).__name__}: {error}".split())
 
 
-def warning_about(extras: Iterable[Extra]) -> str | None:
+def warning_about(extras: Iterable[OptionalFeature]) -> str | None:
     """One line for all that are lost."""
     if losses := [loss for it in extras if (loss := it.loss())]:
         return (

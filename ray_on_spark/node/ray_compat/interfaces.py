@@ -81,7 +81,7 @@ class Attribute:
 
 
 @dataclass(frozen=True)
-class Wording:
+class SourceText:
     """Words in Ray's source, for a script or for a module that is too slow to import."""
 
     files: str  # a pattern
@@ -101,8 +101,8 @@ class Wording:
 class Either:
     """For what Ray has renamed."""
 
-    older: Name | Wording
-    newer: Name | Wording
+    older: Name | SourceText
+    newer: Name | SourceText
     since: tuple[int, ...] = ()
 
     def fault(self) -> str | None:
@@ -121,7 +121,7 @@ class Behaviour:
         return None if is_tested else f"{self.what} is not tested on this release"
 
 
-Interface = Name | Attribute | Wording | Either | Behaviour
+Interface = Name | Attribute | SourceText | Either | Behaviour
 
 
 def faults(interfaces: Iterable[Interface]) -> list[str]:

@@ -6,16 +6,16 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from .features import Extra
-from .interfaces import Name, Wording
+from .features import OptionalFeature
+from .interfaces import Name, SourceText
 from .raylet_calls import channel_to, credentials
 
 _PROCESS = "ray.core.generated.common_pb2:CoreWorkerStats"
 _ACTOR = "ray.core.generated.gcs_pb2:ActorTableData"
-CENSUS = Extra(
+INVENTORY = OptionalFeature(
     "the names of what keeps a worker",
-    Wording("core/generated/node_manager_pb2_grpc.py", ("GetNodeStats", "GetResourceLoad")),
-    Wording("core/generated/gcs_service_pb2_grpc.py", ("GetActorInfo", "GetPlacementGroup")),
+    SourceText("core/generated/node_manager_pb2_grpc.py", ("GetNodeStats", "GetResourceLoad")),
+    SourceText("core/generated/gcs_service_pb2_grpc.py", ("GetActorInfo", "GetPlacementGroup")),
     *(Name(f"{_PROCESS}.{it}") for it in ("actor_id", "num_running_tasks", "used_resources")),
     Name(f"{_ACTOR}.class_name"),
     Name(f"{_ACTOR}.function_descriptor.python_function_descriptor.module_name"),
@@ -29,13 +29,13 @@ _OUR_MODULES = "ray_on_spark."
 
 
 @dataclass(frozen=True)
-class Residents:
+class Workload:
     actor_ids: list[bytes]
     group_ids: list[bytes]
     tasks: list[set[str]]  # the resources that each has
 
 
-def residents_of(raylet_address: str) -> Residents:
+def workload_of(raylet_address: str) -> Workload:
     from ray.core.generated import node_manager_pb2 as messages
     from ray.core.generated import node_manager_pb2_grpc as services
 
@@ -45,7 +45,7 @@ def residents_of(raylet_address: str) -> Residents:
         load = raylet.GetResourceLoad(messages.GetResourceLoadRequest(), **options)
         stats = raylet.GetNodeStats(messages.GetNodeStatsRequest(), **options)
     groups = filter(None, map(_OF_A_GROUP.fullmatch, load.resources.resources_total))
-    found = Residents([], [bytes.fromhex(it[1]) for it in groups], [])
+    found = Workload([], [bytes.fromhex(it[1]) for it in groups], [])
     for process in stats.core_workers_stats:
         if process.actor_id.strip(b"\xff"):
             found.actor_ids.append(process.actor_id)

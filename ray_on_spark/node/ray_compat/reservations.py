@@ -13,25 +13,25 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .features import Extra
-from .interfaces import Behaviour, Either, Wording
+from .features import OptionalFeature
+from .interfaces import Behaviour, Either, SourceText
 from .inventory import is_ours
 from .raylet_calls import channel_to, credentials
 
 COMPUTE = ("CPU", "GPU")
 _CALLS = "core/generated/node_manager_pb2_grpc.py"
-RESERVATIONS = Extra(
+RESERVATIONS = OptionalFeature(
     "parking, so only idle workers free their slots, by ending",
-    Wording(_CALLS, ("PrepareBundleResources", "GetNodeStats", "GetResourceLoad")),
+    SourceText(_CALLS, ("PrepareBundleResources", "GetNodeStats", "GetResourceLoad")),
     Either(
-        Wording(_CALLS, ("CancelResourceReserve",)),
-        Wording(_CALLS, ("RemovePlacementGroupBundles",)),
+        SourceText(_CALLS, ("CancelResourceReserve",)),
+        SourceText(_CALLS, ("RemovePlacementGroupBundles",)),
     ),
-    Wording("core/generated/common_pb2.py", ("unit_resources", "used_resources")),
-    Wording("core/generated/autoscaler_pb2.py", ("node_activity",)),
+    SourceText("core/generated/common_pb2.py", ("unit_resources", "used_resources")),
+    SourceText("core/generated/autoscaler_pb2.py", ("node_activity",)),
 )
 # Ray does not promise this. If a raylet came to check the amount, a failed check would end it.
-CREDIT = Extra(
+CREDIT = OptionalFeature(
     "hand-overs by busy workers, which keep their slots until they run out of tasks",
     Behaviour("a reservation of a negative amount"),
 )
@@ -43,7 +43,7 @@ _ONLY_COMPUTE = re.compile(r"Resource: [CG]PU currently in use\.")
 
 
 @dataclass(frozen=True)
-class Occupants:
+class ComputeUsage:
     """What has CPUs or GPUs of a node. A task that waits in `ray.get` is among them."""
 
     tasks: Counter[str]  # amounts, as is `lasting`
@@ -88,13 +88,13 @@ class Raylet:
             )
             self._call("RemovePlacementGroupBundles", request)
 
-    def occupants(self) -> Occupants:
+    def occupants(self) -> ComputeUsage:
         # First, so that a task which starts in between is among the workers.
         request = self._messages.GetResourceLoadRequest()
         state = self._call("GetResourceLoad", request, _SECONDS_TO_LOOK).resources
         totals, free = dict(state.resources_total), dict(state.resources_available)
         is_all_free = all(free.get(it, 0) >= totals.get(it, 0) for it in COMPUTE)
-        found = Occupants(Counter(), Counter(), [], [], state.is_draining, is_all_free)
+        found = ComputeUsage(Counter(), Counter(), [], [], state.is_draining, is_all_free)
         for name, amount in totals.items():
             if match := _IN_A_GROUP.fullmatch(name):
                 found.lasting.update({match[1]: amount})
@@ -121,7 +121,7 @@ class Raylet:
         return getattr(self._stub, method)(request, timeout=timeout, metadata=credentials())
 
 
-def names_of(occupants: Occupants, gcs_address: str) -> list[str]:
+def names_of(occupants: ComputeUsage, gcs_address: str) -> list[str]:
     """Of its actors and placement groups, as the user knows them."""
     from ray.core.generated import gcs_service_pb2 as messages
     from ray.core.generated import gcs_service_pb2_grpc as services

@@ -17,9 +17,9 @@ from .fast_start import (
     with_late_dashboard,
     with_own_log_monitor,
 )
-from .features import Extra, UnsupportedRay, require
+from .features import OptionalFeature, UnsupportedRay, require
 from .http_servers import start_services_guarded
-from .interfaces import Name, Wording
+from .interfaces import Name, SourceText
 from .patching import replaced
 from .spilling import with_own_spill_folder
 from .started_node import NODE, StartedNode, keep_early_errors, recording_node_class
@@ -31,8 +31,8 @@ _UNUSED_SUBCOMMANDS = (
     "ray.dashboard.modules.job.cli",
     "ray.serve.scripts",
 )
-LEAN_IMPORT = Extra(
-    "a quick import of `ray start`", Wording("scripts/scripts.py", _UNUSED_SUBCOMMANDS)
+LEAN_IMPORT = OptionalFeature(
+    "a quick import of `ray start`", SourceText("scripts/scripts.py", _UNUSED_SUBCOMMANDS)
 )
 
 

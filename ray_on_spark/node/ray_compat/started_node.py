@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from .autoscaler import autoscaler_script
-from .features import Extra, UnsupportedRay, require
+from .features import OptionalFeature, UnsupportedRay, require
 from .interfaces import Name
 from .spilling import folders_in
 
-EARLY_ERRORS = Extra(
+EARLY_ERRORS = OptionalFeature(
     "the errors of processes that die as they start",
     Name("ray._private.services:start_ray_process", parameters=("stderr_file",)),
 )

@@ -15,9 +15,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from . import serve_guard_worker, shedding_worker, train_lookup_worker
-from .features import Extra, require
+from .features import OptionalFeature, require
 from .installation import release
-from .interfaces import Attribute, Interface, Name, Wording
+from .interfaces import Attribute, Interface, Name, SourceText
 
 
 def worker_script_interfaces(since: tuple[int, ...] = ()) -> tuple[Interface, ...]:
@@ -45,7 +45,7 @@ def with_worker_script(
     return Node
 
 
-SHEDDING = Extra(
+SHEDDING = OptionalFeature(
     "an object store that YARN does not count again for each process",
     *worker_script_interfaces(),
 )
@@ -59,11 +59,11 @@ def with_shedding_workers(base: Any) -> Any:
 
 
 _SINCE = (2, 49)
-TRAIN_LOOKUP = Extra(
+TRAIN_LOOKUP = OptionalFeature(
     "Ray Train without a dashboard",
     *worker_script_interfaces(_SINCE),
     Name("ray._private.state:actors", call=(1,), since=_SINCE),
-    Wording("train/v2/_internal/state/util.py", ("def is_actor_alive(",), since=_SINCE),
+    SourceText("train/v2/_internal/state/util.py", ("def is_actor_alive(",), since=_SINCE),
 )
 
 
@@ -78,7 +78,9 @@ OPEN_FROM, OPEN_BEFORE = (2, 54), (2, 58)
 _INTERCEPTORS = "_private/authentication/grpc_authentication_*_interceptor.py"
 _INTERFACES = (
     *worker_script_interfaces(),
-    Wording(_INTERCEPTORS, ("AsyncAuthenticationServerInterceptor", "get_async_auth_interceptors")),
+    SourceText(
+        _INTERCEPTORS, ("AsyncAuthenticationServerInterceptor", "get_async_auth_interceptors")
+    ),
 )
 
 

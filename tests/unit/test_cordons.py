@@ -7,7 +7,7 @@ import pytest
 
 from ray_on_spark.node.head import cordons
 from ray_on_spark.node.ray_compat import installation, interfaces
-from ray_on_spark.node.ray_compat.reservations import Occupants
+from ray_on_spark.node.ray_compat.reservations import ComputeUsage
 from tests.support.waiting import wait_until
 
 
@@ -36,7 +36,7 @@ class CountingRaylet:
         self._answer()
 
     def occupants(self):
-        return Occupants(+Counter(CPU=self.tasks), +Counter(CPU=self.actors), [], [])
+        return ComputeUsage(+Counter(CPU=self.tasks), +Counter(CPU=self.actors), [], [])
 
     def close(self):
         pass
@@ -49,7 +49,7 @@ class CountingRaylet:
 
 
 def gate_of(raylet):
-    return cordons.Gate(raylet, {"total": {"CPU": 2}, "idle_seconds": 0}, lambda _: ["actor A"])
+    return cordons.Cordon(raylet, {"total": {"CPU": 2}, "idle_seconds": 0}, lambda _: ["actor A"])
 
 
 def answer_to(gate, manner, verdict):
@@ -108,7 +108,7 @@ def test_beyond_the_tested_releases_a_gate_takes_no_credit_and_closes_once_idle(
 def test_a_call_that_was_overtaken_opens_no_gate(monkeypatch):
     raylet = CountingRaylet()
     monkeypatch.setattr(cordons, "Raylet", lambda address: raylet)
-    every = cordons.Gates(str, list)
+    every = cordons.Cordons(str, list)
 
     def call(number, orders):
         node = {"total": {"CPU": 2}, "available": {}, "idle_seconds": 0, "activity": []}

@@ -19,7 +19,7 @@ _LARGEST_COPY = 64 << 10
 _LOG_FOLDERS = ("old", "events", "export_events", "autoscaler")
 
 
-class Upkeep:
+class FolderRepair:
     """Asks cleaners to keep off, keeps files young, and puts back what new processes need."""
 
     def __init__(self, folder: NodeFolder) -> None:
@@ -31,7 +31,7 @@ class Upkeep:
         with contextlib.suppress(OSError):  # systemd-tmpfiles skips a locked folder
             fcntl.flock(os.open(self._real, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
 
-    def tend(self) -> None:
+    def run(self) -> None:
         if self._is_linked and not self._folder.path.is_symlink():
             # Ray makes missing folders by their full path, and so puts one where the link was.
             shutil.rmtree(self._folder.path, ignore_errors=True)
