@@ -41,7 +41,7 @@ from ..reporting.reporter import HandoverEvents, NodeEvents, Reporter
 from ..reporting.usage import on_one_line
 from ..sizing.plan import first_bounds
 from .auth.security import Security
-from .cluster_spec import Blueprint
+from .cluster_spec import ClusterSpec
 from .head import Head, started_head
 from .lifetime import DID_NOT_START, Lifetime
 from .node_specs import Specs
@@ -50,8 +50,8 @@ from .operations import Operations, RemoteControl, Threads
 _log = logging.getLogger("ray_on_spark")
 
 
-def tell_closing(
-    blueprint: Blueprint, lifetime: Lifetime, events: EventLog, reporter: Reporter, meter: Meter
+def record_shutdown_summary(
+    spec: ClusterSpec, lifetime: Lifetime, events: EventLog, reporter: Reporter, meter: Meter
 ) -> None:
     reporter.flush()
     meter.stop()
@@ -60,9 +60,9 @@ def tell_closing(
         line = on_one_line(usage)
         events.record("usage", line, **usage.to_dict())
         if not _log.isEnabledFor(logging.INFO):  # or it would be shown twice
-            Progress(blueprint.config.progress).say(line)
+            Progress(spec.config.progress).say(line)
     kind = "cluster_failed" if lifetime.failed else "closed"
-    events.record(kind, f"Ray cluster {blueprint.settings.name} has ended. {lifetime.why_closed}")
+    events.record(kind, f"Ray cluster {spec.settings.name} has ended. {lifetime.why_closed}")
 
 
 _USUAL_METRICS_PORTS = (44217, 44227)  # of Ray's autoscaler and dashboard
@@ -81,10 +81,10 @@ class Parts:
     chores: list[Callable[[], None]]  # done after each report
 
 
-def assemble(blueprint: Blueprint, security: Security, lifetime: Lifetime) -> Parts:
+def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts:
     """Returns with the head booting, and the minimum workers on their way."""
-    settings, jobs, enter = blueprint.settings, blueprint.application.jobs, lifetime.enter
-    specs = Specs(blueprint, security)
+    settings, jobs, enter = spec.settings, spec.application.jobs, lifetime.enter
+    specs = Specs(spec, security)
     threads = Threads(
         Repeater("loop", _SECONDS_BETWEEN_PASSES),
         Repeater("reader of Ray", _SECONDS_BETWEEN_READINGS),
@@ -95,7 +95,7 @@ def assemble(blueprint: Blueprint, security: Security, lifetime: Lifetime) -> Pa
     wake, clock = threads.loop.wake, time.monotonic
     # A reader that waits for a frozen head is set free by the head's end.
     readers = enter(contextlib.ExitStack())
-    variables = functools.partial(_head_variables, blueprint)
+    variables = functools.partial(_head_variables, spec)
     head = enter(
         started_head(
             specs.head(settings.autoscaler),
@@ -106,12 +106,12 @@ def assemble(blueprint: Blueprint, security: Security, lifetime: Lifetime) -> Pa
         )
     )
 
-    events = _event_log(blueprint, head)
+    events = _event_log(spec, head)
     node_events = NodeEvents(events, settings.plan)
     handovers = HandoverEvents(events)
     reporter = Reporter(events, node_events, handovers)
     meter = Meter(settings.name, settings.plan, clock)
-    lifetime.on_close(lambda: tell_closing(blueprint, lifetime, events, reporter, meter))
+    lifetime.on_close(lambda: record_shutdown_summary(spec, lifetime, events, reporter, meter))
 
     def on_change(node: Node) -> None:
         node_events.note(node)
@@ -122,7 +122,7 @@ def assemble(blueprint: Blueprint, security: Security, lifetime: Lifetime) -> Pa
         meter.note(node)
 
     registry = Registry(
-        blueprint.cluster_id,
+        spec.cluster_id,
         first_bounds(settings.plan),
         wake_task=wake_task,
         wake_loop=wake,
@@ -131,10 +131,10 @@ def assemble(blueprint: Blueprint, security: Security, lifetime: Lifetime) -> Pa
         needs_inquest=needs_inquest if settings.plan.executors_container else lambda *_: False,
     )
     ray = RayReader(head, registry, reporter.tell, threads.ray_reader, wake, clock)
-    users_absence = blueprint.platform.seconds_since_user_activity
+    users_absence = spec.platform.seconds_since_user_activity
     spark = SparkReader(jobs, users_absence, threads.spark_reader, wake, clock)
     observer = Observer(settings, registry, head, ray, spark, clock)
-    link = _dashboard_link(blueprint, head)
+    link = _dashboard_link(spec, head)
     census = CensusReader(head.take_census, observer.picture, clock)
     operations = Operations(
         lifetime, registry, observer, threads, head, events, link, census, meter
@@ -145,11 +145,11 @@ def assemble(blueprint: Blueprint, security: Security, lifetime: Lifetime) -> Pa
     app = create_app(registry, control, security.secret, page_key)
 
     def serve(routes: Any, host: str, tls: ssl.SSLContext | None = None) -> int:
-        port = head.reserve_port() if blueprint.config.port_range else 0
+        port = head.reserve_port() if spec.config.port_range else 0
         return enter(contextlib.closing(BackgroundServer(routes, host, port, tls))).port
 
-    head_host = blueprint.application.head_host
-    port = serve(app, blueprint.application.bind_host, security.for_job_server(head.folder))
+    head_host = spec.application.head_host
+    port = serve(app, spec.application.bind_host, security.for_job_server(head.folder))
     url = f"{'https' if security.encrypts else 'http'}://{join_address(head_host, port)}"
     page_address = head_host, port
     if security.encrypts:
@@ -174,7 +174,7 @@ def assemble(blueprint: Blueprint, security: Security, lifetime: Lifetime) -> Pa
         for chore in chores:
             chore()
 
-    publish = functools.partial(_publish, blueprint, head, url)
+    publish = functools.partial(_publish, spec, head, url)
     tell, close = reporter.tell, lifetime.close_in_background
     loop = Loop(observer, registry, ray, spark, launcher, publish, tell, reporter.show, close)
     readers.callback(spark.close)
@@ -186,46 +186,46 @@ def assemble(blueprint: Blueprint, security: Security, lifetime: Lifetime) -> Pa
     enter(threads.loop.running(loop.step))
     lifetime.on_close(launcher.stop_workers)
     lifetime.on_close(lambda: observer.reach(Phase.CLOSING))
-    page = _link_to(blueprint, *page_address)
+    page = _link_to(spec, *page_address)
     return Parts(operations, reporter, url, f"{page}?key={page_key}", chores)
 
 
-def _head_variables(blueprint: Blueprint, reserve: Callable[[], int]) -> dict[str, str]:
-    has_usual = blueprint.mode.is_global and not blueprint.config.port_range
+def _head_variables(spec: ClusterSpec, reserve: Callable[[], int]) -> dict[str, str]:
+    has_usual = spec.mode.is_global and not spec.config.port_range
     autoscaler, dashboard = _USUAL_METRICS_PORTS if has_usual else (reserve(), reserve())
-    settings = blueprint.settings
+    settings = spec.settings
     most = sum(it.max_workers for it in settings.plan.groups.values())
     variables = ray_config.autoscaler_environment(settings.autoscaler, autoscaler, most)
     variables["DASHBOARD_METRIC_PORT"] = os.environ.get("DASHBOARD_METRIC_PORT") or str(dashboard)
     return variables
 
 
-def _event_log(blueprint: Blueprint, head: Head) -> EventLog:
-    users_log = Path(path) if (path := blueprint.config.event_log) else None
-    return EventLog(blueprint.settings.name, [head.folder.events], users_log)
+def _event_log(spec: ClusterSpec, head: Head) -> EventLog:
+    users_log = Path(path) if (path := spec.config.event_log) else None
+    return EventLog(spec.settings.name, [head.folder.events], users_log)
 
 
-def _dashboard_link(blueprint: Blueprint, head: Head) -> str | None:
+def _dashboard_link(spec: ClusterSpec, head: Head) -> str | None:
     if not (host := head.spec.dashboard_host):
         return None
-    link = _link_to(blueprint, host, head.spec.ports["dashboard_port"], ending="")
+    link = _link_to(spec, host, head.spec.ports["dashboard_port"], ending="")
     if not (path := dashboard_path(head.spec.read_key)):
         return link
     return link.removesuffix("/") + path + "/" * link.endswith("/")
 
 
-def _link_to(blueprint: Blueprint, host: str, port: int, ending: str = "/") -> str:
+def _link_to(spec: ClusterSpec, host: str, port: int, ending: str = "/") -> str:
     """For a browser. A link through a platform's proxy always ends in a slash."""
-    shown = blueprint.application.head_host if host in ("0.0.0.0", "::") else host
-    return blueprint.platform.link_to(port) or f"http://{join_address(shown, port)}{ending}"
+    shown = spec.application.head_host if host in ("0.0.0.0", "::") else host
+    return spec.platform.link_to(port) or f"http://{join_address(shown, port)}{ending}"
 
 
-def _publish(blueprint: Blueprint, head: Head, job_server_url: str, bounds: GroupBounds) -> None:
-    settings, folder = blueprint.settings, head.folder
+def _publish(spec: ClusterSpec, head: Head, job_server_url: str, bounds: GroupBounds) -> None:
+    settings, folder = spec.settings, head.folder
     provider = {"job_server_url": job_server_url, "secret_file": str(folder.secret)}
     if head.spec.server_authority:
         provider["authority_file"] = str(folder.job_server_authority)
-    speed = blueprint.config.upscaling_speed
+    speed = spec.config.upscaling_speed
     config = ray_config.autoscaler_config(
         settings.name, settings.plan, bounds, settings.autoscaler, speed, provider
     )

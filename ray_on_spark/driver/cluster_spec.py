@@ -63,7 +63,7 @@ class Mode:
 
 
 @dataclass(frozen=True, repr=False)
-class Blueprint:
+class ClusterSpec:
     cluster_id: str
     config: ClusterConfig
     mode: Mode
@@ -78,7 +78,9 @@ def plan_only(session: Any, config: ClusterConfig) -> ClusterPlan:
         return _plan(application, platform, config, progress)
 
 
-def draw_up(session: Any, config: ClusterConfig, mode: Mode, progress: Progress) -> Blueprint:
+def make_cluster_spec(
+    session: Any, config: ClusterConfig, mode: Mode, progress: Progress
+) -> ClusterSpec:
     """What is quick to check comes before the plan, which runs a Spark task."""
     application, platform = _find_host(session, config, mode.is_global)
     autoscaler = choose_autoscaler(config.autoscaler, application.ray_release)
@@ -99,7 +101,7 @@ def draw_up(session: Any, config: ClusterConfig, mode: Mode, progress: Progress)
         idle_limit=idle_limit,
         allocation_ratio=application.allocation_ratio(),
     )
-    return Blueprint(cluster_id, config, mode, application, platform, settings)
+    return ClusterSpec(cluster_id, config, mode, application, platform, settings)
 
 
 def _find_host(

@@ -19,18 +19,18 @@ from ..sizing import memory_environment
 from ..sizing.plan import NodeShape
 from ..sizing.spark_conf import manager_of
 from .auth.security import Security
-from .cluster_spec import Blueprint
+from .cluster_spec import ClusterSpec
 
 
 class Specs:
-    def __init__(self, blueprint: Blueprint, security: Security) -> None:
+    def __init__(self, spec: ClusterSpec, security: Security) -> None:
         self._security = security
-        self._cluster_id = blueprint.cluster_id
-        self._name = blueprint.settings.name
-        self._plan = blueprint.settings.plan
-        self._config = config = blueprint.config
-        self._application = blueprint.application
-        self._platform = platform = blueprint.platform
+        self._cluster_id = spec.cluster_id
+        self._name = spec.settings.name
+        self._plan = spec.settings.plan
+        self._config = config = spec.config
+        self._application = spec.application
+        self._platform = platform = spec.platform
         self._env = platform.node_environment() | config.node_variables()
         self._temp_root = config.temp_root or platform.temp_root()
         rays_own = str(current_cluster_file().parent) if platform.is_global else None

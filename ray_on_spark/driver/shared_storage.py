@@ -13,7 +13,7 @@ from ..node.packaging import portable
 from ..reporting.events import EventLog
 from ..sizing.probe import run_short_job
 from ..sizing.spark_conf import manager_of
-from .cluster_spec import Blueprint
+from .cluster_spec import ClusterSpec
 
 _SECONDS_TO_ASK = 15.0
 _MOST_TASKS = 16
@@ -21,9 +21,9 @@ _HOSTS_SHOWN = 3
 
 
 class StorageCheck:
-    def __init__(self, blueprint: Blueprint, events: EventLog) -> None:
-        self._application = blueprint.application
-        self._platform = blueprint.platform
+    def __init__(self, spec: ClusterSpec, events: EventLog) -> None:
+        self._application = spec.application
+        self._platform = spec.platform
         self._events = events
         self._checked: set[str] = set()
 

@@ -22,7 +22,7 @@ from .auth import ray_token, variables
 from .auth.client_address import ClientAddress
 from .auth.security import Security
 from .capacity import Capacity
-from .cluster_spec import Blueprint, Mode, draw_up
+from .cluster_spec import ClusterSpec, Mode, make_cluster_spec
 from .lifetime import DID_NOT_START, Lifetime
 from .ray_session import DriverConnection
 from .records import Record
@@ -44,18 +44,18 @@ def start(
     began = time.monotonic()
     with contextlib.ExitStack() as rollback:
         with Progress(config.progress) as progress:
-            blueprint = draw_up(session, config, mode, progress)
-            name = blueprint.settings.name
+            spec = make_cluster_spec(session, config, mode, progress)
+            name = spec.settings.name
             progress.update(f"Starting Ray cluster {name}")
             lifetime = Lifetime(name)
             rollback.callback(patches.stop_refusing)  # the exception tells of it
             rollback.callback(lifetime.close, DID_NOT_START)
-            security = Security(blueprint.cluster_id, config, blueprint.application)
+            security = Security(spec.cluster_id, config, spec.application)
             deadline = began + config.startup_timeout
-            parts, address = _start_head(blueprint, security, lifetime, deadline)
+            parts, address = _start_head(spec, security, lifetime, deadline)
             operations = parts.operations
-            waiter = Waiter(name, config, blueprint.settings.plan, operations)
-            runtime = _hand_over(blueprint, security, parts, address, waiter)
+            waiter = Waiter(name, config, spec.settings.plan, operations)
+            runtime = _hand_over(spec, security, parts, address, waiter)
             operations.observer.reach(Phase.AWAITING_WORKERS)
             operations.threads.loop.wake()
             operations.threads.reporter.wake()
@@ -72,7 +72,7 @@ def start(
         if steps := _steps_for_others(name, security, operations.head.folder, bool(link)):
             progress.say(steps)
         handle = handle_for(runtime)
-        blueprint.platform.on_started(handle)
+        spec.platform.on_started(handle)
         rollback.pop_all()
     return runtime, handle
 
@@ -98,20 +98,20 @@ def _steps_for_others(name: str, security: Security, head: NodeFolder, has_dashb
 
 
 def _start_head(
-    blueprint: Blueprint, security: Security, lifetime: Lifetime, deadline: float
+    spec: ClusterSpec, security: Security, lifetime: Lifetime, deadline: float
 ) -> tuple[Parts, str]:
     """Returns when it is up, and this process and its Spark tasks can find it."""
-    application = blueprint.application
-    if blueprint.mode.is_global:
+    application = spec.application
+    if spec.mode.is_global:
         lifetime.enter(host_process.global_lock())
     lifetime.enter(host_process.safe_from_interrupts(application.session))
-    application.jobs.set_for_now(blueprint.settings.plan.spark_settings)
+    application.jobs.set_for_now(spec.settings.plan.spark_settings)
     lifetime.on_close(lambda: application.jobs.set_for_now({}))
-    parts = assemble(blueprint, security, lifetime)
+    parts = assemble(spec, security, lifetime)
     folder = parts.operations.head.folder
     address = parts.operations.head.wait_until_ready(deadline)
     parts.operations.threads.ray_reader.wake()
-    thrifty = memory_environment.for_sparks_python(blueprint.settings.plan.executors_container)
+    thrifty = memory_environment.for_sparks_python(spec.settings.plan.executors_container)
     application.jobs.give_to_users_tasks(security.for_spark_tasks() | thrifty)
     lifetime.on_close(lambda: application.jobs.give_to_users_tasks({}))
     variables.save(folder, security.for_callers(folder) | {"RAY_ADDRESS": address})
@@ -122,18 +122,18 @@ def _start_head(
     lifetime.enter(patches.attached_to_head(address, head.ray_node_id))
     patches.forget_autoscaler_version()
     lifetime.on_close(patches.forget_autoscaler_version)
-    if blueprint.mode.is_global:
+    if spec.mode.is_global:
         lifetime.enter(host_process.advertised(address))
     return parts, address
 
 
 def _hand_over(
-    blueprint: Blueprint, security: Security, parts: Parts, address: str, waiter: Waiter
+    spec: ClusterSpec, security: Security, parts: Parts, address: str, waiter: Waiter
 ) -> Runtime:
     name, spark, platform = (
-        blueprint.settings.name,
-        blueprint.application.session,
-        blueprint.platform,
+        spec.settings.name,
+        spec.application.session,
+        spec.platform,
     )
     operations = parts.operations
     lifetime, head = operations.lifetime, operations.head
@@ -144,13 +144,13 @@ def _hand_over(
     lifetime.on_close(connection.leave)
     lifetime.on_close(lambda: operations.observer.reach(Phase.CLOSING))
     parts.chores.append(connection.adapt_ray)
-    capacity = Capacity(address, operations, blueprint.config.startup_timeout)
+    capacity = Capacity(address, operations, spec.config.startup_timeout)
     lifetime.enter(patches.pools_sized_by(capacity))
-    lifetime.enter(patches.storage_checked_by(StorageCheck(blueprint, operations.events)))
-    platform.on_head(blueprint.cluster_id, head.client_port, str(head.folder.ray))
+    lifetime.enter(patches.storage_checked_by(StorageCheck(spec, operations.events)))
+    platform.on_head(spec.cluster_id, head.client_port, str(head.folder.ray))
     if operations.dashboard_link:
         platform.on_dashboard(head.spec.ports["dashboard_port"], dashboard_path(security.read_key))
-    metrics = join_address(blueprint.application.head_host, head.metrics_port)
+    metrics = join_address(spec.application.head_host, head.metrics_port)
     client = f"ray://{address.rpartition(':')[0]}:{head.client_port}"
     addresses = Addresses(
         gcs=address,
@@ -162,7 +162,7 @@ def _hand_over(
     )
     Record(
         name=name,
-        cluster_id=blueprint.cluster_id,
+        cluster_id=spec.cluster_id,
         address=address,
         job_server_url=addresses.job_server,
         dashboard_link=addresses.dashboard,
@@ -171,10 +171,10 @@ def _hand_over(
     lifetime.on_close(lambda: head.folder.erase(head.folder.record))
     return Runtime(
         name,
-        blueprint.cluster_id,
+        spec.cluster_id,
         spark,
-        blueprint.config,
-        blueprint.settings.plan,
+        spec.config,
+        spec.settings.plan,
         addresses,
         lifetime,
         security.for_rows(),

@@ -21,8 +21,8 @@ def warnings(folder, run, master="spark://master:7077", platform=Platform):
     jobs = mock.Mock(run=run, executors=lambda: None)
     application = SimpleNamespace(conf={"spark.master": master}, jobs=jobs)
     events = EventLog("name", [])
-    blueprint = SimpleNamespace(application=application, platform=platform(None, False))
-    StorageCheck(blueprint, events)(str(folder))
+    spec = SimpleNamespace(application=application, platform=platform(None, False))
+    StorageCheck(spec, events)(str(folder))
     assert list(folder.iterdir()) == []
     return [it.message for it in events.all()]
 

@@ -13,7 +13,7 @@ def functions_in(error):
 def test_a_slip_does_not_show_the_depths_that_noticed_it():
     with pytest.raises(ConfigError, match="takes a SparkSession, not 2") as caught:
         start_cluster(2)
-    assert not {"start", "draw_up", "session_or_active"} & set(functions_in(caught.value))
+    assert not {"start", "make_cluster_spec", "session_or_active"} & set(functions_in(caught.value))
 
 
 def test_a_bug_and_a_cause_keep_their_frames():

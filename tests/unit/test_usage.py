@@ -15,7 +15,7 @@ from ray_on_spark.attached import AttachedCluster
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control.load import Load, RayNode
 from ray_on_spark.control.state import RayView, Reading
-from ray_on_spark.driver.assembly import tell_closing
+from ray_on_spark.driver.assembly import record_shutdown_summary
 from ray_on_spark.driver.lifetime import DID_NOT_START
 from ray_on_spark.driver.records import Record
 from ray_on_spark.node.folder import NodeFolder
@@ -259,11 +259,11 @@ def test_advice_is_for_the_idle_group_and_in_the_drop_ins_words():
 @pytest.mark.parametrize("level", [logging.INFO, logging.WARNING], ids=["logged", "printed"])
 def test_closing_shows_one_line_once(level, caplog, capsys):
     caplog.set_level(level, "ray_on_spark")
-    blueprint = mock.Mock(cluster_id="id", **{"config.progress": True})
+    spec = mock.Mock(cluster_id="id", **{"config.progress": True})
     for why in (DID_NOT_START, "It was closed."):
         cluster, events = idle_for(200, min_workers=1), EventLog("name", [])
         lifetime = SimpleNamespace(why_closed=why, failed=False, state="closed")
-        tell_closing(blueprint, lifetime, events, mock.Mock(), cluster.meter)
+        record_shutdown_summary(spec, lifetime, events, mock.Mock(), cluster.meter)
     line = (
         "Ray cluster name closed after 3.3 min. Worker time: 3.3 min in all, 3.3 min idle. "
         "CPU time: 0 s used of 6.7 min held (0%). Workers: 1 at the peak, 1 launch, 0 failures. "
