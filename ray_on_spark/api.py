@@ -1,41 +1,23 @@
-"""Hand data between Spark and Ray, without passing it through the driver.
-
-`start_cluster`, `plan_cluster` and the process's one active cluster.
-"""
+"""The public functions that start a cluster, and those that move data between Spark and Ray."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import importlib.util
-import logging
-import numbers
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
-from ray_on_spark.errors import ConfigError, TransferError
-
-from .cluster import RayCluster
+from .cluster import RayCluster, launch
 from .config.model import ClusterConfig, WorkerGroup, refusing_unknown
 from .config.sources import load_config
-from .driver import patches, ray_data_calls
-from .driver.auth import variables
-from .driver.cluster_spec import Mode, plan_only
-from .driver.runtime import Runtime
-from .driver.startup import start
-from .errors import StartupError, with_short_tracebacks
+from .driver import active
+from .driver.cluster_spec import plan_only
+from .errors import with_short_tracebacks
 from .sizing.plan import ClusterPlan
 
-
-class Launched(NamedTuple):
-    runtime: Runtime  # for this package
-    cluster: RayCluster  # for the user
-
-
-_last: Launched | None = None
-_starting = threading.RLock()
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+    from pyspark.sql.types import StructType
+    from ray.data import Dataset
 
 
 @with_short_tracebacks
@@ -165,12 +147,12 @@ def start_cluster(
             settings.
     """
     wanted = _config_from(locals())
-    with _starting:
-        running = _running()
+    with active.start_lock:
+        running = active.running()
         if running and replace:
             running.cluster.close()
         elif running:
-            _require_same(running.runtime, spark, wanted)
+            active.require_same_settings(running.runtime, spark, wanted)
             return running.cluster
         return launch(spark, wanted).cluster
 
@@ -229,101 +211,7 @@ def plan_cluster(
 
 def active_cluster() -> RayCluster | None:
     """Return the running cluster that this process started, or None if there is none."""
-    return launched.cluster if (launched := _running()) else None
-
-
-def active_runtime() -> Runtime | None:
-    return launched.runtime if (launched := _running()) else None
-
-
-def close_last_cluster() -> None:
-    if _last:
-        _last.cluster.close()
-
-
-def launch(spark: Any, config: ClusterConfig, mode: Mode | None = None) -> Launched:
-    def activate(runtime: Runtime) -> RayCluster:
-        global _last
-        runtime.lifetime.enter(ray_data_calls.answered(active_runtime))
-        _last = Launched(runtime, RayCluster(runtime))
-        return _last.cluster
-
-    with _starting:
-        _make_way()
-        return Launched(*start(spark, config, mode or Mode(), activate))
-
-
-@contextlib.contextmanager
-def set_aside() -> Iterator[None]:
-    """Let another cluster be the active one, with the slots of this one, whose head stays."""
-    global _last
-    if (launched := _running()) is None:
-        yield
-        return
-    runtime, cluster = launched
-    groups, was_connected = cluster.status().groups, patches.is_connected()
-    runtime.disconnect_ray()
-    for group in groups:
-        cluster.scale(0, group=group.name, force=True)
-    _last = None
-    try:
-        yield
-    finally:
-        _last = launched
-        patches.stop_refusing()
-        for group in groups:
-            cluster.adapt(minimum=group.min_workers, maximum=group.max_workers, group=group.name)
-        if was_connected:
-            import ray
-
-            ray.init(cluster.address)
-        least = sum(group.min_workers for group in groups)
-        cluster.wait_for_workers(least, runtime.config.startup_timeout)
-
-
-def _config_from(arguments: Mapping[str, Any]) -> ClusterConfig:
-    settings = {name: arguments[name] for name in ClusterConfig.model_fields}
-    return load_config(settings, arguments["config"])
-
-
-def _running() -> Launched | None:
-    last = _last
-    return None if last is None or last.cluster.is_shutdown else last
-
-
-def _require_same(running: Runtime, spark: Any, wanted: ClusterConfig) -> None:
-    changed = [name for name, value in wanted if value != getattr(running.config, name)]
-    if spark is not None and spark is not running.spark:
-        changed.append("spark")
-    if changed:
-        raise StartupError(
-            f"This process already has the Ray cluster {running.name}, which differs in "
-            f"{', '.join(changed)}. Pass replace=True to restart it with the new settings, or "
-            "call active_cluster().close() first."
-        )
-
-
-def _make_way() -> None:
-    if running := active_cluster():
-        raise StartupError(
-            f"This process already has the Ray cluster {running.name}. Close it first, with "
-            "active_cluster().close() or shutdown_ray_cluster()."
-        )
-    close_last_cluster()  # waits for one that is closing by itself
-    patches.stop_refusing()
-    if patches.is_connected():
-        raise StartupError(
-            "This process is connected to another Ray cluster. Call ray.shutdown() first."
-        )
-    variables.drop_adopted()
-
-
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
-    from pyspark.sql.types import StructType
-    from ray.data import Dataset
-
-_A_COUNT = "a whole number above 0"
+    return launched.cluster if (launched := active.running()) else None
 
 
 def to_ray(df: DataFrame, *, blocks: int | None = None) -> Dataset:
@@ -342,11 +230,11 @@ def to_ray(df: DataFrame, *, blocks: int | None = None) -> Dataset:
         ColumnError: A column has a type that cannot be moved to Ray.
         TransferError: The rows could not be moved.
     """
-    if blocks is not None and not _is_count(blocks):
-        raise ConfigError(f"to_ray: blocks must be {_A_COUNT}, not {blocks!r}.")
-    _require_data_extra()
-    _require_rays_interfaces()
-    from ray_on_spark.data.to_ray import dataset_from
+    from .data import preconditions
+
+    preconditions.require_count("to_ray: blocks", blocks)
+    preconditions.require_libraries()
+    from .data.to_ray import dataset_from
 
     return dataset_from(df, blocks and int(blocks))
 
@@ -370,9 +258,10 @@ def to_spark(
         ColumnError: A column has no Spark type, or does not fit `schema`.
         TransferError: The rows could not be moved.
     """
-    _require_data_extra()
-    _require_rays_interfaces()
-    from ray_on_spark.data.to_spark import dataframe_from
+    from .data import preconditions
+
+    preconditions.require_libraries()
+    from .data.to_spark import dataframe_from
 
     return dataframe_from(ds, schema, detach)
 
@@ -420,12 +309,12 @@ def map_in_ray(
         **actor_options: Ray's own options for each actor, such as `memory`, `resources` and
             `runtime_env`.
     """
-    if batch_size is not None and not _is_count(batch_size):
-        raise ConfigError(f"map_in_ray: batch_size must be {_A_COUNT}, not {batch_size!r}.")
-    bounds = _bounds(concurrency)
-    _require_data_extra()
-    _require_rays_interfaces()
-    from ray_on_spark.data.map_in_ray import Call, mapped_frame
+    from .data import preconditions
+
+    preconditions.require_count("map_in_ray: batch_size", batch_size)
+    bounds = preconditions.concurrency_bounds(concurrency)
+    preconditions.require_libraries()
+    from .data.map_in_ray import Call, mapped_frame
 
     call = Call(
         function_or_class,
@@ -438,39 +327,6 @@ def map_in_ray(
     return mapped_frame(df, call, schema, bounds, options)
 
 
-def _bounds(concurrency: Any) -> tuple[int, int | None]:
-    if concurrency is None:
-        return 1, None
-    pair = concurrency if isinstance(concurrency, tuple | list) else (concurrency, concurrency)
-    if len(pair) != 2 or not all(map(_is_count, pair)) or pair[0] > pair[1]:
-        raise ConfigError(
-            f"map_in_ray: concurrency must be {_A_COUNT}, or the least and the most as in (1, 8), "
-            f"not {concurrency!r}."
-        )
-    return int(pair[0]), int(pair[1])
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
-
-
-@functools.cache
-def _require_rays_interfaces() -> None:
-    from ray_on_spark.data.ray_compat import EXTRAS, NEEDED
-    from ray_on_spark.node.ray_compat.features import UnsupportedRay, require, warning_about
-
-    try:
-        require(NEEDED)
-    except UnsupportedRay as error:
-        raise TransferError(f"Data cannot be moved. {error}") from None
-    if warning := warning_about(EXTRAS):
-        logging.getLogger("ray_on_spark").warning("%s", warning)
-
-
-def _require_data_extra() -> None:
-    for module in ("pyarrow", "pandas"):
-        if importlib.util.find_spec(module) is None:
-            raise ConfigError(
-                f"Moving data needs {module}, which is not installed. "
-                "Run: pip install 'ray-on-spark[data]'"
-            )
+def _config_from(arguments: Mapping[str, Any]) -> ClusterConfig:
+    settings = {name: arguments[name] for name in ClusterConfig.model_fields}
+    return load_config(settings, arguments["config"])

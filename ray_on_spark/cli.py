@@ -95,7 +95,7 @@ def run(config: str | None, master: str | None, script: str, args: tuple[str, ..
 @click.option("--name", help="A name to find it by.")
 def up(config: str | None, master: str | None, name: str | None) -> None:
     """Start a cluster, and keep it until Ctrl-C or `down`."""
-    from .api import launch
+    from .cluster import launch
     from .config.sources import load_config
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)

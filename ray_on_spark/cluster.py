@@ -1,11 +1,15 @@
-"""The handle of a running cluster."""
+"""The user's handle of a running cluster, and the function that launches one."""
 
 from __future__ import annotations
 
 import logging
+from typing import Any
 
-from .config.model import check_wait
+from .config.model import ClusterConfig, check_wait
+from .driver.active import Launched
+from .driver.cluster_spec import Mode
 from .driver.runtime import Runtime
+from .driver.startup import start
 from .errors import StartupError
 from .reporting.events import Event
 from .reporting.status import ClusterStatus
@@ -13,6 +17,11 @@ from .reporting.usage import ClusterUsage
 from .sizing.plan import ClusterPlan
 
 _log = logging.getLogger("ray_on_spark")
+
+
+def launch(spark: Any, config: ClusterConfig, mode: Mode | None = None) -> Launched:
+    """Starts a cluster and makes it the active one. Every way to start one ends here."""
+    return start(spark, config, mode or Mode(), RayCluster)
 
 
 class RayCluster:

@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeVar
 
-from .api import Launched, close_last_cluster, launch
+from .cluster import launch
 from .config.model import SMALLEST_OBJECT_STORE, ClusterConfig, refuse_unknown
 from .config.sources import load_config, variable_for
 from .config.units import GIB, format_size
+from .driver.active import Launched, close_last_cluster
 from .driver.cluster_spec import Mode
 from .driver.keep_alive import serve_after_the_script
 from .driver.runtime import Runtime

@@ -54,7 +54,7 @@ def ray_cluster_factory(
 
     Each call closes the cluster of the call before. Meanwhile the shared cluster has no workers.
     """
-    from .api import set_aside
+    from .driver.active import set_aside
 
     with contextlib.ExitStack() as aside, contextlib.ExitStack() as own:
 
@@ -134,7 +134,7 @@ def _option(config: pytest.Config, name: str) -> Any:
 def _connected(config: pytest.Config, spark: Any, settings: dict[str, Any]) -> Iterator[RayCluster]:
     import ray
 
-    from .api import launch
+    from .cluster import launch
     from .config.sources import load_config
     from .driver.auth.variables import environment
     from .driver.embedded_spark import NO_USAGE_REPORTS

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 import ray
 
-from ray_on_spark.api import active_runtime
 from ray_on_spark.console.progress import Progress
 from ray_on_spark.data import placement
+from ray_on_spark.driver.active import active_runtime
 from ray_on_spark.driver.runtime import Runtime
 from ray_on_spark.errors import TransferError
 from ray_on_spark.reporting.status import ClusterStatus

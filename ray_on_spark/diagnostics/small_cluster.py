@@ -13,8 +13,7 @@ from typing import Any
 import ray
 import ray.cloudpickle
 
-from ..api import launch
-from ..cluster import RayCluster
+from ..cluster import RayCluster, launch
 from ..config.model import ClusterConfig, WorkerGroup
 from ..driver.cluster_spec import Mode, plan_only
 from ..driver.embedded_spark import NO_USAGE_REPORTS

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from ..config.model import ClusterConfig
 from ..config.units import counted
@@ -16,7 +16,7 @@ from ..node.folder import NodeFolder
 from ..node.ray_compat.http_servers import dashboard_path
 from ..node.spec import join_address
 from ..sizing import memory_environment
-from . import host_process, patches
+from . import active, host_process, patches, ray_data_calls
 from .assembly import Parts, assemble
 from .auth import ray_token, variables
 from .auth.client_address import ClientAddress
@@ -33,16 +33,15 @@ from .waiting import Waiter
 # On a host with no core to spare, the dashboard and client server begin this long after the start.
 _SERVICES_WAIT_AT_MOST = 8.0
 
-_Handle = TypeVar("_Handle")
-
 
 @with_short_tracebacks
 def start(
-    session: Any, config: ClusterConfig, mode: Mode, handle_for: Callable[[Runtime], _Handle]
-) -> tuple[Runtime, _Handle]:
+    session: Any, config: ClusterConfig, mode: Mode, handle_for: Callable[[Runtime], Any]
+) -> active.Launched:
     """`handle_for` makes what the platform and the user are given."""
-    began = time.monotonic()
-    with contextlib.ExitStack() as rollback:
+    with active.start_lock, contextlib.ExitStack() as rollback:
+        active.prepare_for_start()
+        began = time.monotonic()
         with Progress(config.progress) as progress:
             spec = make_cluster_spec(session, config, mode, progress)
             name = spec.settings.name
@@ -71,10 +70,12 @@ def start(
         )
         if steps := _steps_for_others(name, security, operations.head.folder, bool(link)):
             progress.say(steps)
-        handle = handle_for(runtime)
-        spec.platform.on_started(handle)
+        lifetime.enter(ray_data_calls.answered(active.active_runtime))
+        launched = active.Launched(runtime, handle_for(runtime))
+        active.activate(launched)
+        spec.platform.on_started(launched.cluster)
         rollback.pop_all()
-    return runtime, handle
+    return launched
 
 
 def _steps_for_others(name: str, security: Security, head: NodeFolder, has_dashboard: bool) -> str:

@@ -18,7 +18,7 @@ from py4j.clientserver import ClientServerConnection
 from ray.util.placement_group import placement_group, placement_group_table
 
 import ray_on_spark
-from ray_on_spark.api import active_runtime
+from ray_on_spark.driver.active import active_runtime
 from tests.support.clusters import (
     events,
     head_folder,

@@ -18,7 +18,8 @@ from ray_on_spark import (
     to_ray,
     to_spark,
 )
-from ray_on_spark.api import active_cluster, set_aside
+from ray_on_spark.api import active_cluster
+from ray_on_spark.driver.active import set_aside
 from ray_on_spark.driver.auth import ray_token
 from ray_on_spark.node.ray_compat.installation import release
 from tests.support import stranger

@@ -9,7 +9,7 @@ from tests.support.terminals import on_terminal
 # It runs each line that is typed, while the progress line is up.
 SCRIPT = """
 import logging, os, signal, sys
-from ray_on_spark.progress import Progress
+from ray_on_spark.console.progress import Progress
 signal.signal(signal.SIGINT, signal.default_int_handler)
 logging.basicConfig(format="%(message)s")
 print("before", file=sys.stderr)

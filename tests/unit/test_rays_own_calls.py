@@ -111,7 +111,7 @@ def test_ray_data_may_be_imported_after_the_start():
         import sys
         import ray_on_spark.api
         from ray_on_spark.driver.patches import warn_of_losses
-        from ray_on_spark.rays_own_calls import answered
+        from ray_on_spark.driver.ray_data_calls import answered
 
         ray_on_spark.to_ray = lambda df: "ours"
         with answered(lambda: None), answered(lambda: None):

@@ -57,10 +57,12 @@ def _give_code(function: Any, donor: Any, undoing: contextlib.ExitStack) -> None
 
 # These two run with the globals of Ray's modules, so they must import what they use.
 def _from_spark(*args: Any, **kwargs: Any) -> Any:
+    from ray_on_spark.driver.patches.spark_calls import _PATCH
 
     return _PATCH.newest()["from_spark"](*args, **kwargs)
 
 
 def _to_spark(*args: Any, **kwargs: Any) -> Any:
+    from ray_on_spark.driver.patches.spark_calls import _PATCH
 
     return _PATCH.newest()["to_spark"](*args, **kwargs)
