@@ -8,6 +8,7 @@ import pyspark
 from tests.support.waiting import wait_until
 
 SPARK_HOME = Path(pyspark.__file__).parent
+WORK_FOLDER = SPARK_HOME / "work"  # where the executors of local-cluster run
 # These JVMs are short-lived: start-up time matters and peak speed does not.
 QUICK_JVM = (
     "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData "

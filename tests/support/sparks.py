@@ -5,12 +5,11 @@ import os
 import shutil
 import sys
 import tempfile
-from pathlib import Path
 
 import pyspark
 from pyspark.sql import SparkSession
 
-from tests.support.daemons import QUICK_JVM
+from tests.support.daemons import QUICK_JVM, WORK_FOLDER
 from tests.support.waiting import wait_until
 
 # Dynamic allocation as Dataproc often has it.
@@ -55,11 +54,7 @@ def spark_session(master, conf=None, executors=0, python=sys.executable):
 
 
 def remove_work_folder(application):
-    """local-cluster keeps them inside the PySpark package."""
-    work = Path(pyspark.__file__).parent / "work"
-    shutil.rmtree(work / application, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        work.rmdir()
+    shutil.rmtree(WORK_FOLDER / application, ignore_errors=True)
 
 
 def running_tasks(spark, node):
