@@ -3,17 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGE ?= --editable=.
 MODELS := .tools/models
+CLASSES := $(VENV)/spark-classes.jsa
+# How many test files run side by side. With 0, the tests run in pytest's own process.
+JOBS ?= auto
+# The tests start thousands of Python processes, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow models test-platforms test-ray test-databricks unit simulate lint docs bench soak
 
 demo: $(VENV)/.runtime
 	@$(BIN)/ray-on-spark demo
 
-test: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow and not platform" $(ARGS)
+test: $(VENV)/.dev $(CLASSES)
+	$(BIN)/pytest -n $(JOBS) -m "not slow and not platform" $(ARGS)
 
-test-slow: $(VENV)/.dev models
-	$(BIN)/pytest -m slow $(ARGS)
+test-slow: $(VENV)/.dev $(CLASSES) models
+	$(BIN)/pytest -n $(JOBS) -m slow $(ARGS)
 
 models: $(MODELS)/.all-MiniLM-L6-v2
 
@@ -64,6 +69,9 @@ $(MODELS)/.all-MiniLM-L6-v2: | $(VENV)/.dev
 	  [hub.hf_hub_download('Xenova/all-MiniLM-L6-v2', file, cache_dir='$(MODELS)') \
 	   for file in ('tokenizer.json', 'onnx/model.onnx')]"
 	@touch $@
+
+$(CLASSES): $(VENV)/.dev
+	$(BIN)/python -m tests.support.class_archive
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

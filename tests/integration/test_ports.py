@@ -20,7 +20,7 @@ import pytest
 from ray_on_spark.node.ray_compat.installation import release
 from tests.support import closed_clusters
 from tests.support.applications import PROJECT, Submission, as_options, puppet
-from tests.support.daemons import QUICK_JVM, SPARK_HOME
+from tests.support.daemons import QUICK_SPARK_JVM, SPARK_HOME
 from tests.support.hosts import standalone_cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -75,7 +75,7 @@ def hosts(site):
 def application(site):
     cluster, folder = site
     own = dict.fromkeys(["spark.driver.host", "spark.driver.bindAddress"], cluster.master.address)
-    quick = {f"spark.{it}.extraJavaOptions": QUICK_JVM for it in ("driver", "executor")}
+    quick = {f"spark.{it}.extraJavaOptions": QUICK_SPARK_JVM for it in ("driver", "executor")}
     conf = cluster.conf(own | quick | SPARK_ENCRYPTS | {"spark.ui.enabled": "false"})
 
     def submit(*script):

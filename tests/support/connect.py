@@ -12,7 +12,7 @@ import psutil
 import pytest
 from pyspark.sql import SparkSession
 
-from tests.support.daemons import QUICK_JVM, SPARK_HOME, start_logged, wait_for_log
+from tests.support.daemons import QUICK_JVM, QUICK_SPARK_JVM, SPARK_HOME, start_logged, wait_for_log
 from tests.support.sparks import remove_work_folder
 
 
@@ -41,9 +41,9 @@ def connect_server(host, master, conf):
             "spark.connect.grpc.binding.port": port,
             "spark.ui.enabled": "false",
             "spark.sql.shuffle.partitions": "2",
-            "spark.driver.extraJavaOptions": f"{QUICK_JVM} -Djava.io.tmpdir={scratch}",
+            "spark.driver.extraJavaOptions": f"{QUICK_SPARK_JVM} -Djava.io.tmpdir={scratch}",
             "spark.executor.memory": "512m",
-            "spark.executor.extraJavaOptions": QUICK_JVM,
+            "spark.executor.extraJavaOptions": QUICK_SPARK_JVM,
             **conf,
         }
         command = ["env", "-C", scratch, SPARK_HOME / "bin/spark-submit", "--master", master]

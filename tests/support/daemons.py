@@ -1,6 +1,7 @@
 """What the tests' Spark servers share: where Spark is, quick JVM flags, waiting for a start."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 import pyspark
@@ -14,6 +15,11 @@ QUICK_JVM = (
     "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData "
     "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 )
+# For a JVM whose class path is PySpark's jars. It ignores an archive that does not match them.
+CLASS_ARCHIVE = Path(sys.prefix, "spark-classes.jsa")
+QUICK_SPARK_JVM = f"{QUICK_JVM} -XX:MetaspaceSize=256m"
+if CLASS_ARCHIVE.exists():
+    QUICK_SPARK_JVM += f" -XX:SharedArchiveFile={CLASS_ARCHIVE} -Xlog:cds*=off"
 
 
 def start_logged(command, log, env):

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import shlex
 
-from tests.support.daemons import QUICK_JVM, SPARK_HOME, wait_for_log
+from tests.support.daemons import QUICK_JVM, QUICK_SPARK_JVM, SPARK_HOME, wait_for_log
 from tests.support.namespaces import BRIDGE_ADDRESS, Host, bridged_hosts
 
 WORKER_CORES = 2
@@ -79,7 +79,7 @@ def _start_daemon(host, class_name, conf, *arguments):
             "SPARK_LOCAL_IP": host.address,
             "SPARK_LOCAL_DIRS": str(scratch),
             "SPARK_LAUNCHER_OPTS": QUICK_JVM,
-            "SPARK_DAEMON_JAVA_OPTS": QUICK_JVM,
+            "SPARK_DAEMON_JAVA_OPTS": QUICK_SPARK_JVM,
             "SPARK_DAEMON_MEMORY": "256m",
         },
     )

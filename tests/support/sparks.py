@@ -9,7 +9,7 @@ import tempfile
 import pyspark
 from pyspark.sql import SparkSession
 
-from tests.support.daemons import QUICK_JVM, WORK_FOLDER
+from tests.support.daemons import QUICK_SPARK_JVM, WORK_FOLDER
 from tests.support.waiting import wait_until
 
 # Dynamic allocation as Dataproc often has it.
@@ -31,7 +31,7 @@ def spark_session(master, conf=None, executors=0, python=sys.executable):
         "spark.sql.shuffle.partitions": "2",
         "spark.sql.warehouse.dir": scratch,
         "spark.executor.memory": "512m",
-        "spark.executor.extraJavaOptions": QUICK_JVM,
+        "spark.executor.extraJavaOptions": QUICK_SPARK_JVM,
         **(conf or {}),
     }
     builder = SparkSession.builder.master(master)
