@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from ray_on_spark_server.spark.jobs import is_connect
 
 from ..errors import ConfigError
-from ..node.ray_compat.address_file import current_cluster_file
+from ..node.ray_compat.files import current_cluster_file
 from ..node.ray_compat.patching import replaced
 from ..node.stable_links import withdraw_address
 

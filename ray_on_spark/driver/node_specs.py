@@ -13,7 +13,7 @@ from ray_on_spark_server.spark.jobs import Job
 
 from ..config.units import counted
 from ..node.packaging import portable
-from ..node.ray_compat.address_file import current_cluster_file
+from ..node.ray_compat.files import current_cluster_file
 from ..node.spec import HEAD, NodeSpec
 from ..sizing import memory_environment
 from ..sizing.plan import NodeShape

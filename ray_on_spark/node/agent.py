@@ -21,8 +21,8 @@ from . import checkin, host, logs, processes, tls
 from .folder import NodeFolder
 from .owner import NodeProcess, readable
 from .ports import NoFreePort
-from .ray_compat.features import UnsupportedRay
-from .ray_compat.raylet_calls import has_queued_tasks
+from .ray_compat.installation import UnsupportedRay
+from .ray_compat.raylet import has_queued_tasks
 from .spec import NodeSpec
 
 _WAITING_CONNECTIONS = 1024

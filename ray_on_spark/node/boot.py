@@ -17,8 +17,9 @@ from .head.proxy import HeadProxy
 from .ports import wait_for_listener
 from .ray_compat import catalog
 from .ray_compat.dashboard_variables import given_to_services
-from .ray_compat.features import UnsupportedRay, require, warning_about
+from .ray_compat.features import require, warning_about
 from .ray_compat.gcs import Gcs
+from .ray_compat.installation import UnsupportedRay
 from .ray_compat.start_command import StartCommand
 from .spec import NodeSpec
 

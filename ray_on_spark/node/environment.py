@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from . import tls
 from .folder import NodeFolder
 from .processes import MARKER
-from .ray_compat import raylet_calls
+from .ray_compat import raylet
 from .ray_compat.http_guard import READ_KEY, TOKEN
 from .ray_compat.installation import ray_folder
 from .spec import NodeSpec
@@ -79,7 +79,7 @@ def node_environment(spec: NodeSpec, inherited: Mapping[str, str]) -> dict[str, 
     env = {name: value for name, value in inherited.items() if name not in _OF_ANOTHER_CLUSTER}
     if spec.outlives_task:
         # Ray would end the idle Python processes of a parked worker, which has no free CPU.
-        env = {"RAY_num_workers_soft_limit": str(spec.cpus)} | raylet_calls.VARIABLES | env
+        env = {"RAY_num_workers_soft_limit": str(spec.cpus)} | raylet.VARIABLES | env
     env = {**_DEFAULTS, **env, **spec.env}
     if missing := missing_paths():
         env["PYTHONPATH"] = python_path([], os.pathsep.join([env.get("PYTHONPATH", ""), *missing]))

@@ -19,7 +19,7 @@ from .environment import node_environment
 from .folder import NodeFolder
 from .packaging import sources
 from .ports import PortReservations, share
-from .ray_compat.spilling import spilled_bytes
+from .ray_compat.files import spilled_bytes
 from .spec import NodeSpec
 
 _PACKAGE = "ray_on_spark_node"

@@ -12,7 +12,7 @@ import termios
 import time
 from pathlib import Path
 
-from .ray_compat.bundled_psutil import import_psutil
+from .ray_compat.installation import import_psutil
 
 # Every process of a node inherits this, which proves whose it is once its parents are gone.
 MARKER = "RAY_ON_SPARK_NODE_FOLDER"

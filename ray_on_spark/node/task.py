@@ -20,7 +20,7 @@ from .agent import NodeAgent
 from .environment import from_spark_task, node_environment
 from .folder import NodeFolder
 from .owner import describe_exit, write_code
-from .ray_compat.features import UnsupportedRay
+from .ray_compat.installation import UnsupportedRay
 from .spec import NodeSpec
 
 

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Mapping
 
 from .folder import NodeFolder
-from .ray_compat.bundled_psutil import import_psutil
+from .ray_compat.installation import import_psutil
 
 SWITCH = "RAY_USE_TLS"
 AUTHORITY, CERTIFICATE, KEY = "RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY"

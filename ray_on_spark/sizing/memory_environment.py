@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..node.ray_compat.shedding_worker import STORE_SIZE
+from ..node.ray_compat.worker_wrapper import STORE_SIZE
 from .container import Container
 from .costs import spill_workers
 from .plan import NodeShape

@@ -7,7 +7,7 @@ import pytest
 
 from ray_on_spark.node.head import cordons
 from ray_on_spark.node.ray_compat import installation, interfaces
-from ray_on_spark.node.ray_compat.reservations import ComputeUsage
+from ray_on_spark.node.ray_compat.raylet import ComputeUsage
 from tests.support.waiting import wait_until
 
 

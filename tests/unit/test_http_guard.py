@@ -8,9 +8,9 @@ from email.message import Message
 import pytest
 
 from ray_on_spark.node.ray_compat import http_guard
-from ray_on_spark.node.ray_compat.features import UnsupportedRay
 from ray_on_spark.node.ray_compat.http_guard import HttpGuard, is_own_user
 from ray_on_spark.node.ray_compat.http_servers import _guarded
+from ray_on_spark.node.ray_compat.installation import UnsupportedRay
 
 GUARD = HttpGuard("the-token", "the-key")
 FAR = ("192.0.2.1", 5), ("192.0.2.2", 6)

@@ -17,7 +17,7 @@ from ray_on_spark.control.load import Load, RayNode
 from ray_on_spark.control.ray_client import CensusReader, HeadUnavailable
 from ray_on_spark.node.head import inventory
 from ray_on_spark.node.head.inventory import Inventory
-from ray_on_spark.node.ray_compat.inventory import Workload
+from ray_on_spark.node.ray_compat.raylet import Workload
 from ray_on_spark.reporting.status import STORE, Holdings
 from ray_on_spark.reporting.status_builder import status_of
 from ray_on_spark_server.nodes import Slot, State

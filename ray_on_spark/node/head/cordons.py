@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..ray_compat.reservations import COMPUTE, CREDIT, ComputeUsage, Raylet, is_only_compute
+from ..ray_compat.raylet import COMPUTE, CREDIT, ComputeUsage, Raylet, is_only_compute
 
 # How an order closes a gate: only an idle node's; after the running tasks; whatever is running.
 IF_IDLE, AFTER_TASKS, REGARDLESS = "if idle", "after its tasks", "regardless"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from ..ray_compat.inventory import Directory, Workload
+from ..ray_compat.raylet import Directory, Workload
 
 NAMES_PER_WORKER = 5  # of classes, and of placement groups
 LONGEST_NAME = 80

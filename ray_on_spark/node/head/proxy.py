@@ -25,8 +25,7 @@ from ..logs import error_of, fatal_error
 from ..owner import describe_exit
 from ..ray_compat.dashboard_variables import silent_dashboard
 from ..ray_compat.gcs import Gcs
-from ..ray_compat.inventory import INVENTORY, Directory, workload_of
-from ..ray_compat.reservations import RESERVATIONS, names_of
+from ..ray_compat.raylet import INVENTORY, RESERVATIONS, Directory, names_of, workload_of
 from ..ray_compat.started_node import StartedNode
 from ..spec import HEAD_ID_VARIABLE, NodeSpec
 from .cordons import Cordons, Order

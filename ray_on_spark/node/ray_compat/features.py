@@ -6,15 +6,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from ..host import ray_version
-from .installation import advice
+from .installation import UnsupportedRay, advice
 from .interfaces import Interface, faults
-
-
-class UnsupportedRay(Exception):
-    def __init__(self, *found: str) -> None:
-        super().__init__(
-            f"Ray {ray_version()} lacks what ray-on-spark needs: {'; '.join(found)}. {advice()}"
-        )
 
 
 def require(interfaces: Iterable[Interface]) -> None:

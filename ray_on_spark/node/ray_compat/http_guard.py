@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote
 
-from .bundled_psutil import import_psutil
+from .installation import import_psutil
 
 TOKEN = "RAY_AUTH_TOKEN"
 READ_KEY = "RAY_ON_SPARK_READ_KEY"  # a node has it only where its ports need this guard

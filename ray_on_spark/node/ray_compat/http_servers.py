@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from .features import UnsupportedRay, require
+from .features import require
 from .http_guard import CHALLENGE, READ_KEY, REFUSAL, HttpGuard
 from .import_hook import after_import
-from .installation import release
+from .installation import UnsupportedRay, release
 from .interfaces import Name
 
 TOKENS_SINCE = (2, 52)

@@ -1,16 +1,29 @@
-"""The Ray that this Python has, found without importing it, and the releases that we test."""
+"""Executors have only Ray, which keeps a copy of psutil for itself.
+
+The Ray that this Python has, found without importing it, and the releases that we test.
+"""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import importlib.util
 import re
+import sys
 from pathlib import Path
+from typing import Any
 
 from ..host import ray_version
 
 OLDEST_TESTED = (2, 37)
 NEWEST_TESTED = (2, 61)
+
+
+class UnsupportedRay(Exception):
+    def __init__(self, *found: str) -> None:
+        super().__init__(
+            f"Ray {ray_version()} lacks what ray-on-spark needs: {'; '.join(found)}. {advice()}"
+        )
 
 
 def ray_folder() -> Path | None:
@@ -30,3 +43,18 @@ def advice() -> str:
         f"ray-on-spark is tested with Ray {oldest} to {newest}. Upgrade ray-on-spark, or install "
         f"one of those on the driver and the executors: pip install 'ray[default]=={newest}.*'"
     )
+
+
+@functools.cache
+def import_psutil() -> Any:
+    """The environment's own, or else the copy that Ray brings."""
+    bundled = f"{ray_folder()}/thirdparty_files"
+    sys.path.append(bundled)
+    try:
+        return importlib.import_module("psutil")
+    except ModuleNotFoundError:
+        raise UnsupportedRay(
+            f"ray/thirdparty_files/psutil is missing, and {sys.executable} has no other psutil"
+        ) from None
+    finally:
+        sys.path.remove(bundled)

@@ -17,11 +17,12 @@ from .fast_start import (
     with_late_dashboard,
     with_own_log_monitor,
 )
-from .features import OptionalFeature, UnsupportedRay, require
+from .features import OptionalFeature, require
+from .files import with_own_spill_folder
 from .http_servers import start_services_guarded
+from .installation import UnsupportedRay
 from .interfaces import Name, SourceText
 from .patching import replaced
-from .spilling import with_own_spill_folder
 from .started_node import NODE, StartedNode, keep_early_errors, recording_node_class
 from .worker_scripts import with_serve_guard, with_shedding_workers, with_train_lookup
 

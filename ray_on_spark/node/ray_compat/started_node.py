@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from .autoscaler import autoscaler_script
-from .features import OptionalFeature, UnsupportedRay, require
+from .features import OptionalFeature, require
+from .files import folders_in
+from .installation import UnsupportedRay
 from .interfaces import Name
-from .spilling import folders_in
 
 EARLY_ERRORS = OptionalFeature(
     "the errors of processes that die as they start",

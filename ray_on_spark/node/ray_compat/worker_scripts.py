@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from . import serve_guard_worker, shedding_worker, train_lookup_worker
+from . import serve_guard_worker, train_lookup_worker, worker_wrapper
 from .features import OptionalFeature, require
 from .installation import release
 from .interfaces import Attribute, Interface, Name, SourceText
@@ -52,9 +52,9 @@ SHEDDING = OptionalFeature(
 
 
 def with_shedding_workers(base: Any) -> Any:
-    if shedding_worker.STORE_SIZE not in os.environ or not SHEDDING.is_available():
+    if worker_wrapper.STORE_SIZE not in os.environ or not SHEDDING.is_available():
         return base
-    script, variable = shedding_worker.__file__, shedding_worker.RAYS_SCRIPT
+    script, variable = worker_wrapper.__file__, worker_wrapper.RAYS_SCRIPT
     return with_worker_script(base, script, variable, SHEDDING.attempt)
 
 

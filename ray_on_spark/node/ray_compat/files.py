@@ -1,6 +1,8 @@
 """How many bytes of a node's objects are on disk because its store was full.
 
 Where a raylet's system config makes it spill.
+
+The file through which Ray's drivers find a cluster on their host.
 """
 
 from __future__ import annotations
@@ -8,11 +10,27 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from .features import OptionalFeature
 from .installation import release
+from .interfaces import SourceText
+
+_FILE = "ray_current_cluster"
+ADDRESS_FILE = OptionalFeature(
+    "a bare ray.init() in other processes, for a global cluster",
+    SourceText("_[cp]*/utils.py", (f'"{_FILE}"',)),  # in _common or _private
+)
+
+
+def current_cluster_file() -> Path:
+    """Where a bare `ray.init()` in any process looks for a cluster's address."""
+    root = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR"))
+    return Path(root or "/tmp", "ray", _FILE)
+
 
 _SETTING = "object_spilling_config"
 _OWN_FOLDERS_SINCE = (2, 55)

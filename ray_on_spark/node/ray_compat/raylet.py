@@ -2,21 +2,134 @@
 
 A reservation is the first half of a placement group's creation: prepared, and never committed. So
 the GCS knows of no group, and no node's totals change.
+
+Asks a raylet what runs on it, and the GCS what those things are called.
+
+Whether a raylet has tasks in its own queue. Ray's demand leaves out those tied to one node.
+
+How a raylet or the GCS is called over gRPC.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .features import OptionalFeature
-from .interfaces import Behaviour, Either, SourceText
-from .inventory import is_ours
-from .raylet_calls import channel_to, credentials
+from .interfaces import Behaviour, Either, Name, SourceText
+
+# Raylets are never behind the proxy of the user's web traffic.
+_OPTIONS = (("grpc.enable_http_proxy", 0),)
+
+
+def channel_to(address: str) -> Any:
+    import grpc
+
+    if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+        return grpc.insecure_channel(address, _OPTIONS)
+    files = (os.environ[f"RAY_TLS_{it}"] for it in ("CA_CERT", "SERVER_KEY", "SERVER_CERT"))
+    keys = grpc.ssl_channel_credentials(*(Path(it).read_bytes() for it in files))
+    return grpc.secure_channel(address, keys, _OPTIONS)
+
+
+def credentials() -> list[tuple[str, str]]:
+    token = os.environ.get("RAY_AUTH_TOKEN")
+    return [("authorization", f"Bearer {token}")] if token else []
+
+
+# How often the raylet writes its state. Ray's own is ten seconds.
+VARIABLES = {"RAY_debug_dump_period_milliseconds": "1000"}
+_A_QUEUE = re.compile(r"^(Dispatch|Grant) queue length: [1-9]", re.MULTILINE)
+
+
+def has_queued_tasks(ray_logs: Path, since: float) -> bool:
+    """By what it wrote after that time. If this cannot tell, the worker returns only later."""
+    state = ray_logs / "debug_state.txt"
+    with contextlib.suppress(OSError):
+        if state.stat().st_mtime > since:
+            return bool(_A_QUEUE.search(state.read_text(errors="replace")))
+    return False
+
+
+_PROCESS = "ray.core.generated.common_pb2:CoreWorkerStats"
+_ACTOR = "ray.core.generated.gcs_pb2:ActorTableData"
+INVENTORY = OptionalFeature(
+    "the names of what keeps a worker",
+    SourceText("core/generated/node_manager_pb2_grpc.py", ("GetNodeStats", "GetResourceLoad")),
+    SourceText("core/generated/gcs_service_pb2_grpc.py", ("GetActorInfo", "GetPlacementGroup")),
+    *(Name(f"{_PROCESS}.{it}") for it in ("actor_id", "num_running_tasks", "used_resources")),
+    Name(f"{_ACTOR}.class_name"),
+    Name(f"{_ACTOR}.function_descriptor.python_function_descriptor.module_name"),
+)
+
+_SECONDS_FOR_A_RAYLET = 3
+_SECONDS_FOR_A_NAME = 1
+# A gate's reservation is never committed, so it adds no such resource.
+_OF_A_GROUP = re.compile(r"bundle_group_([0-9a-f]{36})")
+_OUR_MODULES = "ray_on_spark."
+
+
+@dataclass(frozen=True)
+class Workload:
+    actor_ids: list[bytes]
+    group_ids: list[bytes]
+    tasks: list[set[str]]  # the resources that each has
+
+
+def workload_of(raylet_address: str) -> Workload:
+    from ray.core.generated import node_manager_pb2 as messages
+    from ray.core.generated import node_manager_pb2_grpc as services
+
+    options = {"timeout": _SECONDS_FOR_A_RAYLET, "metadata": credentials()}
+    with channel_to(raylet_address) as channel:
+        raylet = services.NodeManagerServiceStub(channel)
+        load = raylet.GetResourceLoad(messages.GetResourceLoadRequest(), **options)
+        stats = raylet.GetNodeStats(messages.GetNodeStatsRequest(), **options)
+    groups = filter(None, map(_OF_A_GROUP.fullmatch, load.resources.resources_total))
+    found = Workload([], [bytes.fromhex(it[1]) for it in groups], [])
+    for process in stats.core_workers_stats:
+        if process.actor_id.strip(b"\xff"):
+            found.actor_ids.append(process.actor_id)
+        elif process.num_running_tasks:
+            found.tasks.append(set(process.used_resources))
+    return found
+
+
+class Directory:
+    def __init__(self, gcs_address: str) -> None:
+        from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
+
+        self._channel = channel_to(gcs_address)
+        self._messages = gcs_service_pb2
+        self._actors = gcs_service_pb2_grpc.ActorInfoGcsServiceStub(self._channel)
+        self._groups = gcs_service_pb2_grpc.PlacementGroupInfoGcsServiceStub(self._channel)
+
+    def class_of(self, actor_id: bytes) -> str | None:
+        """None for an actor of this package."""
+        request = self._messages.GetActorInfoRequest(actor_id=actor_id)
+        actor = self._ask(self._actors.GetActorInfo, request).actor_table_data
+        return None if is_ours(actor) else str(actor.class_name).rpartition("<locals>.")[2]
+
+    def name_of(self, group_id: bytes) -> str:
+        """Or the id of a placement group that has none."""
+        request = self._messages.GetPlacementGroupRequest(placement_group_id=group_id)
+        group = self._ask(self._groups.GetPlacementGroup, request).placement_group_table_data
+        return str(group.name or group_id.hex())
+
+    def _ask(self, method: Any, request: Any) -> Any:
+        return method(request, timeout=_SECONDS_FOR_A_NAME, metadata=credentials())
+
+
+def is_ours(actor: Any) -> bool:
+    module = actor.function_descriptor.python_function_descriptor.module_name
+    return bool(module.startswith(_OUR_MODULES))
+
 
 COMPUTE = ("CPU", "GPU")
 _CALLS = "core/generated/node_manager_pb2_grpc.py"
