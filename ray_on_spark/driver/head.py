@@ -22,8 +22,9 @@ from ..node import host, logs
 from ..node.environment import python_path
 from ..node.folder import NodeFolder
 from ..node.head.proxy import CALL, REPLY, CordonCall, DrainCall, receive_signed, send_signed
-from ..node.owner import NodeProcess, readable
+from ..node.owner import NodeProcess
 from ..node.ports import NoFreePort
+from ..node.processes import readable
 from ..node.spec import HEAD, NodeSpec
 
 _CALL_SECONDS = 8.0

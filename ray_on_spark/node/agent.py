@@ -19,8 +19,9 @@ from typing import Any
 
 from . import checkin, host, logs, processes, tls
 from .folder import NodeFolder
-from .owner import NodeProcess, readable
+from .owner import NodeProcess
 from .ports import NoFreePort
+from .processes import readable
 from .ray_compat.installation import UnsupportedRay
 from .ray_compat.raylet import has_queued_tasks
 from .spec import NodeSpec

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import host, ports
-from .owner import readable
+from .processes import readable
 from .spec import NodeSpec, family_of
 
 _TIMEOUT = 4.0

@@ -7,7 +7,6 @@ import dataclasses
 import json
 import logging
 import os
-import selectors
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -19,6 +18,7 @@ from .environment import node_environment
 from .folder import NodeFolder
 from .packaging import sources
 from .ports import PortReservations, share
+from .processes import describe_exit, readable
 from .ray_compat.files import spilled_bytes
 from .spec import NodeSpec
 
@@ -139,17 +139,3 @@ def write_code(folder: NodeFolder) -> None:
         (package / file).parent.mkdir(exist_ok=True)
         (package / file).write_text(text, encoding="utf-8")
     folder.launch_log.touch(mode=0o600)
-
-
-def readable(timeout: float | None, *files: Any) -> list[Any]:
-    # select() fails on descriptors above 1023, which a driver with many nodes has.
-    with selectors.PollSelector() as selector:
-        for file in files:
-            selector.register(file, selectors.EVENT_READ)
-        return [key.fileobj for key, _ in selector.select(timeout)]
-
-
-def describe_exit(code: int | None) -> str:
-    if code is None:
-        return "died"
-    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

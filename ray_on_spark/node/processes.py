@@ -7,10 +7,12 @@ import ctypes
 import fcntl
 import itertools
 import os
+import selectors
 import sys
 import termios
 import time
 from pathlib import Path
+from typing import Any
 
 from .ray_compat.installation import import_psutil
 
@@ -118,3 +120,17 @@ def _kill(found: list) -> None:
         with contextlib.suppress(import_psutil().Error):
             process.kill()
     time.sleep(0.01)
+
+
+def readable(timeout: float | None, *files: Any) -> list[Any]:
+    # select() fails on descriptors above 1023, which a driver with many nodes has.
+    with selectors.PollSelector() as selector:
+        for file in files:
+            selector.register(file, selectors.EVENT_READ)
+        return [key.fileobj for key, _ in selector.select(timeout)]
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "died"
+    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

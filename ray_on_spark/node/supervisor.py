@@ -15,7 +15,7 @@ from typing import Any
 from . import checkin, logs, processes, stable_links
 from .folder import NodeFolder
 from .folder_repair import FolderRepair
-from .owner import describe_exit, readable
+from .processes import describe_exit, readable
 from .spec import NodeSpec
 
 _TICK = 0.25

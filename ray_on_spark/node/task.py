@@ -19,7 +19,8 @@ from . import checkin, host, logs, processes, tls
 from .agent import NodeAgent
 from .environment import from_spark_task, node_environment
 from .folder import NodeFolder
-from .owner import describe_exit, write_code
+from .owner import write_code
+from .processes import describe_exit
 from .ray_compat.installation import UnsupportedRay
 from .spec import NodeSpec
 

@@ -22,7 +22,7 @@ from .. import processes
 from ..environment import python_path
 from ..folder import NodeFolder
 from ..logs import error_of, fatal_error
-from ..owner import describe_exit
+from ..processes import describe_exit
 from ..ray_compat.dashboard_variables import silent_dashboard
 from ..ray_compat.gcs import Gcs
 from ..ray_compat.raylet import INVENTORY, RESERVATIONS, Directory, names_of, workload_of
