@@ -46,7 +46,8 @@ def _is_count(value: object) -> bool:
 @functools.cache
 def _require_rays_interfaces() -> None:
     from ray_on_spark.data.ray_compat import EXTRAS, NEEDED
-    from ray_on_spark.node.ray_compat.features import UnsupportedRay, require, warning_about
+    from ray_on_spark.node.ray_compat.features import require, warning_about
+    from ray_on_spark.node.ray_compat.installation import UnsupportedRay
 
     try:
         require(NEEDED)
