@@ -19,10 +19,10 @@ from typing import Any
 import ray
 
 from ray_on_spark.autoscaler.request import Request
-from ray_on_spark.data.coordinator import Desk, Visitor
-from ray_on_spark.data.remote.mapper import Mapper, Work, map_until_dismissed
+from ray_on_spark.data.coordinator import Coordinator, Session
+from ray_on_spark.data.remote.mapper import FunctionSpec, Mapper, map_until_stopped
 from ray_on_spark.data.remote.protocol.channel import Address, Channel
-from ray_on_spark.data.remote_calls import CRUMB, connection, remote_call
+from ray_on_spark.data.remote_calls import ON_ANY_WORKER, connection, remote_call
 from ray_on_spark.data.transfer import SECONDS_TO_REACH_A_NODE, unreachable
 from ray_on_spark.errors import ConfigError, TransferError
 from ray_on_spark.reporting.status import ClusterStatus
@@ -54,11 +54,17 @@ class ActorShape:
 
     def options(self, is_counted: bool) -> dict[str, Any]:
         """A worker has no more actors that are counted than it has CPUs."""
-        ours = {ON_WORKER: ON_WORKER_PER_CPU} if is_counted else CRUMB if self.borrows_cpu else {}
+        ours = (
+            {ON_WORKER: ON_WORKER_PER_CPU}
+            if is_counted
+            else ON_ANY_WORKER
+            if self.borrows_cpu
+            else {}
+        )
         resources = {**(self._options.get("resources") or {}), **ours}
         return self._options | {"resources": resources, "scheduling_strategy": "SPREAD"}
 
-    def room(self, status: ClusterStatus) -> int:
+    def capacity(self, status: ClusterStatus) -> int:
         """With every group at its maximum."""
         counted = {ON_WORKER: ON_WORKER_PER_CPU} if self.borrows_cpu else {}
         request = Request(tuple((self._amounts | counted).items()))
@@ -72,7 +78,7 @@ class ActorShape:
         return not (self.borrows_cpu and any(map(self.request.copies_on_shape, shapes)))
 
     def why_no_slot(self) -> str:
-        cure = (
+        fix = (
             "Give Spark another slot, or leave lend_to_spark on"
             if self.borrows_cpu
             else "Give Spark another slot, start the cluster with narrower workers (cpus=), "
@@ -80,14 +86,14 @@ class ActorShape:
         )
         return (
             f"the worker of an actor that reserves {self.request} keeps the last Spark slots and "
-            f"cannot park, so no task can feed it. {cure}."
+            f"cannot park, so no task can feed it. {fix}."
         )
 
 
 DEATHS_IN_A_ROW = 3
 
 
-class Member:
+class PoolActor:
     def __init__(self, is_counted: bool, on_built: Callable[[], None]) -> None:
         self.is_counted = is_counted  # against its worker's CPUs
         self.ray_node_id: str | None = None
@@ -99,25 +105,27 @@ class Member:
         self.used_at = time.monotonic()
         self._on_built = on_built
         self._connection = connection()
-        self._line: Channel | None = None
-        self._actor: Any = None
+        self._channel: Channel | None = None
+        self._handle: Any = None
 
     @property
     def is_placed(self) -> bool:
         return self.ray_node_id is not None
 
-    def start(self, desk: Desk, work: Work, options: dict[str, Any], as_actor: bool) -> None:
+    def start(
+        self, coordinator: Coordinator, work: FunctionSpec, options: dict[str, Any], as_actor: bool
+    ) -> None:
         """A task finds a warm process and leaves it warm, which saves a second. An actor cannot."""
-        fields = tuple(desk.ticket("map_in_ray", self)), tuple(work)
+        fields = tuple(coordinator.credentials("map_in_ray", self)), tuple(work)
         if as_actor:
-            self._actor = remote_call(Mapper, **options).remote()
-            self.returned = self._actor.run.remote(*fields)
+            self._handle = remote_call(Mapper, **options).remote()
+            self.returned = self._handle.run.remote(*fields)
         else:
-            task = remote_call(map_until_dismissed, **options, max_retries=0, name="map_in_ray")
+            task = remote_call(map_until_stopped, **options, max_retries=0, name="map_in_ray")
             self.returned = task.remote(*fields)
 
-    def attend(self, channel: Channel, request: dict[str, Any]) -> None:
-        self._line, self.ray_node_id = channel, request["node"]
+    def serve(self, channel: Channel, request: dict[str, Any]) -> None:
+        self._channel, self.ray_node_id = channel, request["node"]
         if self.has_ended.is_set():
             channel.send(error="dismissed")
             return
@@ -141,30 +149,30 @@ class Member:
     def end(self) -> None:
         self.has_ended.set()
         with contextlib.suppress(Exception):  # the cluster may be closing
-            if self._actor is None and self._line:
-                self._line.send(error="dismissed")
+            if self._handle is None and self._channel:
+                self._channel.send(error="dismissed")
             elif connection() != self._connection:
                 return
-            elif self._actor is None:
+            elif self._handle is None:
                 ray.cancel(self.returned)
             else:
-                ray.kill(self._actor)
+                ray.kill(self._handle)
 
 
 _CHUNKS_FOR_EACH = 2  # one to work on, and the next on its way
 
 
 class Pool:
-    """`keep` adds and removes members. It runs in a thread, from when a task comes until `rest`."""
+    """`autoscale` adds and removes actors, in a thread, until `stop_if_idle`."""
 
-    def __init__(self, name: str, keep: Callable[["Pool"], None]) -> None:
+    def __init__(self, name: str, autoscale: Callable[["Pool"], None]) -> None:
         self.name = name
         self.rows = 0
         self.is_closed = False
-        self.members: tuple[Member, ...] = ()
-        self.waiting: deque[Future[Member]] = deque()
-        self._keep = keep
-        self._is_kept = False
+        self.actors: tuple[PoolActor, ...] = ()
+        self.waiting: deque[Future[PoolActor]] = deque()
+        self._autoscale = autoscale
+        self._has_autoscaler = False
         self._lanes: Counter[int] = Counter()  # by Spark task
         self._left_at = self._refusing_until = 0.0
         self._refusal = ""
@@ -174,12 +182,12 @@ class Pool:
         self.is_closed = True
 
     @property
-    def built(self) -> list[Member]:
-        return [it for it in self.members if it.address and not it.death]
+    def built(self) -> list[PoolActor]:
+        return [it for it in self.actors if it.address and not it.death]
 
     @property
-    def placed(self) -> list[Member]:
-        return [it for it in self.members if it.is_placed]
+    def placed(self) -> list[PoolActor]:
+        return [it for it in self.actors if it.is_placed]
 
     @property
     def is_used(self) -> bool:
@@ -201,10 +209,12 @@ class Pool:
     def used_by(self, task: int) -> Iterator[None]:
         with self._lock:
             self._lanes[task] += 1
-            if not self._is_kept:
-                self._is_kept = True
+            if not self._has_autoscaler:
+                self._has_autoscaler = True
                 name = "ray-on-spark pool"
-                threading.Thread(target=self._keep, args=(self,), name=name, daemon=True).start()
+                threading.Thread(
+                    target=self._autoscale, args=(self,), name=name, daemon=True
+                ).start()
         try:
             yield
         finally:
@@ -212,28 +222,28 @@ class Pool:
                 self._left_at = time.monotonic()
                 self._lanes -= Counter([task])
 
-    def rest(self) -> bool:
+    def stop_if_idle(self) -> bool:
         """Whether there is nothing left to keep."""
         with self._lock:
-            self._is_kept = bool(self.members or self._lanes)
-            return not self._is_kept
+            self._has_autoscaler = bool(self.actors or self._lanes)
+            return not self._has_autoscaler
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[Future[Member]]:
+    def assignment(self) -> Iterator[Future[PoolActor]]:
         """For one chunk: the member that is to have it, once one is free."""
-        turn: Future[Member] = Future()
+        assignment: Future[PoolActor] = Future()
         with self._lock:
-            self.waiting.append(turn)
+            self.waiting.append(assignment)
         self.assign()
         try:
-            yield turn
+            yield assignment
         finally:
             with self._lock:
-                if not turn.done():
-                    self.waiting.remove(turn)
-                elif not turn.exception():
-                    turn.result().chunks -= 1
-                    turn.result().used_at = time.monotonic()
+                if not assignment.done():
+                    self.waiting.remove(assignment)
+                elif not assignment.exception():
+                    assignment.result().chunks -= 1
+                    assignment.result().used_at = time.monotonic()
             self.assign()
 
     def assign(self) -> None:
@@ -241,78 +251,78 @@ class Pool:
             while self.waiting and self.is_refusing:
                 self.waiting.popleft().set_exception(TransferError(f"map_in_ray: {self._refusal}"))
             while self.waiting and (built := self.built):
-                if (member := min(built, key=lambda it: it.chunks)).chunks >= _CHUNKS_FOR_EACH:
+                if (actor := min(built, key=lambda it: it.chunks)).chunks >= _CHUNKS_FOR_EACH:
                     return
-                member.chunks += 1
-                self.waiting.popleft().set_result(member)
+                actor.chunks += 1
+                self.waiting.popleft().set_result(actor)
 
     def refuse(self, why: str, seconds: float = 1.0) -> None:
         """Fails the tasks that wait, and those that come for so long."""
         self._refusal, self._refusing_until = why, time.monotonic() + seconds
         self.assign()
 
-    def add(self, member: Member) -> None:
+    def add(self, actor: PoolActor) -> None:
         with self._lock:
-            self.members += (member,)
+            self.actors += (actor,)
 
-    def dismiss(self, members: Collection[Member], *, if_free: bool = False) -> None:
+    def remove(self, actors: Collection[PoolActor], *, if_free: bool = False) -> None:
         with self._lock:
-            leaving = [it for it in members if not (if_free and it.chunks)]
-            self.members = tuple(it for it in self.members if it not in leaving)
-        for member in leaving:
-            member.end()
+            leaving = [it for it in actors if not (if_free and it.chunks)]
+            self.actors = tuple(it for it in self.actors if it not in leaving)
+        for actor in leaving:
+            actor.end()
 
 
 _SECONDS_TO_HEAR_OF_A_DEATH = 10.0
 
 
 class Dispatcher:
-    def __init__(self, desk: Desk, pool: Pool, shape: ActorShape) -> None:
-        self.ticket = desk.ticket("map_in_ray", self)
-        self._desk = desk
+    def __init__(self, coordinator: Coordinator, pool: Pool, shape: ActorShape) -> None:
+        self.credentials = coordinator.credentials("map_in_ray", self)
+        self._coordinator = coordinator
         self._pool = pool
         self._shape = shape
 
     def close(self) -> None:
         self._pool.close()
 
-    def attend(self, channel: Channel, request: dict[str, Any]) -> None:
-        task = Visitor(self._desk, channel, "map_in_ray", request)
+    def serve(self, channel: Channel, request: dict[str, Any]) -> None:
+        task = Session(self._coordinator, channel, "map_in_ray", request)
         with self._pool.used_by(request["task"]):
             while True:
-                self._see_a_chunk_through(channel, task)
+                self._dispatch_chunk(channel, task)
 
-    def _see_a_chunk_through(self, channel: Channel, task: Visitor) -> None:
-        had_it: set[Member] = set()
+    def _dispatch_chunk(self, channel: Channel, task: Session) -> None:
+        died_with_it: set[PoolActor] = set()
         unreachable_since = None
         while True:
-            member, outcome = self._offer(channel, task)
+            actor, outcome = self._try_one_actor(channel, task)
             if "rows" in outcome:
                 self._pool.rows += outcome["rows"]
                 return
-            has_died = member.has_ended.wait(_SECONDS_TO_HEAR_OF_A_DEATH)
+            has_died = actor.has_ended.wait(_SECONDS_TO_HEAR_OF_A_DEATH)
             if "broken" in outcome and has_died:
-                had_it.add(member)
-                if len(had_it) >= DEATHS_IN_A_ROW and member.death:
+                died_with_it.add(actor)
+                if len(died_with_it) >= DEATHS_IN_A_ROW and actor.death:
                     raise TransferError(
-                        f"map_in_ray: {len(had_it)} actors died while {self._pool.name} had the "
-                        "same rows. If it ran out of memory, lower batch_size or concurrency. "
-                        f"Ray said: {member.death}"
+                        f"map_in_ray: {len(died_with_it)} actors died while {self._pool.name} had "
+                        "the same rows. If it ran out of memory, lower batch_size or concurrency. "
+                        f"Ray said: {actor.death}"
                     )
             elif not has_died:
                 unreachable_since = unreachable_since or time.monotonic()
                 if time.monotonic() - unreachable_since > SECONDS_TO_REACH_A_NODE:
                     raise unreachable("map_in_ray", str(*outcome.values()))
 
-    def _offer(self, channel: Channel, task: Visitor) -> tuple[Member, dict[str, Any]]:
+    def _try_one_actor(self, channel: Channel, task: Session) -> tuple[PoolActor, dict[str, Any]]:
         pool = self._pool
         channel.receive()
-        with pool.turn() as turn:
+        with pool.assignment() as assignment:
             task.wait(
-                lambda seconds: concurrent.futures.wait([turn], seconds).done,
+                lambda seconds: concurrent.futures.wait([assignment], seconds).done,
                 may_need_slot=lambda: (
-                    not pool.placed and self._shape.needs_slots(self._desk.status())
+                    not pool.placed and self._shape.needs_slots(self._coordinator.status())
                 ),
             )
-            channel.send(actor=turn.result().address, lanes=pool.lanes_for_each_task())
-            return turn.result(), channel.receive()
+            channel.send(actor=assignment.result().address, lanes=pool.lanes_for_each_task())
+            return assignment.result(), channel.receive()

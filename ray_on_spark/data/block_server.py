@@ -14,7 +14,7 @@ import ray
 
 from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import Block, locate, partitions_of
-from ray_on_spark.data.coordinator import Desk, Visitor
+from ray_on_spark.data.coordinator import Coordinator, Session
 from ray_on_spark.data.remote.block_tasks import Piece, Target, cut, send_piece
 from ray_on_spark.data.remote.protocol.channel import Channel
 from ray_on_spark.data.remote_calls import connection, near, remote_call
@@ -30,20 +30,20 @@ _CHANGED = (
 )
 
 
-class Shelf:
+class BlockServer:
     def __init__(
         self,
         transfer: Transfer,
-        desk: Desk,
+        coordinator: Coordinator,
         blocks: Sequence[Block],
         digests: Mapping[int, list[int]],
         target: Target,
         sources: Sequence[Source],
     ) -> None:
         self.rows_read = 0
-        self.ticket = desk.ticket("to_spark", self)
+        self.credentials = coordinator.credentials("to_spark", self)
         self._transfer = transfer
-        self._desk = desk
+        self._coordinator = coordinator
         self._blocks = list(blocks)
         slots = transfer.cluster.last_status().slots.total or len(blocks)
         slots = max(slots, min(transfer.cluster.plan.max_slots or 0, len(blocks)))
@@ -65,10 +65,10 @@ class Shelf:
     def close(self) -> None:
         self._blocks, self._sources = [], ()
 
-    def attend(self, channel: Channel, request: dict[str, Any]) -> None:
+    def serve(self, channel: Channel, request: dict[str, Any]) -> None:
         for source in self._sources:
             source.read_at = time.monotonic()
-        task = Visitor(self._desk, channel, "to_spark", request)
+        session = Session(self._coordinator, channel, "to_spark", request)
         while True:
             asked = channel.receive()
             if connection() != self._connection:
@@ -77,11 +77,11 @@ class Shelf:
                     "detach=True if it is to outlive the connection."
                 )
             try:
-                self._answer(channel, task, asked)
+                self._answer(channel, session, asked)
             except ray.exceptions.RayError as error:
                 raise self._transfer.explain(error) from None
 
-    def _answer(self, channel: Channel, task: Visitor, asked: dict[str, Any]) -> None:
+    def _answer(self, channel: Channel, session: Session, asked: dict[str, Any]) -> None:
         pieces = self.partitions[asked["partition"]]
         number, place = pieces[asked["piece"]]
         block = self._blocks[number]
@@ -92,23 +92,23 @@ class Shelf:
         def is_lost() -> bool:
             return not locate([block])[0]
 
-        task.wait(functools.partial(_is_ready, block.reference), is_lost)
+        session.wait(functools.partial(_is_ready, block.reference), is_lost)
         if block.is_small:
             if (rows := cut(ray.get(block.reference), piece, self._target)) is None:
                 raise self._changed(number)
             channel.send(pieces=len(pieces))
             channel.send_table(rows)
         else:
-            (home,) = placement.choose_homes(locate([block]), self._desk.status())
-            send = remote_call(send_piece, **near(home), max_retries=_RETRIES, name="to_spark")
-            turns, delivery = self._desk.turns_at(home), next(self._deliveries)
-            task.wait(lambda seconds: turns.acquire(timeout=seconds), is_lost)
+            (node,) = placement.choose_serving_nodes(locate([block]), self._coordinator.status())
+            send = remote_call(send_piece, **near(node), max_retries=_RETRIES, name="to_spark")
+            limit, delivery = self._coordinator.sender_limit_at(node), next(self._deliveries)
+            session.wait(lambda seconds: limit.acquire(timeout=seconds), is_lost)
             try:
-                reader = tuple(asked["address"]), self.ticket.access, delivery
+                reader = tuple(asked["address"]), self.credentials.access, delivery
                 sent = send.remote(block.reference, tuple(piece), tuple(self._target), *reader)
-                task.wait(functools.partial(_is_ready, sent), is_lost)
+                session.wait(functools.partial(_is_ready, sent), is_lost)
             finally:
-                turns.release()
+                limit.release()
             if not ray.get(sent):
                 raise self._changed(number)
             channel.send(pieces=len(pieces), delivery=delivery)

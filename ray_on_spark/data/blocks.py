@@ -54,7 +54,7 @@ def execute(transfer: Transfer, dataset: ray.data.Dataset) -> list[Block]:
         transfer.require_cpu()
     elif (bundles := stored_bundles(dataset)) is not None:
         return [Block(*it) for bundle in bundles for it in client_proxy.blocks_in(bundle)]
-    with transfer.ticking(lambda: "running the Dataset"):
+    with transfer.reporting(lambda: "running the Dataset"):
         return [Block(*it) for it in in_cluster(client_proxy.executed, dataset)]
 
 

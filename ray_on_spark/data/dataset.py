@@ -39,7 +39,7 @@ def lineage_of(dataset: Any) -> Lineage:
     return getattr(dataset, _LINEAGE, None) or Lineage()
 
 
-def adopt(result: Any, lineage: Lineage) -> Any:
+def attach_lineage(result: Any, lineage: Lineage) -> Any:
     """Gives an exact Dataset, or each of a list of them, this past. Anything else is left alone."""
     for item in result if isinstance(result, list | tuple) else [result]:
         if type(item) in _OURS:
@@ -90,7 +90,7 @@ def _continued(result: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, 
         sources=tuple(dict.fromkeys(source for it in lineages for source in it.sources)),
         empty_run=next_empty_run(lineages[0].empty_run, name, args[1:], kwargs),
     )
-    return adopt(result, lineage)
+    return attach_lineage(result, lineage)
 
 
 def _executes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

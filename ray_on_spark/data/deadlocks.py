@@ -17,15 +17,15 @@ from ray_on_spark.reporting.status import NodeStatus
 from ray_on_spark_server.spark.jobs import is_connect
 from ray_on_spark_server.spark.jvm import TaskSets
 
-_GIVING_WAY = "it waited for Ray, which needs its slot first. Spark will run it again"
+_REQUEUED = "it waited for Ray, which needs its slot first. Spark will run it again"
 _BORROWED = "its Ray worker waits for rows from Spark, and lends it this slot"
 # Each goes ahead of the one before, and all ahead of a worker that merely returns.
 _BORROWERS_RANK, _WORKERS_RANK, _RECOMPUTATIONS_RANK = -3, -4, -5
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_CHECKS = 0.25
 _SECONDS_FOR_A_ROUND = 10.0  # Spark takes up to 4 s to end a Python task
 # Doubled after each round in which the slots that were given up were of no use.
-_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 1.0, 30.0
-SECONDS_TO_SUSPECT_A_CIRCLE = 30  # where no task can give way
+_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 1.0, 30.0
+SECONDS_TO_SUSPECT_A_DEADLOCK = 30  # where no task can give way
 _SECONDS_FOR_WORK_TO_START = 3.0
 _NO_SLOT_FOR_A_WORKER = (
     "This query needs a Ray worker, and its tasks keep the slots that the worker waits for. This "
@@ -33,13 +33,13 @@ _NO_SLOT_FOR_A_WORKER = (
 )
 
 
-class SlotQueue:
+class DeadlockResolver:
     def __init__(self, cluster: Runtime) -> None:
         self.recomputations: set[str] = set()  # their job groups
         self.recomputed_at = float("-inf")  # when one last began, or had a block to offer
         self._cluster = cluster
-        self._patience = _PATIENCE_SECONDS
-        self._looked_at = float("-inf")
+        self._delay = _FIRST_DELAY_SECONDS
+        self._checked_at = float("-inf")
         self._is_without_a_worker = False
         self._held: set[int] = set()  # stages
         self._round = contextlib.ExitStack()
@@ -48,27 +48,27 @@ class SlotQueue:
     def can_move_tasks(self) -> bool:
         return not is_connect(self._cluster.spark) and self._task_sets.can_move_tasks()
 
-    def patience(self) -> float:
+    def seconds_before_requeue(self) -> float:
         """How long a Spark task waits for Ray before it gives way. All go in the same round."""
-        return 0 if self._held else self._patience
+        return 0 if self._held else self._delay
 
     def must_fail(self, waiting_since: float) -> bool:
         """Of a task that cannot give way, and may be what a recomputation waits for."""
         silence = time.monotonic() - max(waiting_since, self.recomputed_at)
-        is_stuck = bool(self.recomputations) and silence > SECONDS_TO_SUSPECT_A_CIRCLE
+        is_stuck = bool(self.recomputations) and silence > SECONDS_TO_SUSPECT_A_DEADLOCK
         return is_stuck and not self.can_move_tasks()
 
-    def give_way(self, attempt_id: int, stage_id: int) -> bool:
+    def requeue(self, attempt_id: int, stage_id: int) -> bool:
         """Sends a task back to Spark's queue, if a worker or a recomputation waits there."""
         if not self.can_move_tasks():
             if not is_connect(self._cluster.spark):
-                self._manage_without_moving()
+                self._resolve_without_requeueing()
             return False
         with self._lock:
             if not self._held:
-                if time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
+                if time.monotonic() - self._checked_at < _SECONDS_BETWEEN_CHECKS:
                     return False
-                if not self._put_ours_first():
+                if not self._put_rays_jobs_first():
                     return False
                 threading.Thread(
                     target=self._end_round, name="ray-on-spark slots", daemon=True
@@ -77,12 +77,12 @@ class SlotQueue:
                 # Or it would take each slot back at once, and a wide worker never get them all.
                 self._held.add(stage_id)
                 self._round.enter_context(self._task_sets.held_back(stage_id))
-            return self._task_sets.requeue_task(attempt_id, _GIVING_WAY)
+            return self._task_sets.requeue_task(attempt_id, _REQUEUED)
 
-    def _manage_without_moving(self) -> None:
+    def _resolve_without_requeueing(self) -> None:
         """A parked worker can use the core of the task that waits for it. A new one cannot."""
-        if time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
-            self._looked_at = time.monotonic()
+        if time.monotonic() - self._checked_at >= _SECONDS_BETWEEN_CHECKS:
+            self._checked_at = time.monotonic()
             self._cluster.work_without_slots(_SECONDS_FOR_WORK_TO_START)
             self._is_without_a_worker = self._has_no_slot_for_a_first_worker()
         if self._is_without_a_worker:
@@ -90,14 +90,16 @@ class SlotQueue:
 
     def _has_no_slot_for_a_first_worker(self) -> bool:
         status = self._cluster.last_status()
-        if placement.hosts_of_work(status) or placement.spark_can_grow(status, self._cluster.plan):
+        if placement.nodes_with_cpus(status) or placement.spark_can_grow(
+            status, self._cluster.plan
+        ):
             return False
         waits = (it.age_seconds for it in status.nodes if it.state in ("held", "queued"))
-        return not status.slots.free and max(waits, default=0) > SECONDS_TO_SUSPECT_A_CIRCLE
+        return not status.slots.free and max(waits, default=0) > SECONDS_TO_SUSPECT_A_DEADLOCK
 
-    def _put_ours_first(self) -> bool:
+    def _put_rays_jobs_first(self) -> bool:
         """Whether any of them waits for a slot."""
-        self._looked_at = time.monotonic()
+        self._checked_at = time.monotonic()
         ranks = dict.fromkeys(self._cluster.job_groups_without_slots(), _WORKERS_RANK)
         ranks |= dict.fromkeys(set(self.recomputations), _RECOMPUTATIONS_RANK)
         return bool(ranks and self._task_sets.rank_stages(lambda group: ranks.get(group or "")))
@@ -106,12 +108,12 @@ class SlotQueue:
         deadline, is_wanted = time.monotonic() + _SECONDS_FOR_A_ROUND, True
         with contextlib.suppress(Exception):  # Spark has stopped
             while is_wanted and time.monotonic() < deadline:
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
-                is_wanted = self._put_ours_first()
+                time.sleep(_SECONDS_BETWEEN_CHECKS)
+                is_wanted = self._put_rays_jobs_first()
         with self._lock, self._round:
             self._held.clear()
-            doubled = min(2 * self._patience, _MOST_PATIENCE_SECONDS)
-            self._patience = doubled if is_wanted else _PATIENCE_SECONDS
+            doubled = min(2 * self._delay, _LONGEST_DELAY_SECONDS)
+            self._delay = doubled if is_wanted else _FIRST_DELAY_SECONDS
 
     def borrow(self, workers: Iterable[NodeStatus]) -> bool:
         """Gives Spark's waiting stages the slots of one of these. It parks; its actors go on."""

@@ -12,12 +12,17 @@ from pyspark.sql.types import ArrayType, DataType, MapType, StringType, StructFi
 
 from ray_on_spark.data.remote.conversion.arrow_types import (
     is_variant,
-    natural_type,
     repeated,
     repeated_columns,
+    wire_type,
 )
-from ray_on_spark.data.remote.conversion.fitting import GRAIN, MAX_LENGTH, READS_UTC, SPARK_NAME
-from ray_on_spark.data.schemas import arrow_type, grain, spark_type
+from ray_on_spark.data.remote.conversion.fitting import (
+    GRANULARITY,
+    MAX_LENGTH,
+    READS_UTC,
+    SPARK_NAME,
+)
+from ray_on_spark.data.schemas import arrow_type, granularity, spark_type
 from ray_on_spark.errors import ColumnError
 from ray_on_spark_server.spark.jobs import is_connect
 
@@ -26,35 +31,35 @@ _EXAMPLE = 'Name each column and its type, as in "id long, score double".'
 
 
 @dataclass(frozen=True)
-class Declared:
+class OutputSchema:
     arrow: pa.Schema  # for `fit_batch`
-    crossing: StructType  # for `mapInArrow`
+    wire: StructType  # for `mapInArrow`
     columns: StructType  # of the labelled frame
 
-    def label(self, source_df: Any) -> Any:
-        """Gives the declared names and types to the result of `mapInArrow(..., crossing)`."""
-        if self.crossing is self.columns:
+    def apply(self, source_df: Any) -> Any:
+        """Gives the declared names and types to the result of `mapInArrow(..., wire)`."""
+        if self.wire is self.columns:
             return source_df
-        pairs = zip(self.crossing, self.columns, strict=True)
-        labelled = source_df.select([_labelled(*it) for it in pairs])
+        pairs = zip(self.wire, self.columns, strict=True)
+        cast = source_df.select([_cast_column(*it) for it in pairs])
         names = self.columns.names
-        return labelled if self.crossing.names == names else labelled.toDF(*names)
+        return cast if self.wire.names == names else cast.toDF(*names)
 
 
-def declare(function: str, spark: Any, schema: str | StructType) -> Declared:
+def declare(function: str, spark: Any, schema: str | StructType) -> OutputSchema:
     """`function` is the public one that was given `schema`, for messages."""
     parsed = _parse(function, spark, schema) if isinstance(schema, str) else schema
     if not isinstance(parsed, StructType):
         raise TypeError(f"{function} takes DDL text or a StructType, not {schema!r}. {_EXAMPLE}")
     if not parsed.fields:
         raise ColumnError(f"{function}: the schema has no columns. {_EXAMPLE}")
-    fields, crossing, columns = [], StructType(), StructType()
+    fields, wire, columns = [], StructType(), StructType()
     refused = repeated_columns(parsed.names)
     for plain_name, it in zip(_plain_names(parsed.names), parsed, strict=True):
         is_vector = _is_vector(it.dataType)
         kind = ArrayType(spark_types.DoubleType(), False) if is_vector else it.dataType
         try:
-            crossing.add(plain_name, spark_type(natural_type(arrow_type(kind))))
+            wire.add(plain_name, spark_type(wire_type(arrow_type(kind))))
             fields.append(_field(it.name, kind, it.nullable, reads_utc=function == "to_spark"))
         except TypeError as error:
             refused[it.name] = str(error)
@@ -62,10 +67,10 @@ def declare(function: str, spark: Any, schema: str | StructType) -> Declared:
     if refused:
         reasons = "; ".join(f"column {name!r}: {reason}" for name, reason in refused.items())
         raise ColumnError(f"{function} cannot use this schema: {reasons}.")
-    return _declared(pa.schema(fields), crossing, columns)
+    return _declared(pa.schema(fields), wire, columns)
 
 
-def inferred(arrow: pa.Schema, columns: StructType) -> Declared:
+def inferred(arrow: pa.Schema, columns: StructType) -> OutputSchema:
     """For a schema of crossing types that was found in the data, and its labels."""
     pairs = zip(_plain_names(arrow.names), arrow.types, strict=True)
     plain = [StructField(name, spark_type(kind)) for name, kind in pairs]
@@ -80,10 +85,10 @@ def _plain_names(names: list[str]) -> list[str]:
     return [f"c{place}" for place in range(len(names))]
 
 
-def _declared(arrow: pa.Schema, plain: StructType, columns: StructType) -> Declared:
+def _declared(arrow: pa.Schema, plain: StructType, columns: StructType) -> OutputSchema:
     pairs = zip(plain, columns, strict=True)
     needs_cast = any(bare.dataType != it.dataType or it.metadata for bare, it in pairs)
-    return Declared(arrow, plain if needs_cast else columns, columns)
+    return OutputSchema(arrow, plain if needs_cast else columns, columns)
 
 
 def _parse(function: str, spark: Any, text: str) -> Any:
@@ -116,14 +121,14 @@ def _field(name: str, kind: DataType, nullable: bool, reads_utc: bool) -> pa.Fie
     elif isinstance(kind, MapType):
         key = inner("key", kind.keyType, nullable=False)
         arrow = pa.map_(key, inner("value", kind.valueType, kind.valueContainsNull))
-    elif is_variant(arrow := natural_type(arrow_type(kind))):
+    elif is_variant(arrow := wire_type(arrow_type(kind))):
         arrow = pa.struct([it.with_nullable(False) for it in arrow])
     elif isinstance(kind, _BOUNDED_TEXT):
         metadata[MAX_LENGTH] = str(kind.length)
     elif reads_utc and isinstance(kind, spark_types.TimestampType):
         metadata[READS_UTC] = ""
-    elif grain(kind) > 1:
-        metadata[GRAIN] = str(grain(kind))
+    elif granularity(kind) > 1:
+        metadata[GRANULARITY] = str(granularity(kind))
     return pa.field(name, arrow, nullable, metadata)
 
 
@@ -143,7 +148,7 @@ def _loosened(kind: DataType) -> DataType:
     return kind
 
 
-def _labelled(plain: StructField, declared: StructField) -> Any:
+def _cast_column(plain: StructField, declared: StructField) -> Any:
     if plain.dataType == declared.dataType and not declared.metadata:
         return plain.name
     column = functions.col(plain.name)

@@ -38,22 +38,22 @@ class _Lease:
 
 _lock = threading.Lock()
 _leases: list[_Lease] = []
-_with_notice: weakref.WeakSet[Runtime] = weakref.WeakSet()
+_publishing_clusters: weakref.WeakSet[Runtime] = weakref.WeakSet()
 _watching = False
 
 
-def notice_setting(cluster: Runtime) -> str:
+def closed_reason_setting(cluster: Runtime) -> str:
     """Spark hands its SQL settings to each task, which so learns why its blocks are gone."""
     return f"spark.ray-on-spark.closed.{cluster.cluster_id}"
 
 
-def _leave_notice(cluster: Runtime) -> None:
+def _publish_closed_reason(cluster: Runtime) -> None:
     with _lock:
         is_needed = any(lease.cluster is cluster for lease in _leases)
     if is_needed:
         with contextlib.suppress(Exception):  # Spark may be what died
             why = why_gone(cluster, "")
-            cluster.spark.conf.set(notice_setting(cluster), why)
+            cluster.spark.conf.set(closed_reason_setting(cluster), why)
 
 
 def hold(
@@ -70,9 +70,9 @@ def hold(
             cluster, release, weakref.ref(frame if plan.is_watching() else cluster), plan
         )
     with _lock:
-        if cluster not in _with_notice:
-            _with_notice.add(cluster)
-            cluster.lifetime.on_close(lambda: _leave_notice(cluster))
+        if cluster not in _publishing_clusters:
+            _publishing_clusters.add(cluster)
+            cluster.lifetime.on_close(lambda: _publish_closed_reason(cluster))
         _leases.append(lease)
         if not _watching:
             _watching = True

@@ -10,12 +10,12 @@ from pyspark.sql.types import StructType
 
 from ray_on_spark.data import leases, placement
 from ray_on_spark.data.actor_pool import ActorShape, Dispatcher, Pool
-from ray_on_spark.data.coordinator import desk_of
+from ray_on_spark.data.coordinator import coordinator_of
 from ray_on_spark.data.declared_schema import declare
-from ray_on_spark.data.pool_autoscaler import Terms, keep
+from ray_on_spark.data.pool_autoscaler import PoolSpec, autoscale
 from ray_on_spark.data.remote.conversion.batch_formats import FORMATS
 from ray_on_spark.data.remote.feeding import feed
-from ray_on_spark.data.remote.mapper import Work
+from ray_on_spark.data.remote.mapper import FunctionSpec
 from ray_on_spark.data.remote_calls import for_spark
 from ray_on_spark.data.schemas import arrow_schema, plainly_named
 from ray_on_spark.data.transfer import begin
@@ -47,21 +47,25 @@ def mapped_frame(
     declared = declare("map_in_ray", df.sparkSession, schema)
     with begin("map_in_ray") as transfer:
         cluster = transfer.cluster
-        shape, desk = ActorShape(options, cluster.plan), desk_of(cluster)
-        if not shape.room(cluster.last_status()):
+        shape, coordinator = ActorShape(options, cluster.plan), coordinator_of(cluster)
+        if not shape.capacity(cluster.last_status()):
             raise ConfigError(
                 f"map_in_ray: no worker that this cluster may have can hold an actor of "
                 f"{shape.request}. Raise max_workers, or start it with workers that can."
             )
         # Tasks that cannot give way would take every slot, and leave a first worker none.
-        can_wait = is_connect(cluster.spark) or desk.slot_queue.can_move_tasks()
-        if not can_wait and not placement.hosts_of_work(cluster.last_status()):
+        can_wait = is_connect(cluster.spark) or coordinator.deadlocks.can_move_tasks()
+        if not can_wait and not placement.nodes_with_cpus(cluster.last_status()):
             transfer.wait_for_cpu()
-    work = Work(name, _pickled(name, call), declared.arrow, call.batch_size, call.batch_format)
-    terms = Terms(work, shape, *bounds, df.isStreaming, inspect.isclass(call.function))
-    dispatcher = Dispatcher(desk, Pool(name, functools.partial(keep, desk, terms)), shape)
-    function = for_spark(feed, dispatcher.ticket, given, call.batch_size)
-    frame = declared.label(source := plainly_named(df).mapInArrow(function, declared.crossing))
+    work = FunctionSpec(
+        name, _pickled(name, call), declared.arrow, call.batch_size, call.batch_format
+    )
+    spec = PoolSpec(work, shape, *bounds, df.isStreaming, inspect.isclass(call.function))
+    dispatcher = Dispatcher(
+        coordinator, Pool(name, functools.partial(autoscale, coordinator, spec)), shape
+    )
+    function = for_spark(feed, dispatcher.credentials, given, call.batch_size)
+    frame = declared.apply(source := plainly_named(df).mapInArrow(function, declared.wire))
     leases.hold(cluster, dispatcher.close, frame, source, function)
     return frame
 

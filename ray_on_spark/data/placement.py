@@ -12,7 +12,7 @@ from ray_on_spark.reporting.status import ClusterStatus, NodeStatus
 from ray_on_spark.sizing.plan import ClusterPlan
 
 # How long to wait for a worker to fall idle before saying that Spark cannot get a slot.
-PATIENCE_SECONDS = 10
+SECONDS_TO_FALL_IDLE = 10
 
 
 def head(status: ClusterStatus) -> NodeStatus:
@@ -29,7 +29,7 @@ def workers(status: ClusterStatus) -> list[NodeStatus]:
     return [node for node in _in_state(status, "running") if node.ray_node_id]
 
 
-def hosts_of_work(status: ClusterStatus) -> list[NodeStatus]:
+def nodes_with_cpus(status: ClusterStatus) -> list[NodeStatus]:
     """The workers, and a head that was given CPUs."""
     return workers(status) + [it for it in [head(status)] if "CPU" in it.resources]
 
@@ -81,14 +81,14 @@ def choose_receivers(status: ClusterStatus) -> list[NodeStatus]:
         return []
     for _ in range(min(len(lendable), len(chosen) // 2)):
         # Taking from the most crowded host leaves a receiver on as many hosts as possible.
-        crowd = Counter(node.host for node in chosen)
-        spare = max(lendable, key=lambda node: crowd[node.host])
+        per_host = Counter(node.host for node in chosen)
+        spare = max(lendable, key=lambda node: per_host[node.host])
         lendable.remove(spare)
         chosen.remove(spare)
     return chosen
 
 
-def choose_homes(copies: Sequence[Collection[str]], status: ClusterStatus) -> list[str]:
+def choose_serving_nodes(copies: Sequence[Collection[str]], status: ClusterStatus) -> list[str]:
     """For each block, the Ray node to serve it from, given the nodes that have a copy.
 
     Ray does not say which copy is the one that keeps its node alive, and serving from another

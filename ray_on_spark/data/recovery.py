@@ -14,7 +14,7 @@ from typing import Any
 from ray_on_spark.config.units import counted
 from ray_on_spark.console.progress import Progress
 from ray_on_spark.data import placement
-from ray_on_spark.data.coordinator import Desk
+from ray_on_spark.data.coordinator import Coordinator
 from ray_on_spark.data.remote.protocol.channel import Address, Channel
 from ray_on_spark.data.remote.sending import partition_of
 from ray_on_spark.data.spark_jobs import SECONDS_FOR_A_SLOT_AFTER_A_LOSS, run_watched
@@ -31,60 +31,64 @@ _CHANGED = (
 
 
 @dataclass(eq=False)
-class _Order:
-    line: Channel
+class _Rerun:
+    channel: Channel
     address: Address
     missing: set[str]
 
 
 class Recomputation:
-    def __init__(self, desk: Desk, receipts: Any) -> None:
-        self._desk = desk
-        self.receipts = receipts  # the DataFrame that sends the blocks, unless it was let go
-        self._orders: list[_Order] = []
+    def __init__(self, coordinator: Coordinator, sending_frame: Any) -> None:
+        self._coordinator = coordinator
+        self.sending_frame = (
+            sending_frame  # the DataFrame that sends the blocks, unless it was let go
+        )
+        self._reruns: list[_Rerun] = []
         self._missing_by_partition: Counter[int] = Counter()
         self._is_running = False
         self._lock = threading.Lock()
 
-    def attend(self, channel: Channel, names: list[str | None]) -> None:
+    def serve(self, channel: Channel, names: list[str | None]) -> None:
         channel.send(again=names)
-        order = _Order(channel, channel.receive()["address"], {it for it in names if it})
+        rerun = _Rerun(channel, channel.receive()["address"], {it for it in names if it})
         with self._lock:
-            self._orders.append(order)
-            self._missing_by_partition.update(map(partition_of, order.missing))
+            self._reruns.append(rerun)
+            self._missing_by_partition.update(map(partition_of, rerun.missing))
             if not self._is_running:
                 self._is_running = True
-                threading.Thread(target=self._work, name="to_ray again", daemon=True).start()
+                threading.Thread(
+                    target=self._recompute_until_done, name="to_ray again", daemon=True
+                ).start()
         try:
             while True:
                 name = channel.receive()["name"]
                 with self._lock:
-                    self._strike(order, order.missing & {name})
+                    self._stop_waiting_for(rerun, rerun.missing & {name})
                     channel.send()
         finally:
             with self._lock:
-                self._strike(order, set(order.missing))
-                self._orders.remove(order)
+                self._stop_waiting_for(rerun, set(rerun.missing))
+                self._reruns.remove(rerun)
 
-    def order_for(self, name: str) -> dict[str, Any]:
+    def destination_of(self, name: str) -> dict[str, Any]:
         """What a Spark task is to do with a block. Only the very same rows have the same name."""
-        self._desk.slot_queue.recomputed_at = time.monotonic()
+        self._coordinator.deadlocks.recomputed_at = time.monotonic()
         with self._lock:
-            if wanting := [it.address for it in self._orders if name in it.missing]:
+            if wanting := [it.address for it in self._reruns if name in it.missing]:
                 return {"receivers": wanting}
             return {"enough": not self._missing_by_partition[partition_of(name)]}
 
-    def _strike(self, order: _Order, names: set[str]) -> None:
-        order.missing -= names
+    def _stop_waiting_for(self, rerun: _Rerun, names: set[str]) -> None:
+        rerun.missing -= names
         self._missing_by_partition.subtract(map(partition_of, names))
 
-    def _work(self) -> None:
+    def _recompute_until_done(self) -> None:
         while True:
             time.sleep(_SECONDS_TO_GATHER)
             with self._lock:
-                orders = [it for it in self._orders if it.missing]
-                names = {name for it in orders for name in it.missing}
-                if not names or self._desk.cluster.lifetime.why_closed:
+                reruns = [it for it in self._reruns if it.missing]
+                names = {name for it in reruns for name in it.missing}
+                if not names or self._coordinator.cluster.lifetime.why_closed:
                     self._is_running = False
                     return
             try:
@@ -93,39 +97,39 @@ class Recomputation:
             except Exception as error:
                 why = f"Spark could not compute them again. Call to_ray again. The cause: {error}"
             with self._lock:
-                for order in (it for it in orders if it.missing):
-                    self._strike(order, set(order.missing))
+                for rerun in (it for it in reruns if it.missing):
+                    self._stop_waiting_for(rerun, set(rerun.missing))
                     with contextlib.suppress(OSError):
-                        order.line.send(error=f"{LOST_BLOCKS}, and {why}.")
+                        rerun.channel.send(error=f"{LOST_BLOCKS}, and {why}.")
 
     def _compute(self, blocks: int, partitions: Collection[int]) -> None:
-        if (receipts := self.receipts) is None:
+        if (sending_frame := self.sending_frame) is None:
             raise TransferError("their DataFrame was let go, three round trips later")
-        cluster, spark = self._desk.cluster, receipts.sparkSession
+        cluster, spark = self._coordinator.cluster, sending_frame.sparkSession
         text = (
             f"to_ray: lost {counted(blocks, 'block')} with a Ray worker. "
             f"Spark computes {counted(len(partitions), 'partition')} again."
         )
         logging.getLogger("ray_on_spark").warning("%s", text)
         transfer = Transfer("to_ray", cluster, Progress(enabled=False))
-        queue, group = self._desk.slot_queue, f"to_ray-again-{uuid.uuid4().hex}"
-        queue.recomputed_at = time.monotonic()
-        queue.recomputations.add(group)
+        deadlocks, group = self._coordinator.deadlocks, f"to_ray-again-{uuid.uuid4().hex}"
+        deadlocks.recomputed_at = time.monotonic()
+        deadlocks.recomputations.add(group)
         try:
             if is_connect(spark):  # which runs all partitions; the others stop at their first block
-                run_watched(transfer, spark, receipts.collect)
+                run_watched(transfer, spark, sending_frame.collect)
                 return
             spark.sparkContext.setJobGroup(group, text)
             # The same physical plan, and so the same partitions, files and shuffle outputs.
-            rows = receipts.rdd
+            rows = sending_frame.rdd
             job = functools.partial(spark.sparkContext.runJob, rows, list, sorted(partitions))
             run_watched(
-                transfer, spark, job, self._borrow_if_need_be, SECONDS_FOR_A_SLOT_AFTER_A_LOSS
+                transfer, spark, job, self._borrow_slots_if_needed, SECONDS_FOR_A_SLOT_AFTER_A_LOSS
             )
         finally:
-            queue.recomputations.discard(group)
+            deadlocks.recomputations.discard(group)
 
-    def _borrow_if_need_be(self) -> None:
+    def _borrow_slots_if_needed(self) -> None:
         """The actors that keep every slot may be the very ones that wait for these blocks."""
-        if not placement.spark_can_run(status := self._desk.status()):
-            self._desk.slot_queue.borrow(placement.workers(status))
+        if not placement.spark_can_run(status := self._coordinator.status()):
+            self._coordinator.deadlocks.borrow(placement.workers(status))

@@ -13,21 +13,21 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_on_spark.data import remote
 from ray_on_spark.data.remote import ray_compat
-from ray_on_spark.data.remote.client_proxy import Deputy
+from ray_on_spark.data.remote.client_proxy import ClientProxy
 from ray_on_spark.data.remote.protocol.credentials import call_pickled
 from ray_on_spark.sizing.plan import ON_WORKER
 
 # Of ON_WORKER: enough to keep work off the head, and to make the autoscaler add a first worker.
-CRUMB = {ON_WORKER: 0.001}
+ON_ANY_WORKER = {ON_WORKER: 0.001}
 _ON_HEAD = {"node:__internal_head__": 0.001}
-_ERRANDS_AT_ONCE = 2000
+_PROXY_CALLS_AT_ONCE = 2000
 
 # Each engine has its own copy of cloudpickle. Registering a package covers its modules.
 for _code in (remote, ray_compat, ray_compat):
     pyspark.cloudpickle.register_pickle_by_value(_code)
     ray.cloudpickle.register_pickle_by_value(_code)
 
-_hiring = threading.Lock()
+_proxy_lock = threading.Lock()
 
 
 def near(ray_node_id: str) -> dict[str, Any]:
@@ -70,19 +70,19 @@ def connection() -> str | None:
     return f"{context.get_node_id()}/{context.get_job_id()}"
 
 
-def in_cluster(errand: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def in_cluster(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if is_client():
-        return ray.get(deputy().run.remote(errand, *args, **kwargs))
-    return errand(*args, **kwargs)
+        return ray.get(client_proxy().run.remote(operation, *args, **kwargs))
+    return operation(*args, **kwargs)
 
 
-def deputy() -> Any:
+def client_proxy() -> Any:
     """It owns what it makes, and so lasts as long as the Ray Client's session."""
-    with _hiring:
-        return _deputy(connection())
+    with _proxy_lock:
+        return _client_proxy(connection())
 
 
 @functools.lru_cache(1)
-def _deputy(_connection: str | None) -> Any:
-    options = {"num_cpus": 0, "resources": _ON_HEAD, "max_concurrency": _ERRANDS_AT_ONCE}
-    return remote_call(Deputy, **options).remote()
+def _client_proxy(_connection: str | None) -> Any:
+    options = {"num_cpus": 0, "resources": _ON_HEAD, "max_concurrency": _PROXY_CALLS_AT_ONCE}
+    return remote_call(ClientProxy, **options).remote()

@@ -14,9 +14,9 @@ from pyspark.sql import types as spark_types
 from ray_on_spark.data.remote.conversion.arrow_types import (
     VARIANT_IN_RAY,
     is_variant,
-    natural_type,
     repeated_columns,
     require_distinct_fields,
+    wire_type,
 )
 from ray_on_spark.data.remote.conversion.column_facts import Path, is_number
 from ray_on_spark.data.remote.conversion.open_types import filled, settled_type
@@ -32,40 +32,46 @@ _MICROSECONDS = {
 _DIGITS_OF_A_NANOSECOND = 9
 
 
-def relabelled(
-    natural: spark_types.StructType,
+def with_original_details(
+    plain: spark_types.StructType,
     origins: Mapping[str, spark_types.DataType],
-    grains: Mapping[Path, int],
+    granularities: Mapping[Path, int],
     path: Path = (),
 ) -> spark_types.StructType:
     """Each field takes its origin's label, unless a value is now finer than that allows."""
-    labelled = spark_types.StructType()
-    for field in natural:
+    detailed = spark_types.StructType()
+    for field in plain:
         origin = origins.get(field.name)
-        labelled.add(field.name, _label(field.dataType, origin, grains, (*path, field.name)))
-    return labelled
-
-
-def _label(
-    natural: Any, origin: Any, grains: Mapping[Path, int], path: Path
-) -> spark_types.DataType:
-    if type(origin) is not type(natural):
-        return natural
-    if isinstance(natural, spark_types.StructType):
-        return relabelled(natural, {it.name: it.dataType for it in origin}, grains, path)
-    if isinstance(natural, spark_types.ArrayType):
-        return spark_types.ArrayType(_label(natural.elementType, origin.elementType, grains, path))
-    if isinstance(natural, spark_types.MapType):
-        return spark_types.MapType(
-            _label(natural.keyType, origin.keyType, grains, path),
-            _label(natural.valueType, origin.valueType, grains, path),
+        detailed.add(
+            field.name, _with_details_of(field.dataType, origin, granularities, (*path, field.name))
         )
-    if unit := grain(origin):
-        return natural if grains.get(path, 0) % unit else origin
-    return origin if isinstance(natural, spark_types.StringType) else natural
+    return detailed
 
 
-def grain(kind: Any) -> int:
+def _with_details_of(
+    plain: Any, origin: Any, granularities: Mapping[Path, int], path: Path
+) -> spark_types.DataType:
+    if type(origin) is not type(plain):
+        return plain
+    if isinstance(plain, spark_types.StructType):
+        return with_original_details(
+            plain, {it.name: it.dataType for it in origin}, granularities, path
+        )
+    if isinstance(plain, spark_types.ArrayType):
+        return spark_types.ArrayType(
+            _with_details_of(plain.elementType, origin.elementType, granularities, path)
+        )
+    if isinstance(plain, spark_types.MapType):
+        return spark_types.MapType(
+            _with_details_of(plain.keyType, origin.keyType, granularities, path),
+            _with_details_of(plain.valueType, origin.valueType, granularities, path),
+        )
+    if unit := granularity(origin):
+        return plain if granularities.get(path, 0) % unit else origin
+    return origin if isinstance(plain, spark_types.StringType) else plain
+
+
+def granularity(kind: Any) -> int:
     """The step between an interval's or a time's values, in Arrow's unit. 0 for other types."""
     if isinstance(kind, _INTERVAL):
         return _MICROSECONDS[kind.endField]
@@ -146,10 +152,10 @@ def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
 
 def with_old_types(schema: pa.Schema, old: Mapping[str, pa.DataType]) -> pa.Schema:
     """For the columns that hold only nulls or empty lists, and so show no type of their own."""
-    return pa.schema([(it.name, natural_type(filled(it.type, old.get(it.name)))) for it in schema])
+    return pa.schema([(it.name, wire_type(filled(it.type, old.get(it.name)))) for it in schema])
 
 
-def with_solid_arrays(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
+def with_non_null_elements(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
     """Spark reads arrays of numbers a third faster if it need not look for nulls in them."""
     fields = []
     for field in schema:

@@ -42,7 +42,7 @@ def run_watched(
                 # Other Ray work may take the worker that was left for Spark.
                 if placement.spark_can_run(status) or transfer.spark_can_grow(status):
                     could_run_at = now
-                elif now - could_run_at > (seconds_for_a_slot or placement.PATIENCE_SECONDS):
+                elif now - could_run_at > (seconds_for_a_slot or placement.SECONDS_TO_FALL_IDLE):
                     raise transfer.error(placement.why_spark_cannot_run(status))
         except Exception as error:
             failures.append(error.with_traceback(None))

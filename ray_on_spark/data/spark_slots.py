@@ -22,7 +22,7 @@ def choose_receiving_nodes(transfer: Transfer) -> list[NodeStatus]:
     status = cluster.last_status()
     if (chosen := placement.workers(status)) and placement.spark_has_slot(status):
         return chosen
-    deadline = time.monotonic() + placement.PATIENCE_SECONDS
+    deadline = time.monotonic() + placement.SECONDS_TO_FALL_IDLE
     swept = False
     while True:
         status = cluster.status()
@@ -34,7 +34,7 @@ def choose_receiving_nodes(transfer: Transfer) -> list[NodeStatus]:
         if not placement.workers(status):
             if transfer.wait_for_cpu() == (head := placement.head(status)).ray_node_id:
                 return [head]  # a head that was given CPUs is meant to do work
-            deadline = time.monotonic() + placement.PATIENCE_SECONDS
+            deadline = time.monotonic() + placement.SECONDS_TO_FALL_IDLE
         elif not placement.can_spare_a_worker(status) or time.monotonic() > deadline:
             raise transfer.error(placement.why_spark_cannot_run(status))
         elif not swept:
@@ -44,7 +44,7 @@ def choose_receiving_nodes(transfer: Transfer) -> list[NodeStatus]:
         time.sleep(POLL_SECONDS)
 
 
-def make_room_for_spark(
+def free_a_slot_for_spark(
     transfer: Transfer, blocks: list[Block], occupied_before: Collection[str], *, movable: bool
 ) -> None:
     """Return once Spark can get a slot. Blocks that the caller holds too are not `movable`."""
@@ -77,17 +77,17 @@ def _bytes_by_node(blocks: list[Block]) -> Counter[str]:
     return held
 
 
-def _move_off(transfer: Transfer, blocks: list[Block], spare: str, keepers: list[str]) -> None:
+def _move_off(transfer: Transfer, blocks: list[Block], spare: str, targets: list[str]) -> None:
     leaving = [block for block, at in zip(blocks, locate(blocks), strict=True) if spare in at]
     held = _bytes_by_node(blocks)
     # One block a keeper at a time: tasks that ask for no CPU would each get a new process.
-    for start in range(0, len(leaving), len(keepers)):
+    for start in range(0, len(leaving), len(targets)):
         transfer.report(f"freeing a worker for Spark, {start} of {len(leaving)} blocks moved")
-        keepers.sort(key=lambda node_id: (not held[node_id], held[node_id]))
-        wave = list(zip(leaving[start : start + len(keepers)], keepers, strict=False))
-        for block, keeper in wave:
-            block.reference = remote_call(copy, **near(keeper)).remote(block.reference)
-            held[keeper] += block.size
+        targets.sort(key=lambda node_id: (not held[node_id], held[node_id]))
+        wave = list(zip(leaving[start : start + len(targets)], targets, strict=False))
+        for block, target in wave:
+            block.reference = remote_call(copy, **near(target)).remote(block.reference)
+            held[target] += block.size
         copies = [block.reference for block, _ in wave]
         ray.wait(copies, num_returns=len(copies), fetch_local=False)
 
@@ -95,12 +95,12 @@ def _move_off(transfer: Transfer, blocks: list[Block], spare: str, keepers: list
 def _wait_for_lendable_worker(transfer: Transfer, blocks: list[Block]) -> bool:
     began = time.monotonic()
     swept = False
-    while time.monotonic() - began < placement.PATIENCE_SECONDS:
+    while time.monotonic() - began < placement.SECONDS_TO_FALL_IDLE:
         status = transfer.cluster.status()
         # The status may be older than the blocks, so idleness alone is not believed.
-        homes = set(placement.choose_homes(locate(blocks), status))
+        serving = set(placement.choose_serving_nodes(locate(blocks), status))
         idle = {node.ray_node_id for node in placement.idle_workers(status)}
-        if placement.spark_has_slot(status) or idle - homes:
+        if placement.spark_has_slot(status) or idle - serving:
             return True
         if not swept:
             leases.sweep()

@@ -14,8 +14,8 @@ from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
 from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import Block
-from ray_on_spark.data.coordinator import desk_of
-from ray_on_spark.data.dataset import Lineage, adopt
+from ray_on_spark.data.coordinator import coordinator_of
+from ray_on_spark.data.dataset import Lineage, attach_lineage
 from ray_on_spark.data.ray_compat import dataset_of_measured
 from ray_on_spark.data.remote.exact_dataset import Origin, exact
 from ray_on_spark.data.schemas import arrow_schema, plainly_named
@@ -73,11 +73,11 @@ def dataset_from(df: Any, count: int | None = None) -> ray.data.Dataset:
     with begin("to_ray") as transfer:
         stop_keeping_blocks()
         frame = in_repeatable_order(plainly_named(df), transfer.cluster.plan)
-        source = Source(desk_of(transfer.cluster), frame, schema, BLOCK_BYTES)
+        source = Source(coordinator_of(transfer.cluster), frame, schema, BLOCK_BYTES)
         try:
             names = _fill(transfer, source)
-            source.cut_off_ancestors()
-            dataset = _assemble(transfer, source.claim(names), schema)
+            source.drop_old_ancestors()
+            dataset = _assemble(transfer, source.stored_blocks(names), schema)
             dataset.context.execution_options.preserve_order = True
             lineage = Lineage(
                 spark_types={field.name: field.dataType for field in df.schema},
@@ -86,16 +86,16 @@ def dataset_from(df: Any, count: int | None = None) -> ray.data.Dataset:
                 empty_run=lambda: schema.empty_table(),
             )
             origin = Origin({it.name: it.type for it in schema}, source.tensor_columns)
-            dataset = adopt(exact(dataset, origin), lineage)
+            dataset = attach_lineage(exact(dataset, origin), lineage)
             if names and count not in (None, len(names)):
                 transfer.require_cpu()
-                with transfer.ticking(lambda: f"cutting {len(names):,} blocks into {count:,}"):
+                with transfer.reporting(lambda: f"cutting {len(names):,} blocks into {count:,}"):
                     dataset = dataset.repartition(count).materialize()
             return dataset
         except ray.exceptions.RayError as error:
             raise transfer.explain(error) from None
         finally:
-            source.let_go()  # a traceback, which notebooks keep, must not pin the blocks
+            source.release()  # a traceback, which notebooks keep, must not pin the blocks
 
 
 def _fill(transfer: Transfer, source: Source) -> list[str]:
@@ -109,9 +109,9 @@ def _fill(transfer: Transfer, source: Source) -> list[str]:
     source.start_receivers([placement.ray_id(it) for it in nodes])
     if not all(it.can_park for it in nodes):  # idle, such a worker would be ended for the job
         source.wait_for_receivers(_START_SECONDS)
-    job = source.recomputation.receipts
-    receipts = run_watched(transfer, job.sparkSession, job.collect, check)
-    source.settle(names := [name for (name,) in receipts])
+    job = source.recomputation.sending_frame
+    sending_frame = run_watched(transfer, job.sparkSession, job.collect, check)
+    source.commit(names := [name for (name,) in sending_frame])
     watch = WorkerWatch(transfer.cluster, "to_ray")
     while not source.is_stored(POLL_SECONDS):
         watch.check(transfer.cluster.last_status())

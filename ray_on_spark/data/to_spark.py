@@ -9,27 +9,27 @@ from pyspark.sql import functions
 from pyspark.sql.types import StructType
 
 from ray_on_spark.data import leases, placement
-from ray_on_spark.data.block_server import Shelf
+from ray_on_spark.data.block_server import BlockServer
 from ray_on_spark.data.blocks import Block, execute
-from ray_on_spark.data.coordinator import desk_of
+from ray_on_spark.data.coordinator import coordinator_of
 from ray_on_spark.data.dataset import lineage_of
-from ray_on_spark.data.declared_schema import Declared, declare, inferred
+from ray_on_spark.data.declared_schema import OutputSchema, declare, inferred
 from ray_on_spark.data.remote.block_tasks import Target, describe
-from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_types import wire_schema
 from ray_on_spark.data.remote.exact_dataset import origin_of
 from ray_on_spark.data.remote.reading import read_blocks
 from ray_on_spark.data.remote_calls import for_spark, in_cluster
-from ray_on_spark.data.schema_scan import Surveyor
+from ray_on_spark.data.schema_scan import SchemaScan
 from ray_on_spark.data.schemas import (
     common_schema,
     refuse,
-    relabelled,
     spark_schema,
+    with_non_null_elements,
     with_old_types,
-    with_solid_arrays,
+    with_original_details,
 )
 from ray_on_spark.data.spark_jobs import SECONDS_FOR_A_SLOT_AFTER_A_LOSS, run_watched
-from ray_on_spark.data.spark_slots import make_room_for_spark
+from ray_on_spark.data.spark_slots import free_a_slot_for_spark
 from ray_on_spark.data.transfer import LOST_BLOCKS, Transfer, begin
 from ray_on_spark.driver.patches.block_release import stop_keeping_blocks
 from ray_on_spark.errors import ColumnError, TransferError
@@ -43,7 +43,7 @@ def dataframe_from(dataset: Any, schema: str | StructType | None, detach: bool) 
         raise TransferError(f"to_spark: {why}")
     known = getattr(dataset.schema(fetch_if_missing=False), "base_schema", None)
     if isinstance(known, pa.Schema) and schema is None:
-        refuse("to_spark", natural_schema(known)[1])
+        refuse("to_spark", wire_schema(known)[1])
     with begin("to_spark") as transfer:
         stop_keeping_blocks()
         spark = transfer.spark
@@ -59,7 +59,7 @@ def dataframe_from(dataset: Any, schema: str | StructType | None, detach: bool) 
             # Ray Data gives empty blocks whatever schema it likes.
             blocks[:] = [block for block in blocks if block.rows]
             movable = not isinstance(dataset, ray.data.dataset.MaterializedDataset)
-            make_room_for_spark(transfer, blocks, occupied_before, movable=movable)
+            free_a_slot_for_spark(transfer, blocks, occupied_before, movable=movable)
             return _serve(transfer, dataset, blocks, declared, detach)
         except ray.exceptions.RayError as error:
             if blocks or LOST_BLOCKS in str(error):
@@ -70,48 +70,54 @@ def dataframe_from(dataset: Any, schema: str | StructType | None, detach: bool) 
 
 
 def _serve(
-    transfer: Transfer, dataset: Any, blocks: list[Block], declared: Declared | None, detach: bool
+    transfer: Transfer,
+    dataset: Any,
+    blocks: list[Block],
+    declared: OutputSchema | None,
+    detach: bool,
 ) -> Any:
     sources, origins = lineage_of(dataset).sources, lineage_of(dataset).spark_types
-    surveyor = Surveyor(transfer, blocks, sources)
+    scan = SchemaScan(transfer, blocks, sources)
     if declared:
-        surveyor.survey(target := Target(declared.arrow, is_declared=True))
+        scan.scan(target := Target(declared.arrow, is_declared=True))
     else:
-        schemas = surveyor.survey(None)
+        schemas = scan.scan(None)
         found = with_old_types(common_schema(schemas), origin_of(dataset).types)
-        target = Target(with_solid_arrays(found, surveyor.solid))
+        target = Target(with_non_null_elements(found, scan.null_free))
         if any(it != schemas[0] for it in schemas):  # a double cannot hold every bigint
-            surveyor.survey(target)
-        declared = inferred(target.schema, surveyor.labels(found, origins))
-    shelf = Shelf(transfer, desk_of(transfer.cluster), blocks, surveyor.digests, target, sources)
+            scan.scan(target)
+        declared = inferred(target.schema, scan.spark_types(found, origins))
+    server = BlockServer(
+        transfer, coordinator_of(transfer.cluster), blocks, scan.digests, target, sources
+    )
     try:
         size = sum(it.size for it in blocks)
-        read = for_spark(read_blocks, shelf.ticket)
-        numbers = _partition_numbers(transfer.spark, len(shelf.partitions), size, declared)
-        frame = declared.label(source := numbers.mapInArrow(read, declared.crossing))
+        read = for_spark(read_blocks, server.credentials)
+        numbers = _partition_numbers(transfer.spark, len(server.partitions), size, declared)
+        frame = declared.apply(source := numbers.mapInArrow(read, declared.wire))
         if detach:
-            frame = _detached(transfer, frame, shelf, sum(it.rows for it in blocks))
-            shelf.close()
+            frame = _detached(transfer, frame, server, sum(it.rows for it in blocks))
+            server.close()
         else:
-            leases.hold(transfer.cluster, shelf.close, frame, source, read)
+            leases.hold(transfer.cluster, server.close, frame, source, read)
     except BaseException:
-        shelf.close()
+        server.close()
         raise
     return frame
 
 
-def _detached(transfer: Transfer, frame: Any, shelf: Shelf, rows: int) -> Any:
+def _detached(transfer: Transfer, frame: Any, server: BlockServer, rows: int) -> Any:
     spark = transfer.spark
     has_folder = not is_connect(spark) and spark.sparkContext.getCheckpointDir()
 
     def report() -> None:
-        transfer.report(f"{min(shelf.rows_read, rows):,} of {rows:,} rows copied to Spark")
+        transfer.report(f"{min(server.rows_read, rows):,} of {rows:,} rows copied to Spark")
 
     job = frame.checkpoint if has_folder else frame.localCheckpoint
     return run_watched(transfer, spark, job, report, SECONDS_FOR_A_SLOT_AFTER_A_LOSS)
 
 
-def _partition_numbers(spark: Any, count: int, size: int, declared: Declared) -> Any:
+def _partition_numbers(spark: Any, count: int, size: int, declared: OutputSchema) -> Any:
     """So many partitions, each holding its own number."""
     # Spark guesses a frame's size from the length of this range, at about 4 bytes a column. With
     # one row each it would take any Dataset for tiny, and broadcast it through the driver.
@@ -122,17 +128,17 @@ def _partition_numbers(spark: Any, count: int, size: int, declared: Declared) ->
     return spark.sql(f"select shiftright(id, {shift}) from {rows} where {is_first}")
 
 
-def _columns_of_empty(dataset: Any, blocks: list[Block], known: Any) -> Declared:
+def _columns_of_empty(dataset: Any, blocks: list[Block], known: Any) -> OutputSchema:
     lineage, failure = lineage_of(dataset), None
     if lineage.empty_run:
         try:
-            described = [natural_schema(in_cluster(lineage.empty_run).schema)]
+            described = [wire_schema(in_cluster(lineage.empty_run).schema)]
         except Exception as error:
             described, failure = [], error
     else:
         described = [describe(block) for block in ray.get([block.reference for block in blocks])]
         if isinstance(known, pa.Schema):
-            described.append(natural_schema(known))
+            described.append(wire_schema(known))
     refuse("to_spark", {name: why for _, reasons in described for name, why in reasons.items()})
     schema = with_old_types(common_schema(it for it, _ in described), origin_of(dataset).types)
     if not schema.names:
@@ -140,9 +146,9 @@ def _columns_of_empty(dataset: Any, blocks: list[Block], known: Any) -> Declared
             "to_spark: the Dataset has no rows, and its steps do not show its columns without "
             "any. Name them with schema=."
         ) from failure
-    return inferred(schema, relabelled(spark_schema(schema), lineage.spark_types, {}))
+    return inferred(schema, with_original_details(spark_schema(schema), lineage.spark_types, {}))
 
 
-def _empty_frame(spark: Any, declared: Declared) -> Any:
-    nulls = [functions.lit(None).cast(it.dataType).alias(it.name) for it in declared.crossing]
-    return declared.label(spark.range(0).select(*nulls))
+def _empty_frame(spark: Any, declared: OutputSchema) -> Any:
+    nulls = [functions.lit(None).cast(it.dataType).alias(it.name) for it in declared.wire]
+    return declared.apply(spark.range(0).select(*nulls))

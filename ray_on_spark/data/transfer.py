@@ -46,7 +46,7 @@ class Transfer:
             self._progress.update(f"{self.name}: {text}")
 
     @contextlib.contextmanager
-    def ticking(self, text: Callable[[], str]) -> Iterator[None]:
+    def reporting(self, text: Callable[[], str]) -> Iterator[None]:
         """Reports while the caller's thread is busy."""
         over = threading.Event()
 
@@ -72,15 +72,18 @@ class Transfer:
     def wait_for_cpu(self) -> str:
         """Run an empty task, so that Ray scales up if it must. Returns the node that ran it."""
         probe = ray.remote(num_cpus=1)(lambda: ray.get_runtime_context().get_node_id()).remote()
-        began = last_hope = time.monotonic()
+        began = worker_seen_coming_at = time.monotonic()
         try:
             while not ray.wait([probe], timeout=POLL_SECONDS)[0]:
                 status, now = self.cluster.status(), time.monotonic()
                 if not any(group.max_workers for group in status.groups):
                     raise self.error("Ray has no free CPU and max_workers is 0. Raise max_workers.")
                 if placement.worker_is_coming(status):
-                    last_hope = now
-                if now - last_hope > _BUSY_CPU_SECONDS or now - began > NEW_WORKER_SECONDS:
+                    worker_seen_coming_at = now
+                if (
+                    now - worker_seen_coming_at > _BUSY_CPU_SECONDS
+                    or now - began > NEW_WORKER_SECONDS
+                ):
                     raise self.error(
                         f"Ray Data needs one free CPU, and none came in {now - began:.0f} s. "
                         "End the actors, tasks or Spark jobs that hold them, or raise max_workers; "
@@ -131,7 +134,7 @@ class WorkerWatch:
     def check(self, status: ClusterStatus) -> None:
         transfer = self._transfer
         transfer.cluster.lifetime.require_open()
-        if placement.hosts_of_work(status):
+        if placement.nodes_with_cpus(status):
             self._had_one_at = time.monotonic()
         elif not any(group.max_workers for group in status.groups):
             raise transfer.error("it needs a Ray worker, and max_workers is 0. Raise max_workers.")

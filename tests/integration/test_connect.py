@@ -7,7 +7,7 @@ import ray
 
 from ray_on_spark import ConfigError, map_in_ray, start_cluster, to_ray, to_spark
 from ray_on_spark.data import deadlocks, leases
-from ray_on_spark.data.block_server import Shelf
+from ray_on_spark.data.block_server import BlockServer
 from ray_on_spark.data.recovery import Recomputation
 from tests.support.clusters import ending_of, node_id_task, raylet_of, settle, small_cluster
 from tests.support.connect import connect_session
@@ -35,9 +35,11 @@ def test_it_scales_moves_data_and_gives_its_slots_back(monkeypatch):
             detached = to_spark(to_ray(spark.range(0, 20_000, 1, 1)), schema="id int", detach=True)
             assert map_in_ray(detached.coalesce(1), lambda it: it, "id long").count() == 20_000
 
-            released, close = [], Shelf.close
+            released, close = [], BlockServer.close
             monkeypatch.setattr(
-                Shelf, "close", lambda it: released.append(it.ticket.topic) or close(it)
+                BlockServer,
+                "close",
+                lambda it: released.append(it.credentials.handler_id) or close(it),
             )
             leases.sweep()
             released.clear()
@@ -62,8 +64,8 @@ def test_it_scales_moves_data_and_gives_its_slots_back(monkeypatch):
 
 @pytest.mark.extended
 def test_lost_blocks_come_back_and_a_stream_runs_through_ray(tmp_path, monkeypatch):
-    is_read, attend, compute = threading.Event(), Shelf.attend, Recomputation._compute
-    monkeypatch.setattr(Shelf, "attend", lambda *it: is_read.set() or attend(*it))
+    is_read, serve, compute = threading.Event(), BlockServer.serve, Recomputation._compute
+    monkeypatch.setattr(BlockServer, "serve", lambda *it: is_read.set() or serve(*it))
     monkeypatch.setattr(Recomputation, "_compute", lambda *it: is_read.wait(90) and compute(*it))
     with connect_session() as spark, small_cluster(spark, max_workers=1) as cluster:
         (node,) = settle(cluster, 1)
@@ -72,7 +74,7 @@ def test_lost_blocks_come_back_and_a_stream_runs_through_ray(tmp_path, monkeypat
         ending_of(cluster, node)
         settle(cluster, 1)
         with monkeypatch.context() as patch:  # the query gets the one free slot first
-            patch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_CIRCLE", 1)
+            patch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_DEADLOCK", 1)
             with pytest.raises(Exception, match=r"were lost .* Run the query again"):
                 df.collect()
         assert [row.id for row in df.collect()] == list(range(60_000))

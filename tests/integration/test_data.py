@@ -28,7 +28,6 @@ from pyspark.sql import types as T
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
 from ray_on_spark.data import blocks, leases, transfer
-from ray_on_spark.data import to_ray as into_ray
 from ray_on_spark.data.dataset import lineage_of
 from ray_on_spark.data.source import Source
 from ray_on_spark.errors import ColumnError, ConfigError, TransferError
@@ -157,14 +156,14 @@ def test_a_retried_task_adds_no_rows_and_order_is_kept(spark, monkeypatch, capsy
         if context.partitionId() == context.attemptNumber() == 0:
             raise OSError("planned failure")
 
-    unclaimed, claim = [], Source.claim
+    unclaimed, claim = [], Source.stored_blocks
 
     def count_unclaimed(source, names):
         unclaimed.append(sum(len(it.names) for it in source._receivers) - len(names))
         return claim(source, names)
 
-    monkeypatch.setattr(Source, "claim", count_unclaimed)
-    monkeypatch.setattr(into_ray, "BLOCK_BYTES", 2 << 20)
+    monkeypatch.setattr(Source, "stored_blocks", count_unclaimed)
+    monkeypatch.setattr("ray_on_spark.data.to_ray.BLOCK_BYTES", 2 << 20)
     monkeypatch.setattr(transfer, "_QUIET_SECONDS", 0)
     each = 2_000_000
     dataset = to_ray(spark.range(0, 3 * each, 1, 3).mapInArrow(fail_once_at_the_end, "id long"))

@@ -3,7 +3,6 @@
 import pytest
 
 from ray_on_spark import to_ray, to_spark
-from ray_on_spark.data import to_ray as into_ray
 from tests.support.clusters import ending_of, executor_of, small_cluster, workers
 from tests.support.sparks import spark_session
 
@@ -14,7 +13,7 @@ SHUFFLING = {"spark.sql.autoBroadcastJoinThreshold": "-1", "spark.sql.adaptive.e
 
 
 def test_shuffled_rows_come_back_the_same_and_a_checkpoint_needs_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(into_ray, "BLOCK_BYTES", 150_000)
+    monkeypatch.setattr("ray_on_spark.data.to_ray.BLOCK_BYTES", 150_000)
     with spark_session("local-cluster[2,1,1024]", SHUFFLING, executors=2) as spark:
         spark.sparkContext.setCheckpointDir(str(tmp_path))
         rows = spark.range(0, ROWS, 1, 4).selectExpr("id", "id % 1000 as key")

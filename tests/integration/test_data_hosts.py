@@ -14,7 +14,6 @@ import ray.experimental
 from pyspark import TaskContext
 
 from ray_on_spark import start_cluster, to_ray, to_spark
-from ray_on_spark.data import to_ray as into_ray
 from tests.support.hosts import standalone_cluster
 from tests.support.sparks import spark_session
 from tests.support.waiting import wait_until
@@ -71,7 +70,7 @@ def test_blocks_stay_on_their_host_and_speculation_adds_no_rows(monkeypatch):
         if context.partitionId() == context.attemptNumber() == 0:
             time.sleep(600)
 
-    monkeypatch.setattr(into_ray, "BLOCK_BYTES", 2 << 20)
+    monkeypatch.setattr("ray_on_spark.data.to_ray.BLOCK_BYTES", 2 << 20)
     with contextlib.ExitStack() as stack:
         site = stack.enter_context(standalone_cluster())
         spark = stack.enter_context(spark_session(site.master_url, site.conf(SPECULATION), 2))

@@ -18,7 +18,6 @@ from pyspark import TaskContext
 
 from ray_on_spark import TransferError, map_in_ray, to_ray, to_spark
 from ray_on_spark.data import leases
-from ray_on_spark.data import to_ray as into_ray
 from ray_on_spark.data.recovery import Recomputation
 from tests.support.clusters import ending_of, raylet_of, settle, small_cluster, workers
 from tests.support.waiting import wait_until
@@ -35,7 +34,7 @@ def started(spark):
 
 @pytest.fixture
 def cluster(started, monkeypatch):
-    monkeypatch.setattr(into_ray, "BLOCK_BYTES", 300_000)  # several in each partition
+    monkeypatch.setattr("ray_on_spark.data.to_ray.BLOCK_BYTES", 300_000)  # several a partition
     gc.collect()
     leases.sweep()
     started.adapt(minimum=2, maximum=2)

@@ -17,7 +17,7 @@ from ray.data.preprocessors import SimpleImputer
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
 from ray_on_spark.data.declared_schema import declare
-from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_types import wire_schema
 from ray_on_spark.data.remote.conversion.batch_formats import FORMATS, Call, View
 from ray_on_spark.data.schemas import spark_schema
 from ray_on_spark.errors import ColumnError
@@ -99,7 +99,7 @@ def operations():
 
 
 def from_arrow(spark, table, partitions):
-    schema = spark_schema(natural_schema(table.schema)[0])
+    schema = spark_schema(wire_schema(table.schema)[0])
     rows = [tuple(row.values()) for row in table.to_pylist()]
     return spark.createDataFrame(spark.sparkContext.parallelize(rows, partitions), schema)
 

@@ -82,7 +82,7 @@ def test_when_actors_keep_every_slot_to_ray_names_them(spark, cluster, monkeypat
     class Squatter: ...
 
     hold_both_slots(cluster)
-    monkeypatch.setattr(placement, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(placement, "SECONDS_TO_FALL_IDLE", 1)
     squatters = [Squatter.remote() for _ in range(2)]
     wait_until(lambda: len(placement.occupied(cluster.status())) == len(squatters), "the actors")
     with pytest.raises(TransferError, match=r"to_ray: .* worker-\d+ by actor .*Squatter"):

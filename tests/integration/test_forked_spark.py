@@ -337,7 +337,7 @@ def test_without_any_extra_map_in_ray_runs_from_no_worker_and_with_actors_on_eve
 
 @pytest.mark.slow
 def test_a_query_that_keeps_the_slots_from_a_worker_fails_and_then_runs(spark, monkeypatch):
-    monkeypatch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_CIRCLE", 3)
+    monkeypatch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_DEADLOCK", 3)
     with refusing(EVERY_EXTRA), small_cluster(spark, max_workers=1) as cluster:
         df = map_in_ray(spark.range(0, 800, 1, 8), lambda batch: batch, "id long")
         cluster.scale(0, force=True)

@@ -3,10 +3,10 @@
 import pyarrow as pa
 from ray.data import DataContext
 
-from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_types import wire_schema
 from ray_on_spark.data.remote.conversion.arrow_values import conform_batch
 from ray_on_spark.data.remote.conversion.batch_formats import Call, View
-from ray_on_spark.data.remote.conversion.open_types import with_questions
+from ray_on_spark.data.remote.conversion.open_types import with_type_notes
 from ray_on_spark.data.remote.user_functions import OnBatches, OnRows
 from ray_on_spark.data.schemas import common_schema, with_old_types
 
@@ -26,7 +26,7 @@ def blocks_from(how, function, table, tensors=()):
 
 
 def as_in_spark(blocks, old=()):
-    found = common_schema(with_questions(natural_schema(it.schema)[0], it) for it in blocks)
+    found = common_schema(with_type_notes(wire_schema(it.schema)[0], it) for it in blocks)
     schema = with_old_types(found, {it.name: it.type for it in old})
     batches = [conform_batch(batch, schema) for it in blocks for batch in it.to_batches()]
     return pa.Table.from_batches(batches, schema)

@@ -23,9 +23,9 @@ from ray_on_spark.data.remote import (
     sending,
 )
 from ray_on_spark.data.remote.protocol.channel import connect, digest
-from ray_on_spark.data.remote.protocol.credentials import Ticket
-from ray_on_spark.data.remote.protocol.listener import MOST_UNPROVEN, Listener, is_local
-from ray_on_spark.data.remote.receiving import Buffers
+from ray_on_spark.data.remote.protocol.credentials import Credentials
+from ray_on_spark.data.remote.protocol.listener import MAX_UNAUTHENTICATED, Listener, is_local
+from ray_on_spark.data.remote.receiving import BufferPool
 from tests.support.certificates import tls_for_rows
 from tests.support.waiting import wait_until
 
@@ -39,9 +39,9 @@ def listen(host, key, serve):
 
 
 def read_first_block(serve, monkeypatch):
-    monkeypatch.setattr(Ticket, "spark_task", lambda ticket: {})
-    ticket = Ticket("to_spark", listen("127.0.0.1", KEY, serve), KEY, "topic", "")
-    return list(reading.read_blocks(ticket, [pa.RecordBatch.from_pydict({"id": [0]})]))
+    monkeypatch.setattr(Credentials, "spark_task", lambda credentials: {})
+    credentials = Credentials("to_spark", listen("127.0.0.1", KEY, serve), KEY, "topic", "")
+    return list(reading.read_blocks(credentials, [pa.RecordBatch.from_pydict({"id": [0]})]))
 
 
 @pytest.mark.parametrize("access", [KEY, KEY | {"tls": tls_for_rows()}], ids=["plain", "TLS"])
@@ -82,7 +82,7 @@ def test_a_tables_memory_is_used_again_only_once_no_part_of_it_is_left():
         channel.send()
         return channel.receive_table(buffers.allocate)["n"].chunk(0)
 
-    buffers = Buffers()
+    buffers = BufferPool()
     with contextlib.closing(connect(listen("127.0.0.1", KEY, send_each), KEY)) as channel:
         kept = receive().to_numpy()[:3]
         address = receive().buffers()[1].address
@@ -110,9 +110,9 @@ def test_silent_callers_take_no_threads_and_keep_no_one_out():
     with contextlib.ExitStack() as stack:
         silent = [
             stack.enter_context(socket.create_connection(address, timeout=30))
-            for _ in range(MOST_UNPROVEN + 20)
+            for _ in range(MAX_UNAUTHENTICATED + 20)
         ]
-        assert all(it.recv(32) for it in silent[:MOST_UNPROVEN])
+        assert all(it.recv(32) for it in silent[:MAX_UNAUTHENTICATED])
         assert set(threading.enumerate()) <= threads
         with contextlib.closing(connect(address, KEY)) as channel:
             assert channel.receive() == {"served": True}
@@ -155,7 +155,7 @@ def test_a_block_cut_off_between_pieces_is_an_error(monkeypatch):
         read_first_block(stop_early, monkeypatch)
 
 
-def test_the_desks_error_reaches_the_task(monkeypatch):
+def test_the_coordinators_error_reaches_the_task(monkeypatch):
     def fail(channel):
         channel.receive(), channel.receive()
         channel.send(error="it was lost")
@@ -167,18 +167,18 @@ def test_the_desks_error_reaches_the_task(monkeypatch):
 def test_a_task_prefers_its_own_host_and_falls_back_to_another(monkeypatch):
     far = listen("127.0.0.1", KEY, lambda channel: channel.send(place="far"))
     near = listen("127.0.0.2", KEY, lambda channel: channel.send(place="near"))
-    stranger = listen("127.0.0.2", OTHER, lambda channel: None)
+    wrong_key = listen("127.0.0.2", OTHER, lambda channel: None)
     assert is_local("127.0.0.1")
     monkeypatch.setattr(sending, "is_local", lambda host: host == "127.0.0.2")
 
-    def reached(receivers, turn):
-        with contextlib.closing(sending.connect_nearest(receivers, KEY, turn)) as channel:
+    def reached(receivers, offset):
+        with contextlib.closing(sending.connect_nearest(receivers, KEY, offset)) as channel:
             return channel.receive()["place"]
 
-    assert [reached([far, near], turn) for turn in range(2)] == ["near", "near"]
-    assert reached([far, stranger], 0) == "far"
+    assert [reached([far, near], offset) for offset in range(2)] == ["near", "near"]
+    assert reached([far, wrong_key], 0) == "far"
     with pytest.raises(ConnectionError, match="does not have this transfer's key"):
-        reached([stranger], 0)
+        reached([wrong_key], 0)
 
 
 def test_a_receiver_reads_no_further_than_its_blocks_are_taken():
@@ -209,7 +209,7 @@ def test_a_receiver_reads_no_further_than_its_blocks_are_taken():
 
 def test_remote_code_runs_where_this_package_is_not_installed():
     for_spark = (sending.cut_blocks, sending.send_partition, reading.read_blocks, feeding.feed)
-    for_ray = (receiving.receive, block_tasks.send_piece, block_tasks.survey, mapper.Mapper)
+    for_ray = (receiving.receive, block_tasks.send_piece, block_tasks.scan, mapper.Mapper)
     program = (
         "import pickle, sys, pyarrow as pa; sys.modules['ray_on_spark'] = None\n"
         "cut, *_ = pickle.load(sys.stdin.buffer); pickle.load(sys.stdin.buffer)\n"
@@ -217,6 +217,6 @@ def test_remote_code_runs_where_this_package_is_not_installed():
         "print(sum(map(len, cut([batch], batch.schema, 100))))"
     )
     pickled = pyspark.cloudpickle.dumps(for_spark) + ray.cloudpickle.dumps(
-        (*for_ray, client_proxy.Deputy)
+        (*for_ray, client_proxy.ClientProxy)
     )
     assert int(subprocess.check_output([sys.executable, "-c", program], input=pickled)) == 9

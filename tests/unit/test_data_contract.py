@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_types import wire_schema
 from tests.support.conversions import as_in_spark, blocks_from, declared_batches, pandas_kinds
 from tests.support.functions import ROWS, differences, function_for, seeded_table, spelt, variants
 
@@ -43,7 +43,7 @@ def test_no_cell_or_type_depends_on_other_rows_batches_names_or_reads(batch_form
 def test_map_in_ray_gives_what_a_dataset_gives(shown_as, seed):
     for change, variant in variants(seeded_table(seed), seed).items():
         expected = through_dataset(shown_as, variant)
-        schema, batches = natural_schema(expected.schema)[0], []
+        schema, batches = wire_schema(expected.schema)[0], []
         for part in slices(variant):
             (batch,) = part.combine_chunks().to_batches()
             batches += declared_batches(function_for(shown_as, variant), batch, schema, shown_as)

@@ -19,7 +19,7 @@ from pyspark.sql import types as T
 from ray_on_spark.data import remote
 from ray_on_spark.data.remote.conversion.batch_formats import Call, View
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups
-from ray_on_spark.data.schemas import arrow_schema, relabelled
+from ray_on_spark.data.schemas import arrow_schema, with_original_details
 from ray_on_spark.errors import ColumnError
 from tests.support.columns import LEAVES, UTC, random_table
 from tests.support.conversions import as_in_spark, blocks_from, pandas_kinds
@@ -442,8 +442,11 @@ def test_an_interval_keeps_its_fields_only_while_its_values_fit_them():
         T.DayTimeIntervalType(0),
     )
     origins = {"a": T.ArrayType(days)}
-    assert relabelled(natural, origins, {("a",): 2 * 86_400_000_000})["a"].dataType == origins["a"]
-    assert relabelled(natural, origins, {("a",): 3_600_000_000}) == natural
+    assert (
+        with_original_details(natural, origins, {("a",): 2 * 86_400_000_000})["a"].dataType
+        == origins["a"]
+    )
+    assert with_original_details(natural, origins, {("a",): 3_600_000_000}) == natural
 
 
 def test_what_travels_by_value_holds_no_module_of_ours():

@@ -85,13 +85,13 @@ def test_an_impossible_arrangement_is_explained(cluster, advice):
 def test_blocks_are_served_from_nodes_that_are_pinned_anyway():
     cluster = status(node("a"), node("b", idle=False), node("c"))
     copies = [["c"], ["a", "c"], ["a", "b", "head"], ["a", "head"], []]
-    assert placement.choose_homes(copies, cluster) == ["c", "c", "b", "head", "head"]
+    assert placement.choose_serving_nodes(copies, cluster) == ["c", "c", "b", "head", "head"]
 
 
 def test_a_draining_nodes_blocks_are_served_from_elsewhere():
     draining = node("a", idle=False, state="draining")
-    assert placement.choose_homes([["a"]], status(draining, node("b"))) == ["b"]
-    assert placement.choose_homes([["a"]], status(draining)) == ["head"]
+    assert placement.choose_serving_nodes([["a"]], status(draining, node("b"))) == ["b"]
+    assert placement.choose_serving_nodes([["a"]], status(draining)) == ["head"]
 
 
 @pytest.mark.parametrize(("task_cpus", "most"), [("1", 6), ("0.5", 12), ("0.1", 60), ("1.5", 4)])

@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ray_on_spark import ConfigError, map_in_ray
-from ray_on_spark.data.pool_autoscaler import Need, wanted_members
+from ray_on_spark.data.pool_autoscaler import PoolState, wanted_actors
 from ray_on_spark.data.remote import feeding
-from ray_on_spark.data.remote.feeding import Pace, chunks
+from ray_on_spark.data.remote.feeding import FlowControl, chunks
 from tests.support.waiting import wait_until
 
-BUSY = Need(
+BUSY = PoolState(
     least=2,
     most=8,
-    members=3,
+    actors=3,
     built=3,
     idle=0,
     waiting_chunks=9,
@@ -34,8 +34,8 @@ CALM = {"waiting_chunks": 0, "seconds_waiting": 0}
         ({"waiting_chunks": 1}, 4),
         ({"most": 5}, 5),
         ({"seconds_waiting": 0.2}, 3),
-        ({"members": 0, "built": 0}, 2),
-        ({"members": 6}, 6),  # those that are on their way count
+        ({"actors": 0, "built": 0}, 2),
+        ({"actors": 6}, 6),  # those that are on their way count
         ({"most": 1}, 1),  # the cluster has no room for the least
         (CALM, 3),
         (CALM | {"idle": 3}, 2),
@@ -43,22 +43,22 @@ CALM = {"waiting_chunks": 0, "seconds_waiting": 0}
     ],
 )
 def test_a_pool_follows_its_work(changes, wanted):
-    assert wanted_members(dataclasses.replace(BUSY, **changes), lambda: False) == wanted
+    assert wanted_actors(dataclasses.replace(BUSY, **changes), lambda: False) == wanted
 
 
 def test_a_running_stream_keeps_the_least():
     unused = dataclasses.replace(BUSY, **CALM, idle=3, seconds_unused=3600)
-    assert wanted_members(unused, lambda: True) == 2
+    assert wanted_actors(unused, lambda: True) == 2
 
 
 @given(st.lists(st.integers(1, 40), max_size=8), st.integers(1, 50), st.integers(0, 100))
 def test_chunks_hold_whole_batches_and_every_row_in_order(lengths, batch_size, rows):
-    numbers, pace = iter(range(sum(lengths))), Pace()
-    pace.rows = rows
+    numbers, flow = iter(range(sum(lengths))), FlowControl()
+    flow.rows = rows
     batches = [
         pa.RecordBatch.from_pydict({"n": [next(numbers) for _ in range(it)]}) for it in lengths
     ]
-    made = list(chunks(batches, batch_size, pace))
+    made = list(chunks(batches, batch_size, flow))
     assert [n for it in made for n in it["n"].to_pylist()] == list(range(sum(lengths)))
     assert all(0 < len(it) <= max(rows, batch_size) for it in made)
     assert all(len(it) % batch_size == 0 for it in made[:-1])
@@ -88,7 +88,7 @@ def test_a_stalled_task_reads_a_little_ahead_and_loses_neither_rows_nor_errors(m
             yield pa.RecordBatch.from_pydict({"n": [number]})
         raise EOFError
 
-    with contextlib.closing(feeding.Intake(batches())) as given, pytest.raises(EOFError):
+    with contextlib.closing(feeding.Prefetcher(batches())) as given, pytest.raises(EOFError):
         for batch in given:
             taken.append(batch["n"][0].as_py())
             with given.writing():

@@ -4,7 +4,7 @@ import pyarrow as pa
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_types import wire_schema
 from ray_on_spark.data.remote.conversion.arrow_values import conform_batch, pieces
 from ray_on_spark.data.schemas import arrow_schema, spark_schema
 
@@ -72,7 +72,7 @@ def test_any_schema_keeps_its_values_however_it_is_sliced(row, piece_bytes, data
     rows = data.draw(st.lists(row_values, max_size=6))
     batch = pa.RecordBatch.from_struct_array(pa.array(rows, row_type))
 
-    schema, refused = natural_schema(batch.schema)
+    schema, refused = wire_schema(batch.schema)
     arrived = [conform_batch(piece, schema) for piece in pieces(batch, piece_bytes)]
     table = pa.Table.from_batches(arrived, schema)
 

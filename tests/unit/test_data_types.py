@@ -11,9 +11,9 @@ from pyspark.sql import types as T
 from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
 from ray_on_spark.data.remote.block_tasks import describe
-from ray_on_spark.data.remote.conversion.arrow_types import natural_schema, natural_type
+from ray_on_spark.data.remote.conversion.arrow_types import wire_schema, wire_type
 from ray_on_spark.data.remote.conversion.arrow_values import conform, conform_batch
-from ray_on_spark.data.remote.conversion.column_facts import is_solid
+from ray_on_spark.data.remote.conversion.column_facts import has_no_null_elements
 from ray_on_spark.data.remote.sending import cut_blocks
 from ray_on_spark.data.schemas import arrow_schema, common_schema, spark_schema
 from ray_on_spark.errors import ColumnError
@@ -31,7 +31,7 @@ VECTOR_STORAGE = pa.struct(
 
 def cross(array):
     """The Spark type and the values that a column has on arrival."""
-    target = natural_type(array.type)
+    target = wire_type(array.type)
     result = conform(array, target)
     result.validate(full=True)
     assert result.type == target
@@ -112,7 +112,7 @@ def test_tensors_become_nested_arrays(build, shape):
     ],
 )
 def test_a_column_is_solid_if_no_array_of_numbers_has_a_null(chunks, expected):
-    assert is_solid(pa.chunked_array(chunks)) == expected
+    assert has_no_null_elements(pa.chunked_array(chunks)) == expected
 
 
 def test_tensors_of_varying_shape_keep_each_shape():
@@ -184,7 +184,7 @@ def test_a_value_that_would_change_is_an_error_naming_the_column():
 
 def test_every_arrow_column_that_spark_cannot_hold_is_named():
     wide, span = pa.list_(pa.decimal256(50, 0)), pa.month_day_nano_interval()
-    schema, refused = natural_schema(pa.schema([("wide", wide), ("ok", pa.int8()), ("span", span)]))
+    schema, refused = wire_schema(pa.schema([("wide", wide), ("ok", pa.int8()), ("span", span)]))
     assert (schema.names, list(refused)) == (["ok"], ["wide", "span"])
 
 
@@ -216,5 +216,5 @@ def test_a_variant_is_told_from_a_struct_like_it_when_blocks_are_merged():
         return T.StructType().add("x", T.ArrayType(holder))
 
     blocks = [columns(T.NullType(), "long"), columns(T.VariantType(), "integer")]
-    merged = common_schema(natural_schema(arrow_schema("to_ray", it))[0] for it in blocks)
+    merged = common_schema(wire_schema(arrow_schema("to_ray", it))[0] for it in blocks)
     assert spark_schema(merged) == columns(T.VariantType(), "long")

@@ -9,17 +9,21 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import ray
 
-from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_types import wire_schema
 from ray_on_spark.data.remote.conversion.arrow_values import conform_batch, pieces
-from ray_on_spark.data.remote.conversion.column_facts import Path, add_grains, is_solid
+from ray_on_spark.data.remote.conversion.column_facts import (
+    Path,
+    add_granularities,
+    has_no_null_elements,
+)
 from ray_on_spark.data.remote.conversion.fitting import fit_batch
-from ray_on_spark.data.remote.conversion.open_types import with_questions
+from ray_on_spark.data.remote.conversion.open_types import with_type_notes
 from ray_on_spark.data.remote.protocol.channel import Access, Address, connect, digest
 
 _BATCH_BYTES = 4 << 20
 
 # By number: a reference to the block, and the rows at which its pieces begin and end.
-Share = dict[int, tuple[Any, list[int]]]
+NodeBlocks = dict[int, tuple[Any, list[int]]]
 
 
 class Target(NamedTuple):
@@ -41,27 +45,29 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Survey:
+class ScanResult:
     schemas: dict[int, pa.Schema] = field(default_factory=dict)  # under the first block of each
     digests: dict[int, list[int]] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
-    not_solid: set[str] = field(default_factory=set)
+    not_null_free: set[str] = field(default_factory=set)
     misfit: str | None = None
 
 
-def survey(share: Share, declared: Target | None) -> Survey:
-    found = Survey()
-    for number, (reference, cuts) in share.items():
+def scan(blocks: NodeBlocks, declared: Target | None) -> ScanResult:
+    found = ScanResult()
+    for number, (reference, cuts) in blocks.items():
         block = ray.get(reference)
         schema, reasons = describe(block)
         found.refused.update(reasons)
         if reasons:
             continue
         table = as_table(block)
-        schema = with_questions(schema, table)
+        schema = with_type_notes(schema, table)
         if not any(schema.equals(it, check_metadata=True) for it in found.schemas.values()):
             found.schemas[number] = schema
-        found.not_solid.update(it for it in table.column_names if not is_solid(table[it]))
+        found.not_null_free.update(
+            it for it in table.column_names if not has_no_null_elements(table[it])
+        )
         found.digests[number] = [digest(table[a:b]) for a, b in itertools.pairwise(cuts)]
         try:
             for _ in declared.batches(table) if declared else ():
@@ -72,11 +78,11 @@ def survey(share: Share, declared: Target | None) -> Survey:
     return found
 
 
-def grains(share: Share, columns: Target) -> dict[Path, int]:
+def granularities(blocks: NodeBlocks, columns: Target) -> dict[Path, int]:
     found: dict[Path, int] = {}
-    for reference, _ in share.values():
+    for reference, _ in blocks.values():
         for batch in columns.batches(as_table(ray.get(reference))):
-            add_grains(batch, found)
+            add_granularities(batch, found)
     return found
 
 
@@ -111,7 +117,7 @@ def copy(block: Any) -> Any:
 def describe(block: Any) -> tuple[pa.Schema, dict[str, str]]:
     """The block's columns as they will cross, and the reason for each one that cannot."""
     try:
-        return natural_schema(as_table(block).schema)
+        return wire_schema(as_table(block).schema)
     except Exception:
         # Only a pandas block can fail to convert. One column at a time shows which is to blame.
         refused = {}

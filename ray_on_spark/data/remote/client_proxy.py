@@ -7,9 +7,9 @@ import ray
 import ray.experimental
 
 
-class Deputy:
-    def run(self, errand: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return errand(*args, **kwargs)
+class ClientProxy:
+    def run(self, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return operation(*args, **kwargs)
 
 
 def locations(references: list[Any]) -> list[list[str]]:

@@ -39,7 +39,7 @@ from ray_on_spark.data.remote.ray_compat import (
     run_with_its_context,
     share_write_stats,
 )
-from ray_on_spark.data.remote.shared_schemas import SharedSchema, TypeKeeper
+from ray_on_spark.data.remote.shared_schemas import AggregateTypes, SharedSchema
 from ray_on_spark.data.remote.user_functions import OnBatches, OnGroups, OnRows, wrap
 
 ORIGIN = "_spark_origin"  # our attribute on Ray's objects
@@ -70,7 +70,7 @@ class ExactDataset(PlainDataset):
             apply = OnBatches(replace(apply.view, nullable_dtypes=False))
         if apply is not None and callable(fn):
             fn, options = wrap(fn, apply), options | {"batch_format": None, "zero_copy_batch": True}
-        return adopt(super().map_batches(fn, **options), self)
+        return keep_exact(super().map_batches(fn, **options), self)
 
     def map(self, fn: Any, **options: Any) -> Any:
         return self._on_rows("map", fn, options)
@@ -80,7 +80,7 @@ class ExactDataset(PlainDataset):
 
     def filter(self, fn: Any = None, *args: Any, **options: Any) -> Any:
         if args or options.get("expr") is not None or not callable(fn):
-            return adopt(super().filter(fn, *args, **options), self)
+            return keep_exact(super().filter(fn, *args, **options), self)
         options.pop("expr", None)
         return self._on_rows("filter", fn, options)
 
@@ -91,7 +91,7 @@ class ExactDataset(PlainDataset):
             options["udf_modifying_row_count"] = operation != "map"
         if options.get("num_gpus"):
             options["batch_size"] = 1  # Ray demands one, and a larger one would merge blocks
-        return adopt(on_blocks(self, wrapper, **options), self)
+        return keep_exact(on_blocks(self, wrapper, **options), self)
 
     def write_datasink(self, datasink: Any, **options: Any) -> None:
         types, sink = origin_of(self).types, type(datasink).__name__
@@ -115,7 +115,7 @@ class ExactDataset(PlainDataset):
         share_write_stats(checked, self)
 
     def materialize(self) -> Any:
-        return adopt(PlainDataset.materialize(run_with_its_context(self)), self)
+        return keep_exact(PlainDataset.materialize(run_with_its_context(self)), self)
 
     def to_pandas(self, limit: int | None = None) -> Any:
         if is_pandas_arrow_backed() or (limit is not None and self.count() > limit):
@@ -125,7 +125,7 @@ class ExactDataset(PlainDataset):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         kind = ExactMaterialized if isinstance(self, PlainMaterialized) else ExactDataset
-        return _revived, (kind, origin_of(self)), self.__getstate__()
+        return _unpickled, (kind, origin_of(self)), self.__getstate__()
 
 
 class ExactMaterialized(ExactDataset, PlainMaterialized):
@@ -137,16 +137,18 @@ class ExactGrouped(PlainGrouped):
         apply = on_batches(self, options, True)
         if apply is not None:
             fn, options["batch_format"] = wrap(fn, OnGroups(apply, group_keys(self))), "pyarrow"
-        return adopt(regrouped(self, _as_plain(dataset_of(self))).map_groups(fn, **options), self)
+        return keep_exact(
+            regrouped(self, _as_plain(dataset_of(self))).map_groups(fn, **options), self
+        )
 
     def aggregate(self, *aggs: Any) -> Any:
         source = dataset_of(self)
         known = getattr(source.schema(fetch_if_missing=False), "base_schema", None)
-        keeper = TypeKeeper(group_keys(self), known if isinstance(known, pa.Schema) else None)
+        types = AggregateTypes(group_keys(self), known if isinstance(known, pa.Schema) else None)
         if not isinstance(known, pa.Schema):
-            source = on_blocks(source, keeper.note_types)
-        return adopt(
-            on_blocks(regrouped(self, source).aggregate(*aggs), keeper.restore_types), self
+            source = on_blocks(source, types.note_types)
+        return keep_exact(
+            on_blocks(regrouped(self, source).aggregate(*aggs), types.restore_types), self
         )
 
 
@@ -174,10 +176,10 @@ class ExactIterator(DataIterator):
         return _Rows(self._batches(batch_size=None, batch_format="pyarrow", **options))
 
     def materialize(self) -> Any:
-        return adopt(super().materialize(), self)
+        return keep_exact(super().materialize(), self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _revived, (type(self), origin_of(self)), vars(self)
+        return _unpickled, (type(self), origin_of(self)), vars(self)
 
 
 setattr(ExactIterator, batching_method(DataIterator), vars(ExactIterator)["_batches"])
@@ -216,7 +218,7 @@ def is_exact(item: Any) -> bool:
     return isinstance(item, ExactDataset | ExactGrouped | ExactIterator)
 
 
-def adopt(result: Any, *parents: Any) -> Any:
+def keep_exact(result: Any, *parents: Any) -> Any:
     """Makes exact a Dataset or an iterator, or each of a list. Anything else is left alone."""
     origins = [origin_of(it) for it in parents if is_exact(it)]
     items = result if isinstance(result, list | tuple) else [result]
@@ -248,7 +250,7 @@ def patch_combining(then: Callable[..., Any] = lambda result, *_: result) -> Non
             result = method(self, *args, **kwargs)
             if is_exact(self):
                 return result
-            result = adopt(result, *args, *kwargs.values())
+            result = keep_exact(result, *args, *kwargs.values())
             return then(result, name, (self, *args), kwargs)
 
         setattr(call, ORIGIN, None)
@@ -276,11 +278,11 @@ def _as_plain(dataset: Any) -> Any:
     return PlainDataset.copy(dataset, _as=PlainDataset)
 
 
-def _revived(kind: type, origin: Origin) -> Any:
+def _unpickled(kind: type, origin: Origin) -> Any:
     patch_combining()
-    revived: Any = object.__new__(kind)
-    setattr(revived, ORIGIN, origin)
-    return revived
+    restored: Any = object.__new__(kind)
+    setattr(restored, ORIGIN, origin)
+    return restored
 
 
 def _require_no_rounding(table: pa.Table, target: str) -> None:
@@ -308,7 +310,7 @@ def public_methods(plain: type) -> list[str]:
 def _calling_super(ours: Any, name: str) -> Callable[..., Any]:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = getattr(super(ours, self), name)(*args, **kwargs)
-        return adopt(result, self, *args, *kwargs.values())
+        return keep_exact(result, self, *args, *kwargs.values())
 
     return call
 

@@ -15,15 +15,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
 
-from ray_on_spark.data.remote.conversion.arrow_values import crossing_batches
+from ray_on_spark.data.remote.conversion.arrow_values import wire_batches
 from ray_on_spark.data.remote.protocol.channel import Address, Channel, connect
-from ray_on_spark.data.remote.protocol.credentials import Ticket
+from ray_on_spark.data.remote.protocol.credentials import Credentials
 
 _STALL_SECONDS = 1.0
 _MOST_BYTES_AHEAD = 32 << 20
 
 
-class Intake:
+class Prefetcher:
     def __init__(self, batches: Iterable[pa.RecordBatch]) -> None:
         self._batches = iter(batches)
         self._ahead: deque[pa.RecordBatch | BaseException] = deque()
@@ -78,7 +78,7 @@ _SMALL_BATCH_BYTES = 256 << 10  # Spark takes longer over such a one than copyin
 _MOST_LANES = 16
 
 
-class Pace:
+class FlowControl:
     """What a task has learnt of the pool and the function."""
 
     def __init__(self) -> None:
@@ -87,37 +87,43 @@ class Pace:
 
 
 def feed(
-    ticket: Ticket, schema: pa.Schema, batch_size: int | None, batches: Iterable[pa.RecordBatch]
+    credentials: Credentials,
+    schema: pa.Schema,
+    batch_size: int | None,
+    batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     """The results, in the order of the rows."""
-    with contextlib.closing(Intake(batches)) as intake:
-        for result in _results(ticket, schema, batch_size, intake):
-            with intake.writing():
+    with contextlib.closing(Prefetcher(batches)) as prefetcher:
+        for result in _results(credentials, schema, batch_size, prefetcher):
+            with prefetcher.writing():
                 yield result
 
 
 def _results(
-    ticket: Ticket, schema: pa.Schema, batch_size: int | None, batches: Iterable[pa.RecordBatch]
+    credentials: Credentials,
+    schema: pa.Schema,
+    batch_size: int | None,
+    batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
-    task, pace = ticket.spark_task(), Pace()
-    lanes = [Lane(ticket, task, pace) for _ in range(_MOST_LANES)]
+    task, flow = credentials.spark_task(), FlowControl()
+    lanes = [ChunkSender(credentials, task, flow) for _ in range(_MOST_LANES)]
     free = list(lanes)  # the last used goes first, so that few ever connect
 
     def process(chunk: pa.Table) -> pa.Table:
         lane = free.pop()
         results = lane.process(chunk)
         free.append(lane)  # not after an error, which leaves it halfway through an exchange
-        is_crumbled = (
+        is_fragmented = (
             results.get_total_buffer_size() < results.column(0).num_chunks * _SMALL_BATCH_BYTES
         )
-        return results.combine_chunks() if is_crumbled else results
+        return results.combine_chunks() if is_fragmented else results
 
     under_way: deque[Future[pa.Table]] = deque()
     threads = ThreadPoolExecutor(_MOST_LANES)
     try:
-        for chunk in chunks(crossing_batches(batches, schema, _BATCH_BYTES), batch_size, pace):
+        for chunk in chunks(wire_batches(batches, schema, _BATCH_BYTES), batch_size, flow):
             under_way.append(threads.submit(process, chunk))
-            while under_way and (len(under_way) >= pace.lanes or under_way[0].done()):
+            while under_way and (len(under_way) >= flow.lanes or under_way[0].done()):
                 yield from filter(len, under_way.popleft().result().to_batches())
         while under_way:
             yield from filter(len, under_way.popleft().result().to_batches())
@@ -128,7 +134,7 @@ def _results(
 
 
 def chunks(
-    batches: Iterable[pa.RecordBatch], batch_size: int | None, pace: Pace
+    batches: Iterable[pa.RecordBatch], batch_size: int | None, flow: FlowControl
 ) -> Iterator[pa.Table]:
     """Each is a whole number of batches, but for the last. Without a size, each of Spark's."""
     if batch_size is None:
@@ -139,34 +145,36 @@ def chunks(
         rest = pa.Table.from_batches([*(rest.to_batches() if rest else ()), batch])
         fitting = rest.num_rows * _CHUNK_BYTES // max(rest.nbytes, 1)
         while rest.num_rows >= batch_size:
-            rows = max(1, min(pace.rows, fitting, rest.num_rows) // batch_size) * batch_size
+            rows = max(1, min(flow.rows, fitting, rest.num_rows) // batch_size) * batch_size
             yield rest[:rows]
             rest = rest[rows:]
     if rest:
         yield rest
 
 
-class Lane:
+class ChunkSender:
     """Carries one chunk at a time, to whichever actor the desk names."""
 
-    def __init__(self, ticket: Ticket, task: dict[str, int], pace: Pace) -> None:
-        self._ticket = ticket
+    def __init__(self, credentials: Credentials, task: dict[str, int], flow: FlowControl) -> None:
+        self._credentials = credentials
         self._task = task
-        self._pace = pace
-        self._desk: Channel | None = None
+        self._flow = flow
+        self._coordinator: Channel | None = None
         self._actors: dict[Address, Channel] = {}
         self._open = contextlib.ExitStack()
         self._is_closed = False
 
     def process(self, chunk: pa.Table) -> pa.Table:
-        self._desk = self._desk or self._open.enter_context(self._ticket.visit(**self._task))
+        self._coordinator = self._coordinator or self._open.enter_context(
+            self._credentials.open_session(**self._task)
+        )
         while not self._is_closed:
-            order = self._desk.ask()
-            (host, port), self._pace.lanes = order["actor"], min(order["lanes"], _MOST_LANES)
+            order = self._coordinator.ask()
+            (host, port), self._flow.lanes = order["actor"], min(order["lanes"], _MOST_LANES)
             try:
                 actor = self._actor_at((host, port))
             except OSError as error:
-                self._desk.send(unreachable=f"{host}:{port} ({error})")
+                self._coordinator.send(unreachable=f"{host}:{port} ({error})")
                 continue
             try:
                 actor.send_table(chunk)
@@ -174,10 +182,10 @@ class Lane:
                 results = actor.receive_table()
             except OSError as error:
                 self._actors.pop((host, port)).close()
-                self._desk.send(broken=f"{host}:{port} ({error})")
+                self._coordinator.send(broken=f"{host}:{port} ({error})")
             else:
-                self._desk.send(rows=chunk.num_rows)
-                self._pace.rows = int(chunk.num_rows * _CHUNK_SECONDS / max(seconds, 1e-6))
+                self._coordinator.send(rows=chunk.num_rows)
+                self._flow.rows = int(chunk.num_rows * _CHUNK_SECONDS / max(seconds, 1e-6))
                 return results
         self._open.close()  # what was opened after `close`
         raise ConnectionError("the task has ended")
@@ -190,7 +198,7 @@ class Lane:
         if address in self._actors and self._actors[address].has_hung_up():
             self._actors.pop(address).close()
         if address not in self._actors:
-            self._actors[address] = actor = connect(address, self._ticket.access)
+            self._actors[address] = actor = connect(address, self._credentials.access)
             self._open.callback(actor.close)
             actor.wait_at_most(None)  # the function may take any time
         return self._actors[address]

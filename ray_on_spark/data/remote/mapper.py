@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import ray
 
-from ray_on_spark.data.remote.conversion.arrow_types import natural_schema
+from ray_on_spark.data.remote.conversion.arrow_types import wire_schema
 from ray_on_spark.data.remote.conversion.batch_formats import Call, View
 from ray_on_spark.data.remote.conversion.fitting import takes_any_value
 from ray_on_spark.data.remote.protocol.channel import Channel
-from ray_on_spark.data.remote.protocol.credentials import Ticket
+from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import Listener
 
 _SECONDS_TO_FINISH = 2.0
 
 
-class Work(NamedTuple):
+class FunctionSpec(NamedTuple):
     name: str
     pickled: bytes  # the function or class, the arguments for its calls, and those for its making
     schema: pa.Schema
@@ -33,36 +33,36 @@ class Work(NamedTuple):
     batch_format: str
 
 
-def map_until_dismissed(ticket_fields: Any, work_fields: Any) -> None:
+def map_until_stopped(credential_fields: Any, work_fields: Any) -> None:
     """All of the user's code runs in the main thread, since libraries keep settings by thread."""
-    ticket, work = Ticket(*ticket_fields), Work(*work_fields)
-    with ticket.visit(node=ray.get_runtime_context().get_node_id()) as desk:
-        if "error" in desk.receive():  # dismissed while it started
+    credentials, work = Credentials(*credential_fields), FunctionSpec(*work_fields)
+    with credentials.open_session(node=ray.get_runtime_context().get_node_id()) as coordinator:
+        if "error" in coordinator.receive():  # dismissed while it started
             return
-        with contextlib.closing(_Mapping(work, desk)) as mapping:
+        with contextlib.closing(_Mapping(work, coordinator)) as mapping:
             if refusal := mapping.build():
-                desk.send(refusal=refusal)
+                coordinator.send(refusal=refusal)
                 mapping.run()  # with no chunks, until the driver has heard
                 return
             host = ray.util.get_node_ip_address()
-            with contextlib.closing(Listener(host, ticket.access, mapping.serve)) as listener:
+            with contextlib.closing(Listener(host, credentials.access, mapping.serve)) as listener:
                 with contextlib.suppress(OSError):
-                    desk.send(address=listener.address)
+                    coordinator.send(address=listener.address)
                 mapping.run()
 
 
 class Mapper:
     def run(self, *fields: Any) -> None:
-        map_until_dismissed(*fields)
+        map_until_stopped(*fields)
 
 
 class _Mapping:
-    def __init__(self, work: Work, desk: Channel) -> None:
-        self._work, self._schema = work, natural_schema(work.schema)[0]
+    def __init__(self, work: FunctionSpec, coordinator: Channel) -> None:
+        self._work, self._schema = work, wire_schema(work.schema)[0]
         self._is_lax = takes_any_value(work.schema)
         self._chunks: queue.SimpleQueue[tuple[pa.Table, Future[Any]] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
-        threading.Thread(target=self._await_dismissal, args=(desk,), daemon=True).start()
+        threading.Thread(target=self._wait_for_stop, args=(coordinator,), daemon=True).start()
 
     def build(self) -> str | None:
         """Why it could not be."""
@@ -89,9 +89,9 @@ class _Mapping:
     def close(self) -> None:
         self._closed.set()
 
-    def _await_dismissal(self, desk: Channel) -> None:
+    def _wait_for_stop(self, coordinator: Channel) -> None:
         with contextlib.suppress(OSError):
-            desk.receive()
+            coordinator.receive()
         self._chunks.put(None)
         if not self._closed.wait(_SECONDS_TO_FINISH):
             os._exit(1)  # the function still works for a query that is over

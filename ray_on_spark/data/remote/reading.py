@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 
 from ray_on_spark.data.remote.protocol.channel import Channel
-from ray_on_spark.data.remote.protocol.credentials import Ticket
+from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import Listener
 
 
-def read_blocks(ticket: Ticket, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def read_blocks(
+    credentials: Credentials, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
     """The rows of the partitions whose numbers arrive in `batches`."""
     delivered: dict[int, pa.Table] = {}
 
@@ -20,22 +22,22 @@ def read_blocks(ticket: Ticket, batches: Iterable[pa.RecordBatch]) -> Iterator[p
         sender.send()
 
     with (
-        ticket.visit(**ticket.spark_task()) as desk,
-        contextlib.closing(Listener(desk.own_host, ticket.access, take)) as listener,
+        credentials.open_session(**credentials.spark_task()) as coordinator,
+        contextlib.closing(Listener(coordinator.own_host, credentials.access, take)) as listener,
     ):
         for number in (it for batch in batches for it in batch.column(0).to_pylist()):
-            desk.send(partition=number, piece=0, address=listener.address)
+            coordinator.send(partition=number, piece=0, address=listener.address)
             piece, pieces = 0, 1
             while piece < pieces:
-                answer = desk.answer()
+                answer = coordinator.answer()
                 piece, pieces = piece + 1, answer["pieces"]
                 rows = (
                     delivered.pop(answer["delivery"])
                     if "delivery" in answer
-                    else desk.receive_table()
+                    else coordinator.receive_table()
                 )
                 delivered.clear()  # what a Ray task sent just before it was lost
                 if piece < pieces:  # it comes while Spark reads this one
-                    desk.send(partition=number, piece=piece, address=listener.address)
+                    coordinator.send(partition=number, piece=piece, address=listener.address)
                 yield from rows.to_batches()
                 del rows

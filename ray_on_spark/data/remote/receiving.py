@@ -18,11 +18,11 @@ import pyarrow as pa
 import ray
 
 from ray_on_spark.data.remote.protocol.channel import Channel
-from ray_on_spark.data.remote.protocol.credentials import Ticket
+from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import Listener
 
 
-class Buffers:
+class BufferPool:
     """A buffer is used again only once nothing refers to any part of it."""
 
     def __init__(self) -> None:
@@ -44,12 +44,12 @@ _BLOCKS_IN_FLIGHT = 3
 
 
 def receive(fields: Any, number: int) -> Iterator[pa.Table | None]:
-    ticket = Ticket(*fields)  # the class would travel with every call
-    with ticket.visit(role="receiver", number=number) as desk:
-        names = desk.answer().get("again")
-        inbox = Inbox(desk)
+    credentials = Credentials(*fields)  # the class would travel with every call
+    with credentials.open_session(role="receiver", number=number) as coordinator:
+        names = coordinator.answer().get("again")
+        inbox = Inbox(coordinator)
         host = ray.util.get_node_ip_address()
-        with contextlib.closing(Listener(host, ticket.access, inbox.serve)) as listener:
+        with contextlib.closing(Listener(host, credentials.access, inbox.serve)) as listener:
             try:
                 inbox.open(listener.address)
                 if names is None:
@@ -84,49 +84,49 @@ def _in_order(arrivals: Iterator[tuple[str, pa.Table]], names: list[str | None])
 class Inbox:
     """Holds senders back while Ray does not take blocks, as when it spills."""
 
-    def __init__(self, desk: Channel) -> None:
-        self._desk = desk
+    def __init__(self, coordinator: Channel) -> None:
+        self._coordinator = coordinator
         self._arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._announced: list[tuple[str, pa.Table]] = []
-        self._buffers = Buffers()
-        self._room = threading.Semaphore(_BLOCKS_IN_FLIGHT)
+        self._buffers = BufferPool()
+        self._capacity = threading.Semaphore(_BLOCKS_IN_FLIGHT)
         self._recorded = threading.Semaphore(0)
-        self._in_turn = threading.Lock()
+        self._order_lock = threading.Lock()
         self._is_closed = False
 
     def open(self, address: Any) -> None:
-        self._desk.send(address=address)
-        threading.Thread(target=self._hear_desk, daemon=True).start()
+        self._coordinator.send(address=address)
+        threading.Thread(target=self._read_coordinator, daemon=True).start()
 
     def close(self) -> None:
         """The process goes on to other tasks, so no thread may stay behind with a block."""
         self._is_closed = True
-        self._room.release()
+        self._capacity.release()
         self._recorded.release()
 
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
         while (arrival := self._arrived.get()) is not None:
             if isinstance(arrival, Exception):
                 raise arrival
-            self._room.release()
+            self._capacity.release()
             yield arrival
 
     def serve(self, sender: Channel) -> None:
         name = sender.receive()["name"]
-        self._room.acquire()
+        self._capacity.acquire()
         try:
             self._require_open()
             sender.send()
             block = sender.receive_table(self._buffers.allocate)
             # The desk learns the order before Ray does.
-            with self._in_turn:
+            with self._order_lock:
                 self._require_open()
                 self._announced.append((name, block))
-                self._desk.send(name=name)
+                self._coordinator.send(name=name)
                 self._recorded.acquire()
                 self._require_open()
         except BaseException:
-            self._room.release()
+            self._capacity.release()
             raise
         sender.send()
 
@@ -134,9 +134,9 @@ class Inbox:
         if self._is_closed:
             raise ConnectionError("the receiver has ended")
 
-    def _hear_desk(self) -> None:
+    def _read_coordinator(self) -> None:
         try:
-            while not self._desk.answer().get("done"):
+            while not self._coordinator.answer().get("done"):
                 self._arrived.put(self._announced.pop())
                 self._recorded.release()
         except (OSError, RuntimeError) as error:

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from ray_on_spark.data.remote.conversion.arrow_values import crossing_batches
+from ray_on_spark.data.remote.conversion.arrow_values import wire_batches
 from ray_on_spark.data.remote.conversion.column_facts import tensor_width
 from ray_on_spark.data.remote.protocol.channel import Access, Address, Channel, connect, digest
-from ray_on_spark.data.remote.protocol.credentials import Ticket
+from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import is_local
 
-RECEIPT_COLUMNS = "block string"
+BLOCK_NAME_COLUMN = "block string"
 
 
 def send_partition(
-    ticket: Ticket, schema: pa.Schema, block_bytes: int, batches: Iterable[pa.RecordBatch]
+    credentials: Credentials, schema: pa.Schema, block_bytes: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     """Returns the names of the blocks. A name holds a checksum, so it stands for certain rows.
 
@@ -25,11 +25,11 @@ def send_partition(
     blocks = cut_blocks(batches, schema, block_bytes)
     if (block := next(blocks, None)) is None:
         return
-    task, names = ticket.spark_task(), list[str]()
-    with ticket.visit(role="sender", **task) as desk:
+    task, names = credentials.spark_task(), list[str]()
+    with credentials.open_session(role="sender", **task) as coordinator:
         while block is not None:
             names.append(f"{task['partition']}/{len(names)}/{block.num_rows}/{digest(block):x}")
-            if not _deliver(desk, ticket.access, names[-1], block, task["task"]):
+            if not _deliver(coordinator, credentials.access, names[-1], block, task["task"]):
                 return
             del block  # before the next is gathered
             block = next(blocks, None)
@@ -44,14 +44,14 @@ def rows_of(name: str) -> int:
     return int(name.split("/")[2])
 
 
-def _deliver(desk: Channel, access: Access, name: str, block: pa.Table, turn: int) -> bool:
+def _deliver(coordinator: Channel, access: Access, name: str, block: pa.Table, offset: int) -> bool:
     """False if the desk wants no more of this partition."""
     widths = [tensor_width(column) for column in block.columns]
-    order = desk.ask(name=name, size=block.nbytes, widths=widths)
+    order = coordinator.ask(name=name, size=block.nbytes, widths=widths)
     while "receivers" in order:
         try:
             receivers = [(host, port) for host, port in order["receivers"]]
-            with contextlib.closing(connect_nearest(receivers, access, turn)) as receiver:
+            with contextlib.closing(connect_nearest(receivers, access, offset)) as receiver:
                 receiver.wait_at_most(None)  # it may be spilling
                 receiver.ask(name=name)
                 receiver.send_table(block)
@@ -59,10 +59,10 @@ def _deliver(desk: Channel, access: Access, name: str, block: pa.Table, turn: in
             return True
         except OSError as error:
             failure = str(error)
-        order = desk.ask(name=name, size=block.nbytes, widths=widths, failure=failure)
+        order = coordinator.ask(name=name, size=block.nbytes, widths=widths, failure=failure)
     if order.get("here"):
-        desk.send_table(block)
-        desk.answer()
+        coordinator.send_table(block)
+        coordinator.answer()
     return not order.get("enough")
 
 
@@ -71,7 +71,7 @@ def cut_blocks(
 ) -> Iterator[pa.Table]:
     gathered: list[pa.RecordBatch] = []
     size = 0
-    for ready in crossing_batches(batches, schema, block_bytes):
+    for ready in wire_batches(batches, schema, block_bytes):
         if gathered and size + ready.nbytes > block_bytes:
             yield pa.Table.from_batches(gathered)
             gathered, size = [], 0
@@ -82,14 +82,14 @@ def cut_blocks(
         yield pa.Table.from_batches(gathered)
 
 
-def connect_nearest(receivers: Sequence[Address], access: Access, turn: int) -> Channel:
-    """Prefer this host's receivers; `turn` spreads tasks over the equally near."""
+def connect_nearest(receivers: Sequence[Address], access: Access, offset: int) -> Channel:
+    """Prefer this host's receivers; `offset` spreads tasks over the equally near."""
     local = [address for address in receivers if is_local(address[0])]
     others = [address for address in receivers if address not in local]
     failures = []
     for group in (local, others):
         for step in range(len(group)):
-            host, port = group[(turn + step) % len(group)]
+            host, port = group[(offset + step) % len(group)]
             try:
                 return connect((host, port), access)
             except OSError as error:

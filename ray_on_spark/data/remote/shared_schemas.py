@@ -31,7 +31,7 @@ class SharedSchema:
         return pa.schema([]) if self._known is None else self._known
 
 
-class TypeKeeper:
+class AggregateTypes:
     """Ray builds some aggregates row by row, which loses the types of keys, minima and maxima."""
 
     def __init__(self, keys: Sequence[str], known: pa.Schema | None) -> None:

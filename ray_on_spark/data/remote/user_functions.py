@@ -84,10 +84,10 @@ class OnRows:
         return self._blocks(call, table, map(function, call.rows(self.operation != "filter")))
 
     async def awaited(self, function: Function, block: Any) -> AsyncIterator[pa.Table]:
-        turns = asyncio.Semaphore(_ROWS_AWAITED_AT_ONCE)
+        limit = asyncio.Semaphore(_ROWS_AWAITED_AT_ONCE)
 
         async def outcome(row: Any) -> Any:
-            async with turns:
+            async with limit:
                 if inspect.isawaitable(result := function(row)):
                     return await result
                 return [it async for it in result]
@@ -171,11 +171,11 @@ def wrap(function: Any, apply: Any, one_at_a_time: bool = False) -> Any:
         def __init__(self, /, *args: Any, **kwargs: Any) -> None:
             self.inner = function(*args, **kwargs)
             # Ray's own guard does not reach into a generator.
-            self.turn = threading.Lock() if one_at_a_time else contextlib.nullcontext()
+            self.lock = threading.Lock() if one_at_a_time else contextlib.nullcontext()
 
         def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> Any:
             def call(item: Any) -> Any:
-                with self.turn:
+                with self.lock:
                     return self.inner(item, *args, **kwargs)
 
             return applier()(call, block)

@@ -53,21 +53,21 @@ _PLAIN = {
 }
 
 
-def natural_type(source: pa.DataType) -> pa.DataType:
+def wire_type(source: pa.DataType) -> pa.DataType:
     """The crossing type that holds the values of `source`. TypeError if there is none."""
     if isinstance(source, pa.BaseExtensionType):
-        return _natural_extension_type(source)
+        return _extension_wire_type(source)
     if pa.types.is_dictionary(source) or pa.types.is_run_end_encoded(source):
-        return natural_type(source.value_type)
+        return wire_type(source.value_type)
     if pa.types.is_map(source):
-        return pa.map_(natural_type(source.key_type), natural_type(source.item_type))
+        return pa.map_(wire_type(source.key_type), wire_type(source.item_type))
     if is_variant(source):
         return _VARIANT_IN_SPARK
     if pa.types.is_struct(source):
         require_distinct_fields(field.name for field in source)
-        return pa.struct([(field.name, natural_type(field.type)) for field in source])
+        return pa.struct([(field.name, wire_type(field.type)) for field in source])
     if hasattr(source, "value_field"):  # every kind of list
-        return pa.list_(natural_type(source.value_type))
+        return pa.list_(wire_type(source.value_type))
     if pa.types.is_timestamp(source):
         return pa.timestamp("us", "UTC" if source.tz else None)
     if pa.types.is_decimal(source):
@@ -81,7 +81,7 @@ def natural_type(source: pa.DataType) -> pa.DataType:
     raise TypeError(f"Spark has no type for {source}")
 
 
-def _natural_extension_type(source: pa.DataType) -> pa.DataType:
+def _extension_wire_type(source: pa.DataType) -> pa.DataType:
     if source.extension_name == _PICKLED:
         raise TypeError(
             "it holds Python objects that Arrow has no type for (a new map, or times beside a "
@@ -90,7 +90,7 @@ def _natural_extension_type(source: pa.DataType) -> pa.DataType:
     if source.extension_name == "arrow.bool8":
         return pa.bool_()
     if not is_tensor(source):
-        return natural_type(source.storage_type)
+        return wire_type(source.storage_type)
     order = list(getattr(source, "permutation", None) or [])
     if order != sorted(order):
         raise TypeError("it holds tensors with permuted dimensions")
@@ -98,7 +98,7 @@ def _natural_extension_type(source: pa.DataType) -> pa.DataType:
         flat, dimensions = source.storage_type["data"].type, source.ndim
     else:
         flat, dimensions = source.storage_type, len(source.shape)
-    nested = natural_type(flat.value_type)
+    nested = wire_type(flat.value_type)
     for _ in range(dimensions):
         nested = pa.list_(nested)
     return nested
@@ -122,13 +122,13 @@ def is_ragged_tensor(source: pa.DataType) -> bool:
     return getattr(source, "extension_name", None) == _RAGGED_TENSOR
 
 
-def natural_schema(source: pa.Schema) -> tuple[pa.Schema, dict[str, str]]:
+def wire_schema(source: pa.Schema) -> tuple[pa.Schema, dict[str, str]]:
     """The columns that can cross, and for each of the others the reason why not."""
     fields = []
     refused = repeated_columns(source.names)
     for field in source:
         try:
-            fields.append((field.name, natural_type(field.type)))
+            fields.append((field.name, wire_type(field.type)))
         except TypeError as error:
             refused[field.name] = str(error)
     return pa.schema(fields), refused

@@ -15,7 +15,7 @@ _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 _SPARSE = 0
 
 
-def crossing_batches(
+def wire_batches(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema, most_bytes: int
 ) -> Iterator[pa.RecordBatch]:
     """Spark's batches, whose columns are in the order of `schema`, with its names and types."""

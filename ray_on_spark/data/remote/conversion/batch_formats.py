@@ -65,7 +65,7 @@ class Call:
         self._fields = {field.name: field for field in source.schema}
         kinds = {str(it): it for it in source.schema.types if view.like_ray}.values()
         self._has_maps = any(holds(it, pa.types.is_map) for it in kinds)
-        self._asks = {
+        self._wants_note = {
             WHOLE: view.nullable_dtypes,
             WIDTH: any(holds(it, is_narrow) for it in kinds),
             ZONE: view.batch_format == "numpy" and any(holds(it, is_instant) for it in kinds),
@@ -101,7 +101,9 @@ class Call:
             yield from (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))
 
     def _viewer(self, types_cells: bool) -> Viewer:
-        return Viewer(self._view.like_ray, self._view.writable, types_cells, self._asks[WIDTH])
+        return Viewer(
+            self._view.like_ray, self._view.writable, types_cells, self._wants_note[WIDTH]
+        )
 
     def results(self, function: Callable[[Any], Any]) -> list[Any] | Iterator[Any]:
         """A list of the one thing that it returns, or else an iterator of what it yields."""
@@ -154,8 +156,8 @@ class Call:
             return result
         fields, arrays = [], []
         for name, values in self._returned(result).items():
-            array, question = self._column(str(name), values)
-            fields.append(pa.field(str(name), array.type, metadata=question and {OPEN: question}))
+            array, note = self._column(str(name), values)
+            fields.append(pa.field(str(name), array.type, metadata=note and {OPEN: note}))
             arrays.append(array)
         return pa.table(arrays, schema=pa.schema(fields))
 
@@ -164,14 +166,14 @@ class Call:
         try:
             if _is_tensor(values):
                 converter.were_integers(values := np.asanyarray(values), name)
-                return _tensors(name, values), converter.question
+                return _tensors(name, values), converter.note
             array = converter.arrow(values, None, (name,))
         except NoArrowType:
             return _rays_own(name, values), None
-        question = converter.question if self._asks.get(converter.question or b"") else None
+        note = converter.note if self._wants_note.get(converter.note or b"") else None
         if old is None:
-            return array, question
-        if question == WIDTH and _holds_all(old.type, array):
+            return array, note
+        if note == WIDTH and _holds_all(old.type, array):
             array = array.cast(old.type)  # so that Ray can join it to blocks of moved numbers
         if pa.types.is_map(old.type) and array.type == pa.list_(pa.null()):
             return pa.array(array.to_pylist(), old.type), None  # Ray cannot join these to maps
@@ -179,12 +181,12 @@ class Call:
         is_rewrapped = hasattr(values, "isna") or isinstance(values, pa.Array | pa.ChunkedArray)
         is_suspect = self._view.batch_format == "numpy" and is_rewrapped
         is_suspect = is_suspect and _was_shown_as(array, self._source[name])
-        if question == ZONE or converter.question == WHOLE or is_suspect:
+        if note == ZONE or converter.note == WHOLE or is_suspect:
             same = _as_given(array, self._source[name])
             if same is not None and not old.metadata:
                 return same, None
         inherited = (old.metadata or {}).get(OPEN) if old.type == array.type else None
-        return array, question or inherited
+        return array, note or inherited
 
     def _returned(self, result: Any, was_yielded: bool = False) -> dict[str, Any]:
         if isinstance(result, pa.RecordBatch | pa.Table):

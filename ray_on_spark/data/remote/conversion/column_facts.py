@@ -44,7 +44,7 @@ def tensor_width(column: Any) -> int:
     return int(longest or 0) if shortest == longest else 0
 
 
-def is_solid(column: pa.ChunkedArray) -> bool:
+def has_no_null_elements(column: pa.ChunkedArray) -> bool:
     """Whether it holds arrays or tensors of numbers, and none has a null in it."""
     for chunk in column.chunks:
         lists = getattr(chunk, "storage", chunk)
@@ -54,13 +54,13 @@ def is_solid(column: pa.ChunkedArray) -> bool:
     return True
 
 
-def add_grains(batch: pa.RecordBatch, grains: dict[Path, int]) -> None:
+def add_granularities(batch: pa.RecordBatch, granularities: dict[Path, int]) -> None:
     """Keeps the greatest common divisor of the durations and times at each path, in their unit."""
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         for path, leaf in _leaves((name,), column):
             if pa.types.is_duration(leaf.type) or pa.types.is_time64(leaf.type):
                 found = np.gcd.reduce(leaf.drop_null().view(pa.int64()).to_numpy())
-                grains[path] = math.gcd(grains.get(path, 0), int(found))
+                granularities[path] = math.gcd(granularities.get(path, 0), int(found))
 
 
 def _leaves(path: Path, array: pa.Array) -> Iterator[tuple[Path, pa.Array]]:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ray_on_spark.data.remote.conversion.arrow_types import natural_type
+from ray_on_spark.data.remote.conversion.arrow_types import wire_type
 from ray_on_spark.data.remote.conversion.arrow_values import conform
 
 _WIDEST_INTEGER = pa.decimal128(20, 0)
@@ -19,7 +19,7 @@ def cast_exactly(array: pa.Array, target: pa.DataType) -> pa.Array:
         return _number(array, target)
     if _is_dated(source) and _is_dated(target):
         return _date_or_time(array, target)
-    if pa.types.is_nested(source) or natural_type(source) != target:
+    if pa.types.is_nested(source) or wire_type(source) != target:
         raise TypeError(f"it holds {source}")
     return conform(array, target)
 

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from ray_on_spark.data.remote.conversion.arrow_types import (
     VARIANT_MARK,
     is_variant,
-    natural_type,
     repeated,
+    wire_type,
 )
 from ray_on_spark.data.remote.conversion.arrow_values import (
     conform,
@@ -26,7 +26,7 @@ from ray_on_spark.data.remote.conversion.exact_casts import cast_exactly
 # Keys of a declared field's metadata.
 SPARK_NAME = b"spark"  # the type as the user knows it
 MAX_LENGTH = b"length"  # of text, in characters
-GRAIN = b"grain"  # an interval or a time is a multiple of this, in its unit
+GRANULARITY = b"grain"  # an interval or a time is a multiple of this, in its unit
 READS_UTC = b"utc"  # a time with no zone is taken as one in UTC
 
 Place = tuple[str, ...]  # a column's name, then the fields, elements, keys or values inside it
@@ -38,7 +38,7 @@ def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     fitted = [fit_column(columns[field.name], field, (field.name,)) for field in schema]
     # Arrow takes a variant and a struct for equal, so the arrays' own types will not do.
-    plain = pa.schema([(field.name, natural_type(field.type)) for field in schema])
+    plain = pa.schema([(field.name, wire_type(field.type)) for field in schema])
     return pa.RecordBatch.from_arrays(fitted, schema=plain)
 
 
@@ -54,25 +54,25 @@ def check_names(found: Sequence[str], declared: Sequence[str], place: Place) -> 
     problems += [f"{name!r} is missing" for name in declared if name not in found]
     problems += [f"{name!r} is not declared" for name in found if name not in declared]
     if problems:
-        parts = f"the fields of {_spelt(place)}" if place else "the columns"
+        parts = f"the fields of {_describe_place(place)}" if place else "the columns"
         raise ValueError(f"{parts} do not match the schema: {', '.join(problems)}")
 
 
 def misfit(field: pa.Field, place: Place, reason: str) -> ValueError:
     kind = (field.metadata or {}).get(SPARK_NAME, b"").decode() or field.type
-    return ValueError(f"{_spelt(place)} does not fit {kind}: {reason}")
+    return ValueError(f"{_describe_place(place)} does not fit {kind}: {reason}")
 
 
-def fit_column(array: pa.Array, field: pa.Field, place: Place, excused: int = 0) -> pa.Array:
-    """`excused` of the nulls are there only because the struct around them is null."""
-    target, source = natural_type(field.type), array.type
+def fit_column(array: pa.Array, field: pa.Field, place: Place, parent_nulls: int = 0) -> pa.Array:
+    """`parent_nulls` of the nulls are there only because the struct around them is null."""
+    target, source = wire_type(field.type), array.type
     is_encoded = pa.types.is_dictionary(source) or pa.types.is_run_end_encoded(source)
     if is_encoded or isinstance(source, pa.BaseExtensionType):
         try:
-            array = conform(array, natural_type(source))
+            array = conform(array, wire_type(source))
         except (TypeError, pa.ArrowException) as error:
             raise misfit(field, place, str(error)) from None
-    if not field.nullable and array.null_count > excused:
+    if not field.nullable and array.null_count > parent_nulls:
         raise misfit(field, place, "it holds a null, and is declared NOT NULL")
     if array.null_count == len(array):
         return conform(pa.nulls(len(array)), target)
@@ -134,9 +134,9 @@ def _fit_leaf(array: pa.Array, field: pa.Field) -> pa.Array:
         longest = pc.max(pc.utf8_length(fitted)).as_py() or 0
         if longest > int(limits[MAX_LENGTH]):
             raise ValueError("too long")
-    if GRAIN in limits:
+    if GRANULARITY in limits:
         ticks = fitted.drop_null().view(pa.int64()).to_numpy()
-        if (ticks % int(limits[GRAIN])).any():
+        if (ticks % int(limits[GRANULARITY])).any():
             raise ValueError("too fine")
     return fitted
 
@@ -163,13 +163,13 @@ def _has_limits(field: pa.Field) -> bool:
         return _has_limits(kind.key_field) or _is_strict(kind.item_field)
     if any(_is_strict(kind.field(number)) for number in range(kind.num_fields)):
         return True
-    return not {MAX_LENGTH, GRAIN}.isdisjoint(field.metadata or ())
+    return not {MAX_LENGTH, GRANULARITY}.isdisjoint(field.metadata or ())
 
 
 def _is_strict(field: pa.Field) -> bool:
     return not field.nullable or _has_limits(field)
 
 
-def _spelt(place: Place) -> str:
+def _describe_place(place: Place) -> str:
     inside = f" at {'.'.join(place)}" if len(place) > 1 else ""
     return f"column {place[0]!r}{inside}"

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ray_on_spark.data.remote.conversion.arrow_types import natural_type
+from ray_on_spark.data.remote.conversion.arrow_types import wire_type
 from ray_on_spark.data.remote.conversion.arrow_values import conform
 from ray_on_spark.data.remote.conversion.column_facts import holds, is_number
 
@@ -37,53 +37,53 @@ _WHY = {
 }
 
 
-def open_question(field: pa.Field, column: Any) -> bytes | None:
+def type_note(field: pa.Field, column: Any) -> bytes | None:
     """Ray gives merged blocks the metadata of the first, so the values are checked again."""
-    question = (field.metadata or {}).get(OPEN)
-    if question == WHOLE and is_number(field.type):
-        return question if pa.types.is_floating(field.type) and _is_whole(column) else None
-    return None if question == WIDTH and not is_number(field.type) else question
+    note = (field.metadata or {}).get(OPEN)
+    if note == WHOLE and is_number(field.type):
+        return note if pa.types.is_floating(field.type) and _is_whole(column) else None
+    return None if note == WIDTH and not is_number(field.type) else note
 
 
-def with_questions(schema: pa.Schema, block: pa.Table) -> pa.Schema:
+def with_type_notes(schema: pa.Schema, block: pa.Table) -> pa.Schema:
     """`schema` has the block's columns as they cross. A column of constants adds its least type."""
     fields = list(schema)
     for place, field in enumerate(block.schema):
         is_blank = block[place].null_count == block.num_rows
-        if question := BLANK if is_blank else open_question(field, block[place]):
-            least = str(narrowest(block[place])) if question == WIDTH else ""
-            fields[place] = fields[place].with_metadata({OPEN: question, _LEAST: least})
+        if note := BLANK if is_blank else type_note(field, block[place]):
+            least = str(narrowest(block[place])) if note == WIDTH else ""
+            fields[place] = fields[place].with_metadata({OPEN: note, _LEAST: least})
     return pa.schema(fields)
 
 
 def settled_type(fields: list[pa.Field]) -> pa.DataType:
     """For a column, from its field in each block. ValueError says why there is none."""
-    by_question = defaultdict(list)
+    by_note = defaultdict(list)
     for field in fields:
-        by_question[(field.metadata or {}).get(OPEN)].append(field)
-    sure = [it.type for it in by_question[None] if not pa.types.is_null(it.type)]
+        by_note[(field.metadata or {}).get(OPEN)].append(field)
+    sure = [it.type for it in by_note[None] if not pa.types.is_null(it.type)]
     has_floats = any(holds(it, pa.types.is_floating) for it in sure)
-    if by_question[ZONE] or (by_question[WHOLE] and not has_floats):
-        raise ValueError(why_open(ZONE if by_question[ZONE] else WHOLE))
-    constants = [it.metadata[_LEAST].decode() for it in by_question[WIDTH]]
+    if by_note[ZONE] or (by_note[WHOLE] and not has_floats):
+        raise ValueError(why_open(ZONE if by_note[ZONE] else WHOLE))
+    constants = [it.metadata[_LEAST].decode() for it in by_note[WIDTH]]
     if not sure:
         constants = ["int64" if "int" in it else "double" for it in constants]
-    kinds = [*sure, *map(pa.type_for_alias, constants), *(it.type for it in by_question[WHOLE])]
+    kinds = [*sure, *map(pa.type_for_alias, constants), *(it.type for it in by_note[WHOLE])]
     try:
-        return natural_type(widest(kinds or [it.type for it in fields]))
+        return wire_type(widest(kinds or [it.type for it in fields]))
     except (pa.ArrowException, TypeError):
         first, *others = dict.fromkeys(str(it.type) for it in fields if it.type != pa.null())
         raise ValueError(f"it is {first} in one block and {others[-1]} in another") from None
 
 
-def why_open(question: bytes) -> str:
-    return f"{_WHY[question]}, or give to_spark a schema="
+def why_open(note: bytes) -> str:
+    return f"{_WHY[note]}, or give to_spark a schema="
 
 
-def require_settled(block: pa.Table, questions: tuple[bytes, ...]) -> None:
+def require_settled(block: pa.Table, notes: tuple[bytes, ...]) -> None:
     for field, column in zip(block.schema, block.columns, strict=True):
-        if (question := open_question(field, column)) and question in questions:
-            raise ValueError(f"column {field.name!r}: {why_open(question)}.")
+        if (note := type_note(field, column)) and note in notes:
+            raise ValueError(f"column {field.name!r}: {why_open(note)}.")
 
 
 def _is_whole(floats: Any) -> bool:

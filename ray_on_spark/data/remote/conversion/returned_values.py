@@ -21,8 +21,8 @@ import pyarrow as pa
 from ray_on_spark.data.remote.conversion.arrow_types import (
     VARIANT_MARK,
     is_variant,
-    natural_type,
     repeated,
+    wire_type,
 )
 from ray_on_spark.data.remote.conversion.arrow_values import UNCONVERTIBLE, group, map_entries
 from ray_on_spark.data.remote.conversion.column_facts import is_list, is_number
@@ -83,10 +83,10 @@ def _is_missing(cell: Any) -> bool:
 
 
 class Converter:
-    """For one column. Afterwards, `question` is what its values left open about its type."""
+    """For one column. Afterwards, `note` is what its values left open about its type."""
 
     def __init__(self, pairs_are_maps: bool = False) -> None:
-        self.question: bytes | None = None
+        self.note: bytes | None = None
         self._pairs_are_maps = pairs_are_maps
 
     def arrow(self, values: Any, field: Field, place: Place) -> Any:
@@ -119,7 +119,7 @@ class Converter:
             return array.cast(pa.string())  # as Spark's own is
         if getattr(array.type, "unit", "") == "ns" and sys.modules["pandas"].__version__ < "2":
             with contextlib.suppress(pa.ArrowInvalid):  # it has no other unit for Spark's times
-                return array.cast(natural_type(array.type))
+                return array.cast(wire_type(array.type))
         return array
 
     def _numpy(self, array: Any, field: Field, place: Place) -> pa.Array:
@@ -155,7 +155,7 @@ class Converter:
             return False
         if is_large(values[~nulls]):
             raise ValueError(f"column {column!r} is no longer exact: {ROUNDED}")
-        self.question = self.question if nulls.all() else WHOLE
+        self.note = self.note if nulls.all() else WHOLE
         return True
 
     def _times(self, values: Any, nulls: Any, old: Any, field: Field, place: Place) -> pa.Array:
@@ -168,7 +168,7 @@ class Converter:
         if kind == "m":
             return array
         if field is None and old is None:
-            self.question = ZONE
+            self.note = ZONE
         zone = getattr(field.type if field else old, "tz", None)  # NumPy has an instant in UTC
         return array.view(pa.timestamp(array.type.unit, zone))
 
@@ -325,7 +325,7 @@ class Converter:
         if isinstance(first, float | np.floating) and array.null_count == len(array):
             return pa.nulls(len(array))  # the nulls of any type of number
         if type(first) is datetime.datetime and not first.tzinfo and len(place) == 1:
-            self.question = ZONE
+            self.note = ZONE
         if isinstance(first, datetime.time):
             return array.cast(pa.time64("ns"))  # as Spark's own is
         if isinstance(first, Decimal) and old is not None:
@@ -341,7 +341,7 @@ class Converter:
         try:
             if all(map(pa.types.is_null, others)):
                 kind = widest(it.type for it in made)
-                self.question = self.question or (WIDTH if made and len(place) == 1 else None)
+                self.note = self.note or (WIDTH if made and len(place) == 1 else None)
             else:
                 kind = widest([*others, *map(narrowest, made)])
         except UNCONVERTIBLE:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ray_on_spark.data.remote.conversion.arrow_types import is_tensor, natural_type
+from ray_on_spark.data.remote.conversion.arrow_types import is_tensor, wire_type
 from ray_on_spark.data.remote.conversion.arrow_values import conform, map_as_list, row_lengths
 from ray_on_spark.data.remote.conversion.column_facts import is_list, is_number
 from ray_on_spark.data.remote.conversion.typed_array import (
@@ -87,7 +87,7 @@ class Viewer:
         if pa.types.is_boolean(kind) and not array.null_count:
             return array.to_numpy(False, True)
         if is_tensor(kind) and _has_nulls(array.storage):
-            return Viewer(False).numpy(conform(array, natural_type(kind)), column)
+            return Viewer(False).numpy(conform(array, wire_type(kind)), column)
         if isinstance(kind, pa.BaseExtensionType) or pa.types.is_dictionary(kind):
             values = _rays_accessor(array).to_numpy("it")
             return values.copy() if self.writable else values

@@ -189,8 +189,8 @@ class TypedArray(np.ndarray):
 
     def __pow__(self, exponent: Any) -> Any:
         """For floats NumPy takes `** 0.5` and `** -1` for other functions, of other types."""
-        is_disguised = self.true_dtype != self.dtype
-        return np.power(self, exponent) if is_disguised else super().__pow__(exponent)
+        is_recast = self.true_dtype != self.dtype
+        return np.power(self, exponent) if is_recast else super().__pow__(exponent)
 
     def __iter__(self) -> Iterator[Any]:
         if self.ndim != 1:
@@ -200,8 +200,8 @@ class TypedArray(np.ndarray):
         return (INTEGER_NULL if null else value for value, null in zip(*split(self), strict=True))
 
     def tolist(self) -> Any:
-        is_disguised = self.true_dtype.kind in "iu" and self.true_dtype != self.dtype
-        return (_stored(self, object) if is_disguised else np.asarray(self)).tolist()
+        is_recast = self.true_dtype.kind in "iu" and self.true_dtype != self.dtype
+        return (_stored(self, object) if is_recast else np.asarray(self)).tolist()
 
     def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
         values, nulls = split(self)
@@ -302,7 +302,7 @@ def _elementwise(ufunc: Any, inputs: Any, options: Any) -> Any:
         return ufunc(*_mapped(np.asarray, inputs), **options)  # a test for nulls
     parts = [split(it) if isinstance(it, np.ndarray | float) else (it, np.False_) for it in inputs]
     operands = [
-        _harmless(*part) if isinstance(it, np.ndarray) else it
+        _with_stand_ins(*part) if isinstance(it, np.ndarray) else it
         for it, part in zip(inputs, parts, strict=True)
     ]
     if any(
@@ -350,15 +350,15 @@ def _on_floats(function: Any, args: Any, options: Any, is_joining: bool = False)
     def run(convert: Callable[[Any], Any]) -> Any:
         return function(*_mapped(convert, args), **_mapped(convert, options))
 
-    def is_disguised(array: TypedArray) -> bool:
+    def is_recast(array: TypedArray) -> bool:
         kind = array.true_dtype.kind
         return array.true_dtype != array.dtype and (kind in "iu" or is_joining)
 
     model, working = None, np.float64
-    if any(is_disguised(it) or (it.dtype.kind == "f" and split(it)[1].any()) for it in typed):
+    if any(is_recast(it) or (it.dtype.kind == "f" and split(it)[1].any()) for it in typed):
         with np.errstate(all="ignore"), contextlib.suppress(ValueError, TypeError):
             model = run(_filled)
-    if any(map(is_disguised, typed)):
+    if any(map(is_recast, typed)):
         _mapped(arrays.append, model, np.ndarray | np.generic)
         values = [split(it)[0] for it in arrays]
         if getattr(model, "dtype", None) == np.dtype(object):
@@ -369,7 +369,7 @@ def _on_floats(function: Any, args: Any, options: Any, is_joining: bool = False)
         raise ValueError(f"column {typed[0].column!r} cannot stay exact: {ROUNDED}")
 
     def visible(array: TypedArray) -> Any:
-        return _stored(array, working) if is_disguised(array) else _visible(array)
+        return _stored(array, working) if is_recast(array) else _visible(array)
 
     results, hidden = run(visible), np.False_
     if any(it.hidden is not None for it in typed) and isinstance(results, np.ndarray):
@@ -466,7 +466,7 @@ def _has_nan(values: Any) -> bool:
     return values.dtype.kind == "f" and bool(np.count_nonzero(np.isnan(values)))
 
 
-def _harmless(values: Any, nulls: Any) -> Any:
+def _with_stand_ins(values: Any, nulls: Any) -> Any:
     """Python has no arithmetic on None, so another of the objects stands in for it."""
     if values.dtype != object or nulls.all() or not nulls.any():
         return values

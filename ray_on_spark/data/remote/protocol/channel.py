@@ -75,10 +75,10 @@ class Channel:
 
     def send_table(self, table: pa.Table) -> None:
         # Measuring first lets the buffers go to the socket without being gathered into a copy.
-        ruler = pa.MockOutputStream()
-        _write_stream(table, ruler)
+        counter = pa.MockOutputStream()
+        _write_stream(table, counter)
         with self._writer() as stream:
-            stream.write(struct.pack(_LENGTH, ruler.size()))
+            stream.write(struct.pack(_LENGTH, counter.size()))
             _write_stream(table, stream)
 
     def send_stream(self, written: pa.Buffer) -> None:

@@ -8,34 +8,34 @@ from typing import Any, NamedTuple
 from ray_on_spark.data.remote.protocol.channel import Access, Address, Channel, connect
 
 
-class Ticket(NamedTuple):
+class Credentials(NamedTuple):
     function: str  # the public one that was called
     address: Address
     access: Access
-    topic: str
-    notice: str  # the Spark setting that says why, once the cluster has closed
+    handler_id: str
+    closed_reason_setting: str  # the Spark setting that says why, once the cluster has closed
 
     @contextlib.contextmanager
-    def visit(self, **request: Any) -> Iterator[Channel]:
+    def open_session(self, **request: Any) -> Iterator[Channel]:
         try:
-            desk = connect(self.address, self.access)
+            coordinator = connect(self.address, self.access)
         except OSError as error:
             host, port = self.address
             raise ConnectionError(
                 f"{self.function}: the driver does not answer at {host}:{port} ({error}). Either "
                 "the Ray cluster has closed, or executors cannot open TCP connections to it."
             ) from None
-        with contextlib.closing(desk):
-            desk.wait_at_most(None)  # the desk holds every deadline
-            desk.send(topic=self.topic, **request)
-            yield desk
+        with contextlib.closing(coordinator):
+            coordinator.wait_at_most(None)  # the desk holds every deadline
+            coordinator.send(topic=self.handler_id, **request)
+            yield coordinator
 
     def spark_task(self) -> dict[str, int]:
         """What the desk is told of the Spark task that runs in this thread."""
         from pyspark import TaskContext
 
         context = TaskContext.get()
-        if why := context.getLocalProperty(self.notice):
+        if why := context.getLocalProperty(self.closed_reason_setting):
             raise RuntimeError(f"This DataFrame from {self.function}{why}")
         ids = context.taskAttemptId(), context.stageId(), context.partitionId()
         return dict(zip(("task", "stage", "partition"), ids, strict=True))

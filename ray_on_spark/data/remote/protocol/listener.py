@@ -21,10 +21,10 @@ from ray_on_spark.data.remote.protocol.channel import (
     proofs,
 )
 
-MOST_UNPROVEN = 128
+MAX_UNAUTHENTICATED = 128
 # When that many wait, the oldest makes way after this long. A real caller needs one round trip.
 _SECONDS_WHEN_FULL = 2.0
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 _BACKLOG = 1024
 
 
@@ -38,7 +38,7 @@ class Listener:
         self.address: Address = host, self._socket.getsockname()[1]
         self._access = access
         self._serve = serve
-        self._unproven: list[_Caller] = []  # oldest first
+        self._unauthenticated: list[_Caller] = []  # oldest first
         _start(self._admit_callers)
 
     def close(self) -> None:
@@ -48,43 +48,43 @@ class Listener:
         while (own := self._socket.fileno()) >= 0:
             self._drop_slow_callers()
             with selectors.PollSelector() as selector:
-                if len(self._unproven) < MOST_UNPROVEN:
+                if len(self._unauthenticated) < MAX_UNAUTHENTICATED:
                     selector.register(own, selectors.EVENT_READ)
-                for caller in self._unproven:
+                for caller in self._unauthenticated:
                     selector.register(caller.socket, selectors.EVENT_READ, caller)
-                ready = selector.select(_SECONDS_BETWEEN_LOOKS)
+                ready = selector.select(_POLL_SECONDS)
             for key, _ in ready:
                 if key.data:
-                    self._hear(key.data)
+                    self._continue_handshake(key.data)
                 else:
                     self._accept()
-        for caller in self._unproven:
+        for caller in self._unauthenticated:
             caller.socket.close()
 
     def _drop_slow_callers(self) -> None:
-        while self._unproven:
-            is_full = len(self._unproven) >= MOST_UNPROVEN
-            patience = _SECONDS_WHEN_FULL if is_full else HANDSHAKE_SECONDS
-            if time.monotonic() - self._unproven[0].came_at < patience:
+        while self._unauthenticated:
+            is_full = len(self._unauthenticated) >= MAX_UNAUTHENTICATED
+            timeout = _SECONDS_WHEN_FULL if is_full else HANDSHAKE_SECONDS
+            if time.monotonic() - self._unauthenticated[0].came_at < timeout:
                 return
-            self._unproven.pop(0).socket.close()
+            self._unauthenticated.pop(0).socket.close()
 
     def _accept(self) -> None:
         try:
-            self._unproven.append(_Caller(self._socket.accept()[0]))
+            self._unauthenticated.append(_Caller(self._socket.accept()[0]))
         except OSError:  # closed, or for now out of file descriptors
             time.sleep(0.01)
 
-    def _hear(self, caller: "_Caller") -> None:
+    def _continue_handshake(self, caller: "_Caller") -> None:
         try:
             if not caller.has_proved(self._access["key"]):
                 return
-            _start(self._attend, caller.socket)
+            _start(self._serve_caller, caller.socket)
         except (OSError, RuntimeError):  # the second: this process can start no thread just now
             caller.socket.close()
-        self._unproven.remove(caller)
+        self._unauthenticated.remove(caller)
 
-    def _attend(self, connection: socket.socket) -> None:
+    def _serve_caller(self, connection: socket.socket) -> None:
         # A broken connection is the caller's to report.
         with connection, contextlib.suppress(OSError):
             channel = Channel(connection)
@@ -99,22 +99,22 @@ class _Caller:
         self.socket = connection
         self.came_at = time.monotonic()
         self._challenge = os.urandom(PROOF_BYTES)
-        self._heard = b""  # its challenge, and then its proof
+        self._received = b""  # its challenge, and then its proof
         connection.setblocking(False)
         with contextlib.suppress(OSError):  # the next read fails too
             connection.send(self._challenge)
 
     def has_proved(self, key: bytes) -> bool:
         """Reads what has come. Raises if the caller has gone, or has the wrong key."""
-        if not (part := self.socket.recv(PROOF_BYTES - len(self._heard) % PROOF_BYTES)):
+        if not (part := self.socket.recv(PROOF_BYTES - len(self._received) % PROOF_BYTES)):
             raise ConnectionError("the peer closed the connection")
-        self._heard += part
-        callers, listeners = proofs(key, self._heard[:PROOF_BYTES], self._challenge)
-        if len(self._heard) == PROOF_BYTES:
+        self._received += part
+        callers, listeners = proofs(key, self._received[:PROOF_BYTES], self._challenge)
+        if len(self._received) == PROOF_BYTES:
             self.socket.send(listeners)
-        if len(self._heard) < 2 * PROOF_BYTES:
+        if len(self._received) < 2 * PROOF_BYTES:
             return False
-        if not hmac.compare_digest(self._heard[PROOF_BYTES:], callers):
+        if not hmac.compare_digest(self._received[PROOF_BYTES:], callers):
             raise PermissionError("the peer does not have this transfer's key")
         return True
 
