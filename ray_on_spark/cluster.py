@@ -150,7 +150,7 @@ class RayCluster:
 
         This also works after the cluster has closed or failed.
         """
-        return self._runtime.status_with_census()
+        return self._runtime.status_with_inventory()
 
     def usage(self) -> ClusterUsage:
         """Return what the workers have cost: the time that they held and the time that they used.

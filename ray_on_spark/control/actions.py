@@ -24,7 +24,7 @@ class Submit:
 
 @dataclass(frozen=True)
 class Leave:
-    """Closes a worker's gate. It parks once nothing computes there, unless it refuses."""
+    """Closes a worker's cordon. It parks once nothing computes there, unless it refuses."""
 
     node: Node
     reason: Reason
@@ -103,7 +103,7 @@ class CancelJob:
 
 @dataclass(frozen=True)
 class Abandon:
-    """Ends a node whose job Spark does not end, or whose keeper does not answer."""
+    """Ends a node whose job Spark does not end, or whose agent does not answer."""
 
     node: Node
 
@@ -167,7 +167,7 @@ class AskAboutUserActivity:
 
 @dataclass(frozen=True)
 class Standing:
-    """Notes that a condition holds. Later pictures say for how long it has, without a break."""
+    """Notes that a condition holds. Later passes know for how long it has, without a break."""
 
     condition: Hashable
 

@@ -11,7 +11,7 @@ from ray_on_spark_server.nodes import LISTED, State
 from ..autoscaler.request import Request, is_synthetic
 from ..sizing.plan import ON_WORKER
 from .load import Load, Requests
-from .state import Picture
+from .state import ClusterState
 
 Verdict = Literal["infeasible", "at maximum", "scaling", "met"]
 
@@ -23,11 +23,11 @@ class Explanation:
 
 
 class DemandExplainer:
-    def __init__(self, picture: Picture, load: Load) -> None:
+    def __init__(self, cluster: ClusterState, load: Load) -> None:
         self._load = load
-        self._groups = picture.groups
-        self._nodes = picture.nodes(*LISTED)
-        maximum = picture.registry.bounds.max_nodes
+        self._groups = cluster.groups
+        self._nodes = cluster.nodes(*LISTED)
+        maximum = cluster.registry.bounds.max_nodes
         self._cluster_is_full = maximum is not None and len(self._nodes) >= maximum
 
     def pending(self, requests: Requests) -> Explanation:
@@ -69,11 +69,11 @@ class DemandExplainer:
         return sum(request.copies_on(it.total, it.labels) for it in self._load.nodes.values())
 
 
-def is_scaling(picture: Picture) -> bool:
+def is_scaling(cluster: ClusterState) -> bool:
     """Whether any demand waits for something that is about to come."""
-    if (load := picture.ray_load) is None:
+    if (load := cluster.ray_load) is None:
         return False
-    explainer = DemandExplainer(picture, load)
+    explainer = DemandExplainer(cluster, load)
     explanations = [
         *(explainer.pending({request: count}) for request, count in load.requests.items()),
         *(explainer.pending(group.needs()) for group in load.placement_groups),

@@ -12,7 +12,7 @@ from ..autoscaler.request import COMPUTE, Request
 from ..sizing.plan import NodeShape
 
 Requests = dict[Request, int]
-# What a census found, by Ray's id of each worker that answered.
+# What a inventory found, by Ray's id of each worker that answered.
 Tallies = Mapping[str, Mapping[str, Any]]
 
 

@@ -1,6 +1,6 @@
 """One pass of the loop. It waits for neither engine, so no deadline depends on one.
 
-Makes the picture, from the registry and the readers' latest. It waits for nothing.
+Makes the cluster state, from the registry and the readers' latest. It waits for nothing.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from .policies import decide
 from .policies.failures import SCALED_DOWN
 from .ray_client import Head, RayReader
 from .spark_client import SparkReader
-from .state import GroupBounds, Memory, Phase, Picture, Settings
+from .state import ClusterState, GroupBounds, Memory, Phase, Settings
 
 
 class Observer:
-    """Only the loop sets `memory`. Any thread may take a picture."""
+    """Only the loop sets `memory`. Any thread may take a cluster state."""
 
     def __init__(
         self,
@@ -50,10 +50,10 @@ class Observer:
         """No phase is gone back to, whichever thread comes last."""
         self._phases.add(phase)
 
-    def picture(self) -> Picture:
+    def cluster_state(self) -> ClusterState:
         ray, spark, head = self._ray.view, self._spark.view, self._head.view()
         registry, phase = self._registry.snapshot(), max(self._phases)
-        return Picture(
+        return ClusterState(
             self._clock(), phase, self._settings, registry, ray, spark, head, self.memory
         )
 
@@ -83,7 +83,7 @@ class Loop:
     jobs: Jobs
     publish: Callable[[GroupBounds], None]
     tell: Callable[[str, str], None]  # an event's kind and message
-    report: Callable[[Picture], None]
+    report: Callable[[ClusterState], None]
     close_cluster: Callable[[str, bool], None]  # why, and whether it failed
     _last_pass: float = field(default=float("inf"), init=False)
     _cannot_publish: bool = field(default=False, init=False)
@@ -99,11 +99,11 @@ class Loop:
             except Exception as error:
                 errors.append(error)
 
-        picture = self._observe()
-        decided = decide(picture, guard)
-        since = picture.memory.standing_since
+        cluster = self._observe()
+        decided = decide(cluster, guard)
+        since = cluster.memory.standing_since
         standing = (it.condition for it in decided if isinstance(it, actions.Standing))
-        self._remember(standing_since={it: since.get(it, picture.now) for it in standing})
+        self._remember(standing_since={it: since.get(it, cluster.now) for it in standing})
         watches = (it.seconds for it in decided if isinstance(it, actions.WatchRay))
         self.ray.watch(min(watches, default=float("inf")))
         backlogs = (it for it in decided if isinstance(it, actions.KeepBacklog))
@@ -113,18 +113,18 @@ class Loop:
             with guard():
                 self._act(action)
         with guard():
-            self.ray.look_after_gates()
-        self.report(picture)
+            self.ray.send_cordon_changes()
+        self.report(cluster)
         if errors:
             raise errors[0]
 
-    def _observe(self) -> Picture:
-        picture = self.observer.picture()
-        if picture.now - self._last_pass > _SECONDS_THAT_MEAN_A_FREEZE:
-            self._remember(watching_since=picture.now)
-            picture = self.observer.picture()
-        self._last_pass = picture.now
-        return picture
+    def _observe(self) -> ClusterState:
+        cluster = self.observer.cluster_state()
+        if cluster.now - self._last_pass > _SECONDS_THAT_MEAN_A_FREEZE:
+            self._remember(watching_since=cluster.now)
+            cluster = self.observer.cluster_state()
+        self._last_pass = cluster.now
+        return cluster
 
     def _act(self, action: Action) -> None:
         registry = self.registry

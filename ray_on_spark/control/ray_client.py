@@ -21,7 +21,7 @@ from ..node.head.proxy import CordonCall, DrainCall
 from ..sizing.plan import ON_WORKER
 from .load import Load, Tallies
 from .periodic import Pace
-from .state import HeadView, Picture, RayView, Reading
+from .state import ClusterState, HeadView, RayView, Reading
 
 # After a new order, whose answer is a few milliseconds away.
 _SECONDS_TO_A_GATES_ANSWER = 0.02
@@ -85,9 +85,9 @@ class RayReader:
         if seconds_between_looks < before:
             self.hurry()
 
-    def look_after_gates(self) -> None:
+    def send_cordon_changes(self) -> None:
         """Passes on what has changed in the registry."""
-        if self._gate_orders(self._registry.nodes()) != self._orders_given:
+        if self._cordon_orders(self._registry.nodes()) != self._orders_given:
             self.hurry()
 
     def poll(self) -> None:
@@ -99,11 +99,11 @@ class RayReader:
             drains, self._drains = list(self._drains.values()), {}
             deaths_of, self._deaths_of = list(self._deaths_of), {}
         nodes = self._registry.nodes()
-        before, self._orders_given = self._orders_given, self._gate_orders(nodes)
+        before, self._orders_given = self._orders_given, self._cordon_orders(nodes)
         try:
             news = self._head.look(drains, deaths_of, (next(self._calls), self._orders_given))
             self._take_in(news, began)
-            self._take_in_gates(news["cordon_answers"], nodes)
+            self._take_in_cordons(news["cordon_answers"], nodes)
             if self._orders_given.items() - before.items():
                 self._pace.soon(_SECONDS_TO_A_GATES_ANSWER)
             else:
@@ -125,21 +125,21 @@ class RayReader:
             load = Reading(Load.read(news["load"]), now := self._clock(), took=now - began)
         self.view = RayView(load, news["broken_parts"], news["deaths"], news["has_cordons"])
 
-    def _take_in_gates(
+    def _take_in_cordons(
         self, answers: Mapping[str, tuple[int, str, str]], nodes: list[Node]
     ) -> None:
         for node in nodes:
             if answer := answers.get(node.ray_node_id or ""):
                 number, verdict, kept_by = answer
                 clear = None if verdict == cordons.CLOSING else verdict == cordons.CLEAR
-                self._registry.gate_answered(node.node_id, number, clear, kept_by)
+                self._registry.cordon_answered(node.node_id, number, clear, kept_by)
 
-    def _gate_orders(self, nodes: list[Node]) -> dict[str, tuple[int, str]]:
-        """A drained raylet starts nothing anyway, and would not leave from behind a gate."""
+    def _cordon_orders(self, nodes: list[Node]) -> dict[str, tuple[int, str]]:
+        """A drained raylet starts nothing anyway, and would not leave from behind a cordon."""
         manners = {Reason.IDLE: cordons.IF_IDLE, Reason.SHARE: cordons.AFTER_TASKS}
         return {
             it.ray_node_id: (
-                it.gate_order,
+                it.cordon_order,
                 manners[it.reason] if it.slot is Slot.LEAVING else cordons.REGARDLESS,
             )
             for it in nodes
@@ -152,19 +152,19 @@ class RayReader:
         return dataclasses.replace(self.view.load, error=error)
 
 
-WORKERS_PER_CENSUS = 100
-SECONDS_A_CENSUS_HOLDS = 5.0
+WORKERS_PER_INVENTORY = 100
+SECONDS_AN_INVENTORY_HOLDS = 5.0
 
 
-class CensusReader:
+class InventoryReader:
     def __init__(
         self,
         take: Callable[[list[str], str], Tallies],
-        picture: Callable[[], Picture],
+        cluster_state: Callable[[], ClusterState],
         clock: Callable[[], float],
     ) -> None:
         self._take = take
-        self._picture = picture
+        self._cluster_state = cluster_state
         self._clock = clock
         self._is_wanted = False
         self._latest: tuple[float, Tallies] = (clock(), {})
@@ -174,24 +174,24 @@ class CensusReader:
 
     def latest(self) -> Tallies:
         taken_at, tallies = self._latest
-        return tallies if self._clock() - taken_at <= SECONDS_A_CENSUS_HOLDS else {}
+        return tallies if self._clock() - taken_at <= SECONDS_AN_INVENTORY_HOLDS else {}
 
     def poll(self) -> None:
         if not self._is_wanted:
             return
         self._is_wanted = False
         tallies: Tallies = {}
-        if workers := _most_in_question(self._picture()):
+        if workers := _most_in_question(self._cluster_state()):
             with contextlib.suppress(HeadUnavailable):  # the reader of Ray tells of that
                 tallies = self._take(workers, ON_WORKER)
         self._latest = self._clock(), tallies
 
 
-def _most_in_question(picture: Picture) -> list[str]:
+def _most_in_question(cluster: ClusterState) -> list[str]:
     """Draining workers, then busy ones, each oldest first."""
-    load = picture.ray_load or Load()
+    load = cluster.ray_load or Load()
     nodes = sorted(
-        picture.nodes(*JOINED),
+        cluster.nodes(*JOINED),
         key=lambda it: (it.state is not State.DRAINING, bool(load.idle_seconds(it.ray_node_id))),
     )
-    return [it.ray_node_id for it in nodes[:WORKERS_PER_CENSUS] if it.ray_node_id]
+    return [it.ray_node_id for it in nodes[:WORKERS_PER_INVENTORY] if it.ray_node_id]

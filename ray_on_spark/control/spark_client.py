@@ -16,7 +16,7 @@ from .periodic import Pace
 from .state import Reading, SparkView
 
 _SECONDS_FOR_A_STAGE_TO_QUEUE = 0.015
-_SECONDS_BETWEEN_LOOKS_WHEN_BUSY = 0.25  # and always, where Spark rings no bell
+_SECONDS_BETWEEN_LOOKS_WHEN_BUSY = 0.25  # and always, where Spark rings no listener
 _SECONDS_TO_KEEP_ASKING = 3.0
 _SECONDS_THAT_EXECUTORS_HOLD = 2.0
 _TASKS_TO_ASK_ABOUT = 20  # in one poll, since each takes a dozen calls to the JVM
@@ -41,7 +41,7 @@ class SparkReader:
         self._clock = clock
         self._lock = threading.Lock()
         self._silent_nodes: dict[str, Node] = {}
-        self._wants_user_activity = self._has_bell = False
+        self._wants_user_activity = self._has_listener = False
         self._executors_to_keep: Collection[str] | None = None  # None: none are to be released
         self._executors_asked_at = self._executors_hold_until = float("-inf")
         self._ranks: Mapping[str, int] = {}
@@ -52,22 +52,22 @@ class SparkReader:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Meanwhile, it reads Spark as soon as a stage begins or ends."""
-        if (bell := self._spark.stage_bell()) is None:
+        if (listener := self._spark.stage_listener()) is None:
             yield
             return
 
         def listen() -> None:
-            while bell.wait():
+            while listener.wait():
                 self._pace.wake()
-            self._has_bell = False
+            self._has_listener = False
 
-        thread = threading.Thread(target=listen, name="ray-on-spark stage bell", daemon=True)
-        self._has_bell = True
+        thread = threading.Thread(target=listen, name="ray-on-spark stage listener", daemon=True)
+        self._has_listener = True
         thread.start()
         try:
             yield
         finally:
-            bell.close()
+            listener.close()
             thread.join(2)
 
     def put_first(self, ranks: Mapping[str, int]) -> None:
@@ -140,7 +140,7 @@ class SparkReader:
             self._ranks_given = {}
         if load.is_changing:
             self._pace.soon(_SECONDS_FOR_A_STAGE_TO_QUEUE)
-        elif load.busy or not self._has_bell:
+        elif load.busy or not self._has_listener:
             self._pace.soon(_SECONDS_BETWEEN_LOOKS_WHEN_BUSY)
 
     def _executors(self) -> tuple[ExecutorName, ...] | None:
@@ -170,7 +170,7 @@ class SparkReader:
 
     def _failure_of(self, node: Node) -> Ending | None:
         assert node.owner
-        if node.executor and (node.slot_socket or node.under_inquest):  # no task would tell
+        if node.executor and (node.slot_socket or node.awaits_diagnosis):  # no task would tell
             return self._spark.executor_loss(node.executor[1])
         return self._spark.task_failure(node.spark_job_group_id, node.owner)
 

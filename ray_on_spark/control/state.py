@@ -64,7 +64,7 @@ class RayView:
     broken_parts: Mapping[str, str] = field(default_factory=dict)  # of the head
     # By the id of each node that was asked about. None: Ray does not hold it dead.
     deaths: Mapping[str, Death | None] = field(default_factory=dict)
-    has_gates: bool = True
+    has_cordons: bool = True
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class SparkView:
 @dataclass(frozen=True)
 class HeadView:
     node: Node | None = None  # None until it is up
-    obituary: str = ""
+    exit_reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Picture:
+class ClusterState:
     now: float
     phase: Phase
     settings: Settings
@@ -155,7 +155,7 @@ class Picture:
 
     def can_park(self, node: Node) -> bool:
         """So that Spark has use of its slots."""
-        if not (node.slot_socket and self.ray.has_gates) or self.is_doomed(node):
+        if not (node.slot_socket and self.ray.has_cordons) or self.is_doomed(node):
             return False
         return not self.settings.plan.groups[node.group].has_own_executors
 

@@ -29,8 +29,8 @@ from ..autoscaler import ray_config
 from ..console.progress import Progress
 from ..control.loop import Loop, Observer
 from ..control.periodic import Repeater
-from ..control.policies.failures import needs_inquest
-from ..control.ray_client import CensusReader, RayReader
+from ..control.policies.failures import needs_diagnosis
+from ..control.ray_client import InventoryReader, RayReader
 from ..control.spark_client import SparkReader
 from ..control.state import GroupBounds, Phase
 from ..node.ray_compat.http_servers import dashboard_path
@@ -90,7 +90,7 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
         Repeater("reader of Ray", _SECONDS_BETWEEN_READINGS),
         Repeater("reader of Spark", _SECONDS_BETWEEN_READINGS),
         Repeater("reporter", _SECONDS_BETWEEN_REPORTS),
-        Repeater("census reader", math.inf),  # it works only when it is woken
+        Repeater("inventory reader", math.inf),  # it works only when it is woken
     )
     wake, clock = threads.loop.wake, time.monotonic
     # A reader that waits for a frozen head is set free by the head's end.
@@ -128,16 +128,16 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
         wake_loop=wake,
         on_change=on_change,
         on_handover=on_handover,
-        needs_inquest=needs_inquest if settings.plan.executors_container else lambda *_: False,
+        needs_diagnosis=needs_diagnosis if settings.plan.executors_container else lambda *_: False,
     )
     ray = RayReader(head, registry, reporter.tell, threads.ray_reader, wake, clock)
     users_absence = spec.platform.seconds_since_user_activity
     spark = SparkReader(jobs, users_absence, threads.spark_reader, wake, clock)
     observer = Observer(settings, registry, head, ray, spark, clock)
     link = _dashboard_link(spec, head)
-    census = CensusReader(head.take_census, observer.picture, clock)
+    inventory = InventoryReader(head.take_census, observer.cluster_state, clock)
     operations = Operations(
-        lifetime, registry, observer, threads, head, events, link, census, meter
+        lifetime, registry, observer, threads, head, events, link, inventory, meter
     )
 
     page_key = secrets.token_urlsafe(16)
@@ -167,7 +167,7 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
 
     def read_ray() -> None:
         ray.poll()
-        meter.read(observer.picture())
+        meter.read(observer.cluster_state())
 
     def report() -> None:
         reporter.report()
@@ -181,7 +181,7 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
     readers.enter_context(spark.listening())
     readers.enter_context(threads.spark_reader.running(spark.poll))
     readers.enter_context(threads.ray_reader.running(read_ray))
-    readers.enter_context(threads.census_reader.running(census.poll))
+    readers.enter_context(threads.inventory_reader.running(inventory.poll))
     enter(threads.reporter.running(report))
     enter(threads.loop.running(loop.step))
     lifetime.on_close(launcher.stop_workers)

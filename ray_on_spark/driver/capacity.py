@@ -20,10 +20,10 @@ class Capacity:
         self._timeout = timeout
 
     def most_cpus(self) -> int:
-        picture = self._operations.observer.picture()
-        workers = [it.shape.cpus for it in picture.groups.values() for _ in range(it.max_workers)]
-        largest = sorted(workers, reverse=True)[: picture.registry.bounds.max_nodes]
-        return picture.settings.plan.head.cpus + sum(largest)
+        cluster = self._operations.observer.cluster_state()
+        workers = [it.shape.cpus for it in cluster.groups.values() for _ in range(it.max_workers)]
+        largest = sorted(workers, reverse=True)[: cluster.registry.bounds.max_nodes]
+        return cluster.settings.plan.head.cpus + sum(largest)
 
     def gather(self, cpus: int) -> None:
         import ray
@@ -37,7 +37,7 @@ class Capacity:
         began = last_growth = time.monotonic()
         try:
             while _cpus_now() < cpus and (now := time.monotonic()) - began < self._timeout:
-                if is_scaling(self._operations.observer.picture()):
+                if is_scaling(self._operations.observer.cluster_state()):
                     last_growth = now
                 elif now - last_growth > _SECONDS_TO_SEE_NO_GROWTH:
                     break

@@ -123,9 +123,9 @@ class Head:
         return str(process.ready["address"])
 
     def view(self) -> HeadView:
-        obituary = f"The Ray head died. {self._failure()}" if self._process.ended else ""
+        exit_reason = f"The Ray head died. {self._failure()}" if self._process.ended else ""
         if not (ready := self._process.ready):
-            return HeadView(None, obituary)
+            return HeadView(None, exit_reason)
         node = Node(
             node_id=HEAD,
             group=HEAD,
@@ -139,12 +139,12 @@ class Head:
             problems=tuple(self._process.problems),
             **self._spilled,
         )
-        return HeadView(node, obituary)
+        return HeadView(node, exit_reason)
 
-    def obituary(self) -> str:
+    def exit_reason(self) -> str:
         """Nothing while it lives, by all that its supervisor has said up to this instant."""
         self._read_reports()
-        return self.view().obituary
+        return self.view().exit_reason
 
     def cause_of_death(self) -> str:
         """Of a head that may have just died: its report takes a moment to come."""

@@ -65,7 +65,7 @@ class Specs:
             server_port=server_port,
             gcs_port=gcs_port,
             kept_variables=self._application.executor_variables(),
-            turn=node.turn,
+            turn=node.epoch,
             outlives_task=group.outlives_task,
         )
         if node.slot_socket:

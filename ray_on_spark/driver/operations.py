@@ -19,7 +19,7 @@ from ..config.model import WorkerGroup
 from ..control.load import Tallies
 from ..control.loop import Observer
 from ..control.periodic import Repeater
-from ..control.ray_client import CensusReader
+from ..control.ray_client import InventoryReader
 from ..control.state import HeadView, RayView, Reading, SparkView
 from ..errors import ConfigError, RayOnSparkError
 from ..reporting.events import EventLog
@@ -35,7 +35,7 @@ from .lifetime import Lifetime
 _SECONDS_FOR_LOGS = 5.0
 _SECONDS_FOR_READINGS = 5.0
 _SECONDS_FOR_A_PASS = 2.0
-_SECONDS_FOR_A_CENSUS = 2.0
+_SECONDS_FOR_AN_INVENTORY = 2.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Threads:
     ray_reader: Repeater
     spark_reader: Repeater
     reporter: Repeater
-    census_reader: Repeater
+    inventory_reader: Repeater
 
 
 @dataclass(frozen=True)
@@ -56,17 +56,17 @@ class Operations:
     head: Head
     events: EventLog
     dashboard_link: str | None
-    census: CensusReader
+    inventory: InventoryReader
     meter: Meter
 
     def status(self, tallies: Tallies | None = None) -> ClusterStatus:
         """The nodes and bounds as they are, and each engine's load as it was last read."""
-        picture, lifetime = self.observer.picture(), self.lifetime
+        cluster, lifetime = self.observer.cluster_state(), self.lifetime
         if lifetime.why_closed is None:
-            status = status_of(picture, tallies)
+            status = status_of(cluster, tallies)
             return dataclasses.replace(status, dashboard_link=self.dashboard_link)
-        ray, spark = RayView(Reading(None, picture.now)), SparkView(Reading(None, picture.now))
-        remains = dataclasses.replace(picture, head=HeadView(), ray=ray, spark=spark)
+        ray, spark = RayView(Reading(None, cluster.now)), SparkView(Reading(None, cluster.now))
+        remains = dataclasses.replace(cluster, head=HeadView(), ray=ray, spark=spark)
         return dataclasses.replace(
             status_of(remains),
             state=lifetime.state,
@@ -76,24 +76,24 @@ class Operations:
     def usage(self) -> ClusterUsage:
         return self.meter.usage(self.lifetime.state)
 
-    def take_census(self, wait: bool = True) -> Tallies:
+    def take_inventory(self, wait: bool = True) -> Tallies:
         """The last one, if no new one comes in time. A head that is silent is not waited for."""
-        self.census.want()
-        reader = self.threads.census_reader
+        self.inventory.want()
+        reader = self.threads.inventory_reader
         number = reader.wake()
-        if wait and not self.observer.picture().ray.load.error:
-            reader.wait_for(number, _SECONDS_FOR_A_CENSUS)
-        return self.census.latest()
+        if wait and not self.observer.cluster_state().ray.load.error:
+            reader.wait_for(number, _SECONDS_FOR_AN_INVENTORY)
+        return self.inventory.latest()
 
     def catch_up(self) -> None:
         """Waits for new readings, and for the loop to act on them. Not for a route's handler.
 
         An engine whose last reading failed is not waited for.
         """
-        picture, threads = self.observer.picture(), self.threads
+        cluster, threads = self.observer.cluster_state(), self.threads
         readers = (
-            (threads.ray_reader, picture.ray.load),
-            (threads.spark_reader, picture.spark.load),
+            (threads.ray_reader, cluster.ray.load),
+            (threads.spark_reader, cluster.spark.load),
         )
         rounds = [(reader, reader.wake()) for reader, reading in readers if not reading.error]
         deadline = time.monotonic() + _SECONDS_FOR_READINGS
@@ -151,7 +151,7 @@ class RemoteControl:
         # One handler at a time waits for Ray, so that the others are free for check-ins.
         may_wait = self._waiting.acquire(blocking=False)
         try:
-            tallies = self._operations.take_census(may_wait)
+            tallies = self._operations.take_inventory(may_wait)
         finally:
             if may_wait:
                 self._waiting.release()

@@ -52,8 +52,8 @@ class DriverConnection:
         lifetime, registry, address = self._lifetime, self._registry, self._address
         with self._lock:
             self._patches.close()
-        if obituary := self._head.obituary():  # too late for the loop to see
-            lifetime.turn_out_failed(obituary)
+        if exit_reason := self._head.exit_reason():  # too late for the loop to see
+            lifetime.turn_out_failed(exit_reason)
         if not (lifetime.failed or any(it.failed for it in registry.nodes() + registry.history())):
             patches.stop_explaining()
         if unasked := lifetime.why_closed not in (ASKED_FOR, DID_NOT_START):
@@ -83,7 +83,7 @@ class DriverConnection:
 
     def _has_work(self) -> bool:
         self._operations.catch_up()
-        load = self._operations.observer.picture().ray_load
+        load = self._operations.observer.cluster_state().ray_load
         return load is not None and load.is_in_use()
 
     def _end_work(self) -> None:
@@ -98,7 +98,7 @@ class DriverConnection:
         def named(nodes: list[Node]) -> list[Node]:
             return [it for it in nodes if it.ray_node_id and it.ray_node_id in text]
 
-        in_container = self._operations.observer.picture().settings.plan.executors_container
+        in_container = self._operations.observer.cluster_state().settings.plan.executors_container
         patience = _SECONDS_TO_HEAR_OF_A_CONTAINER if in_container else _SECONDS_FOR_A_REPORT
         registry.wait_for(lambda: not named(registry.nodes()), patience)
         found = named(registry.nodes() + registry.history())

@@ -49,12 +49,12 @@ class Runtime:
             self._operations.catch_up()
         return self._operations.status()
 
-    def status_with_census(self) -> ClusterStatus:
+    def status_with_inventory(self) -> ClusterStatus:
         """For people: each worker is also asked what runs on it."""
         if self.lifetime.why_closed is not None:
             return self._operations.status()
         self._operations.catch_up()
-        return self._operations.status(self._operations.take_census())
+        return self._operations.status(self._operations.take_inventory())
 
     def last_status(self) -> ClusterStatus:
         """At once: the nodes as they are, and each engine's load as it was last read."""
@@ -71,7 +71,7 @@ class Runtime:
 
     def work_without_slots(self, seconds: float) -> None:
         """For so long, the parked workers that Ray needs may start work beside Spark's tasks."""
-        self._operations.registry.open_gates(seconds)
+        self._operations.registry.lift_cordons(seconds)
 
     def running_workers(self) -> int:
         return len(self._operations.registry.nodes(State.RUNNING))

@@ -166,10 +166,10 @@ class NodeAgent:
                 node.ask_to_stop(at_once=reply["at_once"])
                 return
             if self._holders and reply["action"] == "run":
-                self._holders.begin_turn(reply["turn"])
+                self._holders.begin_turn(reply["epoch"])
                 self._parked_at = (self._parked_at or time.time()) if reply["parked"] else None
-                if slots["turn"] < reply["turn"]:  # the server knows that the turn has just begun
-                    slots |= {"turn": reply["turn"], "has_slots": False, "lost_slot": False}
+                if slots["epoch"] < reply["epoch"]:  # the server knows that the turn has just begun
+                    slots |= {"epoch": reply["epoch"], "has_slots": False, "lost_slot": False}
             if not (send_logs := reply.get("send_logs", False)):
                 self._rest(node, reply, slots, spilled)
 
@@ -182,7 +182,7 @@ class NodeAgent:
     ) -> None:
         """Until there is news beside `slots` and `spilled`, or it is time to check in anyway."""
         soonest = reply["interval"]
-        latest = max(soonest, reply.get("quiet_interval", 0) if self._caller.was_ever_woken else 0)
+        latest = max(soonest, reply.get("idle_interval", 0) if self._caller.was_ever_woken else 0)
         began = looked_at = time.monotonic()
         while (left := began + latest - time.monotonic()) > 0:
             step = _SECONDS_BETWEEN_LOOKS_WHEN_PARKED if self._parked_at else _SECONDS_BETWEEN_LOOKS
@@ -200,11 +200,11 @@ class NodeAgent:
 
     def _news_of_slots(self, node: NodeProcess) -> dict[str, Any]:
         if (holders := self._holders) is None:
-            return {"turn": self._spec.turn}
+            return {"epoch": self._spec.turn}
         holders.tend()
         since = self._parked_at
         return {
-            "turn": holders.turn,
+            "epoch": holders.turn,
             "slot_socket": str(node.folder.slot_socket),
             "has_slots": holders.are_all_here,
             "lost_slot": holders.has_lost_one,

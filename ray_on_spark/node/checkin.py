@@ -46,7 +46,7 @@ class Caller:
 
     def wait_for_turn(self) -> bool:
         """Whether this task is to run the node."""
-        while (reply := self.check_in(turn=self._spec.turn))["action"] == "wait":
+        while (reply := self.check_in(epoch=self._spec.turn))["action"] == "wait":
             readable(reply["interval"], self)
         return bool(reply["action"] == "run")
 

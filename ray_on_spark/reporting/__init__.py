@@ -1,1 +1,1 @@
-"""Turns a picture of the cluster into its status and its events. It changes nothing."""
+"""Turns a cluster's state into its status and its events. It changes nothing."""

@@ -17,7 +17,7 @@ from typing import Any
 from ray_on_spark_server.nodes import JOINED, WITHOUT_SLOTS, Node, State
 
 from ..control.load import RayNode
-from ..control.state import SECONDS_A_READING_HOLDS, Picture
+from ..control.state import SECONDS_A_READING_HOLDS, ClusterState
 from ..sizing.plan import ClusterPlan, GroupPlan
 from .stay_reasons import Floor, kept_by_floors
 from .usage import ClusterUsage, GroupUsage, format_span
@@ -127,19 +127,19 @@ class Meter:
             if node.state is State.ENDED:
                 del self._workers[node.node_id]
 
-    def read(self, picture: Picture) -> None:
+    def read(self, cluster: ClusterState) -> None:
         """What a new reading of Ray shows counts until the next."""
-        load = picture.ray_load
-        if load is None or picture.ray.load.at == self._reading_id:
+        load = cluster.ray_load
+        if load is None or cluster.ray.load.at == self._reading_id:
             return
-        floors = kept_by_floors(picture, load)
+        floors = kept_by_floors(cluster, load)
         uses = {
             it.node_id: _use_of(ray_node, floors.get(it.node_id))
-            for it in picture.nodes(*JOINED)
+            for it in cluster.nodes(*JOINED)
             if not it.is_parked and (ray_node := load.nodes.get(it.ray_node_id or ""))
         }
         with self._lock:
-            self._read_at, self._reading_id = self._catch_up(), picture.ray.load.at
+            self._read_at, self._reading_id = self._catch_up(), cluster.ray.load.at
             for node_id, worker in self._workers.items():
                 worker.use = uses.get(node_id) or _Use()
 

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from ray_on_spark_server.nodes import Node, Reason, Slot, State
 
 from ..config.units import counted
-from ..control.state import Phase, Picture
+from ..control.state import ClusterState, Phase
 from ..sizing.plan import ClusterPlan, NodeShape
 from .events import Event, EventLog
 from .status import DEMAND_LIMIT, Demand
@@ -106,8 +106,8 @@ class ConditionEvents:
         self._first_seen: dict[_Key, float] = {}
         self._told_and_last_seen: dict[_Key, float] = {}
 
-    def tell(self, picture: Picture, demand: Sequence[Demand]) -> None:
-        now, present = picture.now, _conditions(picture, demand)
+    def tell(self, cluster: ClusterState, demand: Sequence[Demand]) -> None:
+        now, present = cluster.now, _conditions(cluster, demand)
         self._first_seen = {key: self._first_seen.get(key, now) for key in present}
         told = self._told_and_last_seen = {
             key: now if key in present else seen
@@ -123,17 +123,17 @@ class ConditionEvents:
                 self._events.record(key[0], message)
 
 
-def _conditions(picture: Picture, demand: Sequence[Demand]) -> dict[_Key, str]:
+def _conditions(cluster: ClusterState, demand: Sequence[Demand]) -> dict[_Key, str]:
     present: dict[_Key, str] = {}
     for it in demand:
         if it.verdict in ("infeasible", "at maximum"):
             key = (it.verdict.replace(" ", "_"), it.description)
             present[key] = f"Pending: {it.count} x {it.description}. {it.reason}"
-    for group, node in {it.group: it for it in picture.nodes(State.QUEUED)}.items():
-        reason = why_in_its_state(node, picture, slots(picture))
+    for group, node in {it.group: it for it in cluster.nodes(State.QUEUED)}.items():
+        reason = why_in_its_state(node, cluster, slots(cluster))
         present["waiting", group] = f"A worker of group {group!r} is {reason}."
-    present |= {("degraded", it): f"Ray node {it}" for it in problems_of_nodes(picture)}
-    return present | {("degraded", key): it for key, it in problems_of_readings(picture).items()}
+    present |= {("degraded", it): f"Ray node {it}" for it in problems_of_nodes(cluster)}
+    return present | {("degraded", key): it for key, it in problems_of_readings(cluster).items()}
 
 
 SECONDS_BETWEEN_COUNTS = 600.0
@@ -202,35 +202,35 @@ class Reporter:
         self._node_events = node_events
         self._handovers = handovers
         self._conditions = ConditionEvents(events)
-        self._picture: Picture | None = None
+        self._cluster: ClusterState | None = None
         self._untold: deque[tuple[str, str]] = deque()
         self._telling = threading.Lock()
 
-    def show(self, picture: Picture) -> None:
-        self._picture = picture
+    def show(self, cluster: ClusterState) -> None:
+        self._cluster = cluster
 
     def tell(self, kind: str, message: str) -> None:
         """What goes wrong because the cluster is closing is no news."""
-        if not (self._picture and self._picture.phase is Phase.CLOSING):
+        if not (self._cluster and self._cluster.phase is Phase.CLOSING):
             self._untold.append((kind, message))
 
     def report(self) -> None:
-        picture = self._picture
-        if picture is None or picture.phase in (Phase.ASSEMBLING, Phase.CLOSING):
+        cluster = self._cluster
+        if cluster is None or cluster.phase in (Phase.ASSEMBLING, Phase.CLOSING):
             return
         self.flush()
-        demand = [it for kind in pending_demand(picture) for it in kind[:DEMAND_LIMIT]]
-        self._conditions.tell(picture, demand)
+        demand = [it for kind in pending_demand(cluster) for it in kind[:DEMAND_LIMIT]]
+        self._conditions.tell(cluster, demand)
         pending = sum(it.count for it in demand if it.verdict != "met")
-        sample = (len(picture.nodes(State.RUNNING)), pending)
+        sample = (len(cluster.nodes(State.RUNNING)), pending)
         if not self.samples or self.samples[-1][1:] != sample:
-            self.samples.append((picture.now, *sample))
+            self.samples.append((cluster.now, *sample))
 
     def flush(self) -> None:
         with self._telling:
             while self._untold:
                 self._events.record(*self._untold.popleft())
-            self._handovers.tell(self._picture.now if self._picture else None)
+            self._handovers.tell(self._cluster.now if self._cluster else None)
         self._node_events.tell_changes()
 
     def events(self) -> list[Event]:

@@ -1,4 +1,4 @@
-"""From a picture to a status.
+"""From a cluster state to a status.
 
 What is amiss in a cluster that still runs.
 
@@ -18,7 +18,7 @@ from ..autoscaler.request import is_synthetic
 from ..config.units import counted
 from ..control.explanations import DemandExplainer, Explanation
 from ..control.load import Load, RayNode, Requests, Tallies
-from ..control.state import SECONDS_A_READING_HOLDS, Picture, Reading
+from ..control.state import SECONDS_A_READING_HOLDS, ClusterState, Reading
 from ..sizing.plan import ON_WORKER
 from .status import (
     DEMAND_LIMIT,
@@ -56,11 +56,11 @@ def resources_of_cluster(load: Load, head: Node | None) -> dict[str, Usage]:
     )
 
 
-def pending_demand(picture: Picture) -> tuple[list[Demand], list[Demand], list[Demand]]:
+def pending_demand(cluster: ClusterState) -> tuple[list[Demand], list[Demand], list[Demand]]:
     """Tasks and actors, placement groups, and constraints."""
-    if (load := picture.ray_load) is None:
+    if (load := cluster.ray_load) is None:
         return [], [], []
-    explainer = DemandExplainer(picture, load)
+    explainer = DemandExplainer(cluster, load)
     return (
         [
             _demand(f"task or actor {request}", {request: n}, explainer.pending({request: n}))
@@ -90,18 +90,18 @@ def _demand(text: str, requests: Requests, why: Explanation, strategy: str | Non
     return Demand(text, bundles, why.verdict, why.reason, strategy)
 
 
-def problems_of_nodes(picture: Picture) -> list[str]:
+def problems_of_nodes(cluster: ClusterState) -> list[str]:
     found = []
-    if head := picture.head.node:
-        parts = picture.ray.broken_parts.items()
+    if head := cluster.head.node:
+        parts = cluster.ray.broken_parts.items()
         broken = (f"Its {part} does not work. {why}" for part, why in parts)
         found = [f"{head.node_id}: {it}" for it in (*head.problems, *broken)]
-    return found + [f"{node.node_id}: {it}" for node in picture.nodes() for it in node.problems]
+    return found + [f"{node.node_id}: {it}" for node in cluster.nodes() for it in node.problems]
 
 
-def problems_of_readings(picture: Picture) -> dict[str, str]:
+def problems_of_readings(cluster: ClusterState) -> dict[str, str]:
     """By engine."""
-    readings: dict[str, Reading[Any]] = {"Ray": picture.ray.load, "Spark": picture.spark.load}
+    readings: dict[str, Reading[Any]] = {"Ray": cluster.ray.load, "Spark": cluster.spark.load}
     losses = {
         "Ray": "its usage and demand are unknown, and no worker counts as idle",
         "Spark": "its slots are unknown, and no more are handed to it",
@@ -109,16 +109,16 @@ def problems_of_readings(picture: Picture) -> dict[str, str]:
     return {
         engine: f"{engine}'s load cannot be read, so {losses[engine]}. {it.error or 'No answer.'}"
         for engine, it in readings.items()
-        if picture.seconds_since(it.at) > SECONDS_A_READING_HOLDS
+        if cluster.seconds_since(it.at) > SECONDS_A_READING_HOLDS
     }
 
 
-def status_of(picture: Picture, tallies: Tallies | None = None) -> ClusterStatus:
-    settings, head, load = picture.settings, picture.head.node, picture.ray_load or Load()
-    everyone = [head, *picture.nodes()] if head else picture.nodes()
+def status_of(cluster: ClusterState, tallies: Tallies | None = None) -> ClusterStatus:
+    settings, head, load = cluster.settings, cluster.head.node, cluster.ray_load or Load()
+    everyone = [head, *cluster.nodes()] if head else cluster.nodes()
     heard = sorted((it.heard_at, it.node_id) for it in everyone if it.heard_at is not None)
-    spark_slots, demand = slots(picture), pending_demand(picture)
-    stays = StayExplainer(picture, tallies or {})
+    spark_slots, demand = slots(cluster), pending_demand(cluster)
+    stays = StayExplainer(cluster, tallies or {})
     listed = [kind[:DEMAND_LIMIT] for kind in demand]
     return ClusterStatus(
         name=settings.name,
@@ -126,31 +126,31 @@ def status_of(picture: Picture, tallies: Tallies | None = None) -> ClusterStatus
         failure=None,
         autoscaler=settings.autoscaler,
         resources=resources_of_cluster(load, head),
-        groups=[_group_status(name, picture) for name in picture.groups],
-        nodes=[_node_status(node, picture, load, spark_slots, stays) for node in everyone],
-        seconds_since_heard={node_id: picture.now - heard_at for heard_at, node_id in heard},
-        ended_nodes=[_ended_node(node, picture.now) for node in picture.registry.history],
+        groups=[_group_status(name, cluster) for name in cluster.groups],
+        nodes=[_node_status(node, cluster, load, spark_slots, stays) for node in everyone],
+        seconds_since_heard={node_id: cluster.now - heard_at for heard_at, node_id in heard},
+        ended_nodes=[_ended_node(node, cluster.now) for node in cluster.registry.history],
         demand=listed[0],
         placement_groups=listed[1],
         constraints=listed[2],
         demand_omitted=sum(max(0, len(kind) - DEMAND_LIMIT) for kind in demand),
         slots=spark_slots,
-        lend_to_spark=settings.lend_to_spark and picture.spark.load.value is not None,
-        lending=any(it.is_parked for it in everyone) or any(map(picture.has_lent, picture.groups)),
+        lend_to_spark=settings.lend_to_spark and cluster.spark.load.value is not None,
+        lending=any(it.is_parked for it in everyone) or any(map(cluster.has_lent, cluster.groups)),
         spilled_bytes=sum(node.spilled_bytes for node in everyone),
-        problems=[*problems_of_nodes(picture), *problems_of_readings(picture).values()],
+        problems=[*problems_of_nodes(cluster), *problems_of_readings(cluster).values()],
     )
 
 
-def slots(picture: Picture) -> Slots:
-    if (spark := picture.spark_load) is None:
+def slots(cluster: ClusterState) -> Slots:
+    if (spark := cluster.spark_load) is None:
         return Slots()
-    held = picture.slots_held()
+    held = cluster.slots_held()
     free = max(0, spark.total_slots - held - spark.running_tasks)
     return Slots(spark.total_slots, held, free, spark.waiting_tasks)
 
 
-def why_in_its_state(node: Node, picture: Picture, spark_slots: Slots) -> str:
+def why_in_its_state(node: Node, cluster: ClusterState, spark_slots: Slots) -> str:
     if node.unexplained:
         return "removed by Ray"
     if node.ending:
@@ -161,13 +161,13 @@ def why_in_its_state(node: Node, picture: Picture, spark_slots: Slots) -> str:
         return "it has asked Spark for its slots"
     if node.slot is Slot.PARKED:
         return node.reason.value
-    if kept_by := _kept_by(node, picture):
+    if kept_by := _kept_by(node, cluster):
         return f"Spark waits for its slots, which are kept by {kept_by}"
     if node.slot is Slot.LEAVING and node.reason is Reason.SHARE:
         return "it hands its slots to Spark when its tasks end"
     if node.state is not State.QUEUED:
         return ""
-    needed = picture.groups[node.group].slots
+    needed = cluster.groups[node.group].slots
     if spark_slots.total is None or (spark_slots.free or 0) >= needed:
         return f"waiting for Spark to find {counted(needed, 'slot')} on one executor"
     return (
@@ -176,13 +176,13 @@ def why_in_its_state(node: Node, picture: Picture, spark_slots: Slots) -> str:
     )
 
 
-def _kept_by(node: Node, picture: Picture) -> str:
+def _kept_by(node: Node, cluster: ClusterState) -> str:
     """It is looked at again only while Spark waits."""
-    return node.kept_by if picture.spark_load and picture.spark_load.waiting_tasks else ""
+    return node.kept_by if cluster.spark_load and cluster.spark_load.waiting_tasks else ""
 
 
-def _group_status(name: str, picture: Picture) -> GroupStatus:
-    group, running = picture.groups[name], picture.nodes(State.RUNNING, group=name)
+def _group_status(name: str, cluster: ClusterState) -> GroupStatus:
+    group, running = cluster.groups[name], cluster.nodes(State.RUNNING, group=name)
     resources, labels = group.shape.ray_resources(), dict(group.shape.labels)
     resources.pop(ON_WORKER, None)
     bounds, parked = (group.min_workers, group.max_workers), sum(it.is_parked for it in running)
@@ -190,25 +190,25 @@ def _group_status(name: str, picture: Picture) -> GroupStatus:
 
 
 def _node_status(
-    node: Node, picture: Picture, load: Load, spark_slots: Slots, stays: StayExplainer
+    node: Node, cluster: ClusterState, load: Load, spark_slots: Slots, stays: StayExplainer
 ) -> NodeStatus:
     ray_node = load.nodes.get(node.ray_node_id or "")
     return NodeStatus(
         node_id=node.node_id,
         group=node.group,
         state=node.state.value,
-        reason=why_in_its_state(node, picture, spark_slots),
+        reason=why_in_its_state(node, cluster, spark_slots),
         host=node.host,
         spark_job_group_id=node.spark_job_group_id or None,
         ray_node_id=node.ray_node_id,
-        age_seconds=picture.now - node.created_at,
+        age_seconds=cluster.now - node.created_at,
         idle_seconds=ray_node.idle_seconds if ray_node else None,
         resources=resources_of([ray_node] if ray_node else []),
         spilled_bytes=node.spilled_bytes,
         spill_folder=node.spill_folder,
         parked=node.is_parked,
-        can_park=picture.can_park(node),
-        kept_by=_kept_by(node, picture),
+        can_park=cluster.can_park(node),
+        kept_by=_kept_by(node, cluster),
         stays_for=stays.stays_for(node),
         holds=stays.holdings(node),
     )

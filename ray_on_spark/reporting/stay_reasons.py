@@ -13,7 +13,7 @@ from ray_on_spark_server.nodes import JOINED, Node, State
 from ..config.units import counted, format_size
 from ..console.text import one_line
 from ..control.load import Load, RayNode, Tallies
-from ..control.state import Picture
+from ..control.state import ClusterState
 from .status import STORE, Holdings
 
 
@@ -22,11 +22,11 @@ class Floor(Enum):
     REQUEST = auto()  # `request_resources`
 
 
-def kept_by_floors(picture: Picture, load: Load) -> dict[str, Floor]:
+def kept_by_floors(cluster: ClusterState, load: Load) -> dict[str, Floor]:
     """By node id. Those that have been idle the longest go first, so the others are the floor."""
     kept: dict[str, Floor] = {}
-    for name, group in picture.groups.items():
-        running = picture.nodes(State.RUNNING, group=name)
+    for name, group in cluster.groups.items():
+        running = cluster.nodes(State.RUNNING, group=name)
         running.sort(key=lambda it: load.idle_seconds(it.ray_node_id))
         requested = load.most_nodes_for_constraints(group.shape)
         for floor, count in ((Floor.REQUEST, requested), (Floor.MINIMUM, group.min_workers)):
@@ -40,15 +40,15 @@ def kept_by_floors(picture: Picture, load: Load) -> dict[str, Floor]:
 
 
 class StayExplainer:
-    def __init__(self, picture: Picture, tallies: Tallies) -> None:
-        self._groups = picture.groups
+    def __init__(self, cluster: ClusterState, tallies: Tallies) -> None:
+        self._groups = cluster.groups
         self._tallies = tallies
-        load = picture.ray_load
+        load = cluster.ray_load
         self._ray_nodes = load.nodes if load else {}
-        self._floors = kept_by_floors(picture, load) if load else {}
+        self._floors = kept_by_floors(cluster, load) if load else {}
         self._wanted_groups = {
             name
-            for name, group in picture.groups.items()
+            for name, group in cluster.groups.items()
             if load and load.most_nodes_for_demand(group.shape)
         }
 

@@ -41,7 +41,7 @@ LISTED = (*WAITING, State.STARTING, State.RUNNING)
 
 
 class Slot(_Text):
-    """Where a worker stands with its Spark slots. In all but the first, its gate is closed."""
+    """Where a worker stands with its Spark slots. In all but the first, its cordon is closed."""
 
     HOLDING = "holding"
     LEAVING = "leaving"  # it has them until its running tasks end
@@ -165,13 +165,13 @@ class Node:
     ray_node_id: str | None = None
     heard_at: float | None = None
     check_in_interval: float = 0.0
-    # By Spark's id: the task that started it, and the others of this turn that check in.
+    # By Spark's id: the task that started it, and the others of this epoch that check in.
     attempts: Mapping[str, WakeupAddress] = field(default_factory=dict)
     boot_began_at: float | None = None
     drain_request: DrainRequest | None = None  # one that its raylet has not answered
     ending: Ending | None = None
     unexplained: bool = False  # Ray removed it, and has yet to be asked why
-    under_inquest: bool = False  # Spark may yet say why its executor went
+    awaits_diagnosis: bool = False  # Spark may yet say why its executor went
     drained: bool = False  # its raylet has agreed to take no more work
     cleared: bool = False  # its host has said that nothing of it is left
     problems: tuple[str, ...] = ()
@@ -180,20 +180,20 @@ class Node:
     wants_logs: bool = False
     log_tail: str = ""
 
-    turn: int = 0  # goes up whenever it gives up its slots, or its request for them
-    job_turn: int | None = None  # that of the job which Spark has for it
+    epoch: int = 0  # goes up whenever it gives up its slots, or its request for them
+    job_epoch: int | None = None  # that of the job which Spark has for it
     job_cancelled: bool = False
     claim: Claim = Claim()  # of its latest job
     executor: ExecutorName | None = None
-    slot_socket: str = ""  # where its keeper takes new tasks; empty if it ends with its first
+    slot_socket: str = ""  # where its agent takes new tasks; empty if it ends with its first
     slot: Slot = Slot.HOLDING
     slot_since: float = 0.0
     got_slots_at: float = 0.0
-    got_turn: int | None = None  # the last in which it had all its slots
+    got_epoch: int | None = None  # the last in which it had all its slots
     handover_seconds: float = 0.0  # from the last decision to leave or to return, until it had
     reason: Reason = Reason.IDLE
-    gate_order: int = 0
-    open_until: float = float("-inf")  # its gate is open until then, though it has no slots
+    cordon_order: int = 0
+    open_until: float = float("-inf")  # its cordon is open until then, though it has no slots
     has_queue: bool = False  # while parked: tasks wait at its raylet
     parked_rashly: bool = False  # the last time, it was needed again at once
     failed_claims: tuple[str, ...] = ()  # in a row
@@ -206,7 +206,7 @@ class Node:
 
     @property
     def has_job(self) -> bool:
-        return self.job_turn is not None
+        return self.job_epoch is not None
 
     @property
     def is_parked(self) -> bool:
@@ -232,7 +232,7 @@ class Node:
         return self.ending is not None and self.ending.failed
 
     def has_returned_since(self, moment: float) -> bool:
-        return self.gate_order > 0 and self.got_slots_at > moment
+        return self.cordon_order > 0 and self.got_slots_at > moment
 
     def describe_failure(self) -> str:
         assert self.ending

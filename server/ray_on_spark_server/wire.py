@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from .nodes import Cause, State
 
@@ -48,17 +48,15 @@ class CheckIn(Request):
     attempt: Name
     host: Name
     host_cores: int = Field(ge=1)
-    wakeup_port: int = Field(
-        ge=1, le=65535, validation_alias=AliasChoices("wakeup_port", "doorbell_port")
-    )
+    wakeup_port: int = Field(ge=1, le=65535)
     ray_node_id: Name | None = None
     log_tail: str | None = None
     problems: list[str] = []  # what is amiss on a node that still runs
     spilled_bytes: int = 0
     spill_folder: str = ""
-    turn: int = 0
+    epoch: int = 0
     executor: Annotated[tuple[Name, Name], Field(strict=False)] | None = None
-    # From a keeper that outlives its task. The three flags are of `turn`.
+    # From a agent that outlives its task. The three flags are of `epoch`.
     slot_socket: str = ""
     has_slots: bool = False
     lost_slot: bool = False
@@ -103,10 +101,10 @@ class Listing(BaseModel):
 class Instruction(BaseModel):
     action: Literal["wait", "run", "stop"]
     interval: float  # seconds until the next check-in
-    quiet_interval: float = 0.0  # the same, for a task with no news that wake-ups reach
+    idle_interval: float = 0.0  # the same, for a task with no news that wake-ups reach
     send_logs: bool = False
     at_once: bool = False  # with "stop": the head is going too, so tell it nothing
-    turn: int = 0  # with "run": tasks of an earlier one are to leave
+    epoch: int = 0  # with "run": tasks of an earlier one are to leave
     parked: bool = False
 
 

@@ -7,7 +7,7 @@ import ray
 import ray.data
 
 from ray_on_spark import start_cluster, to_ray, to_spark
-from ray_on_spark.control.state import Picture
+from ray_on_spark.control.state import ClusterState
 from ray_on_spark.data import placement, transfer
 from ray_on_spark.errors import TransferError
 from tests.support.clusters import workers
@@ -92,7 +92,7 @@ def test_when_actors_keep_every_slot_to_ray_names_them(spark, cluster, monkeypat
 @pytest.mark.slow
 @pytest.mark.extended
 def test_blocks_on_workers_that_cannot_park_are_moved_to_free_a_slot(cluster, monkeypatch):
-    monkeypatch.setattr(Picture, "can_park", lambda picture, node: False)
+    monkeypatch.setattr(ClusterState, "can_park", lambda cluster, node: False)
     hold_both_slots(cluster)
     df = to_spark(ray.data.range(120_000, override_num_blocks=6).map_batches(lambda it: it))
     assert df.coalesce(1).count() == 120_000

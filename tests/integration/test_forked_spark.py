@@ -17,12 +17,12 @@ from ray_on_spark_server.spark.cancels import Cancels
 from ray_on_spark_server.spark.classic_jobs import ClassicJobs
 from ray_on_spark_server.spark.jobs import Job
 from ray_on_spark_server.spark.jvm import (
+    JvmCalls,
     PlanWatch,
-    Reaches,
     TaskSets,
     catalog,
     order_after_shuffle,
-    try_reaches,
+    try_jvm_calls,
 )
 from tests.support.clusters import (
     SMALL,
@@ -53,7 +53,7 @@ def spark():
 
 @pytest.fixture
 def jobs(spark):
-    with Reaches(spark.sparkContext).trial():  # forgets what the last test took away
+    with JvmCalls(spark.sparkContext).trial():  # forgets what the last test took away
         pass
     made = ClassicJobs(spark)
     made.expect(slots_per_executor=2, shapes=[])
@@ -95,8 +95,8 @@ def test_the_trial_finds_each_member_that_is_gone_and_nothing_else(spark, jobs, 
 
     def told(*names):
         caplog.clear()
-        with refusing(names), Reaches(context).trial():
-            try_reaches(context, GROUP, has_ended=lambda: False)
+        with refusing(names), JvmCalls(context).trial():
+            try_jvm_calls(context, GROUP, has_ended=lambda: False)
         return warnings(caplog)
 
     with held_job(jobs):
@@ -116,8 +116,8 @@ def test_the_trial_looks_up_by_name_what_it_cannot_call(spark, jobs, caplog, mon
 
     monkeypatch.setattr(JavaObject, "__dir__", lambda it: [])
     with held_job(jobs), refusing(["getMethod"], of_another_name):
-        with Reaches(spark.sparkContext).trial():
-            try_reaches(spark.sparkContext, GROUP, has_ended=lambda: False)
+        with JvmCalls(spark.sparkContext).trial():
+            try_jvm_calls(spark.sparkContext, GROUP, has_ended=lambda: False)
         (line,) = warnings(caplog)
     assert all(it in line for it in ("killTaskAttempt", "sparkPlan", "logical"))
 
@@ -191,8 +191,8 @@ def settings_stay(spark, jobs):
     assert not spark.sparkContext._jsc.sc().conf().contains("spark.some.setting")
 
 
-def there_is_no_bell(spark, jobs):
-    assert jobs.stage_bell() is None
+def there_is_no_stage_listener(spark, jobs):
+    assert jobs.stage_listener() is None
 
 
 def a_job_runs_while_spark_warns(spark, jobs):
@@ -228,7 +228,7 @@ FALLBACKS = {
     catalog.FAILURES: ("executorSummary", no_failure_is_made_up),
     catalog.RELEASE: ("activeTasks", executors_stay),
     catalog.LIVE_SETTINGS: ("set", settings_stay),
-    catalog.STAGE_EVENTS: ("EventHandler addToStatusQueue", there_is_no_bell),
+    catalog.STAGE_EVENTS: ("EventHandler addToStatusQueue", there_is_no_stage_listener),
     catalog.PROGRESS_BAR: ("progressBar", a_job_runs_while_spark_warns),
     catalog.LOG_FILTER: ("createFilter", a_job_runs_while_spark_warns),
     catalog.PLAN_ORDER: ("sparkPlan", rows_keep_their_order),

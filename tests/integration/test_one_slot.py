@@ -7,7 +7,7 @@ import ray
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
 from ray_on_spark.control.policies import shares
-from ray_on_spark.control.state import Picture
+from ray_on_spark.control.state import ClusterState
 from tests.support.clusters import small_cluster
 from tests.support.leaks import nothing_left
 from tests.support.sharing import assert_both_got_on, contest
@@ -38,7 +38,7 @@ def test_an_actor_that_leaves_no_slot_to_feed_it_is_an_error_with_the_cure():
     with (
         spark_session("local[1]") as spark,
         small_cluster(spark, min_workers=0, max_workers=1) as cluster,
-        mock.patch.object(Picture, "can_park", lambda picture, node: False),
+        mock.patch.object(ClusterState, "can_park", lambda cluster, node: False),
     ):
         df = map_in_ray(spark.range(0, 3, 1, 1), lambda it: it, "id long", num_cpus=1)
         with pytest.raises(Exception, match=r"cannot park, so no task can feed it\. Give Spark"):

@@ -9,7 +9,7 @@ import ray
 import requests
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from ray_on_spark.control.policies import sharing, warnings
+from ray_on_spark.control.policies import notices, sharing
 from tests.support.breaking import changed_ray
 from tests.support.clusters import (
     Gate,
@@ -38,7 +38,7 @@ from tests.support.sparks import running_tasks
 
 @pytest.fixture(autouse=True)
 def warn_sooner(monkeypatch):
-    monkeypatch.setattr(warnings, "SECONDS_BEFORE_WARNING", 1)
+    monkeypatch.setattr(notices, "SECONDS_BEFORE_WARNING", 1)
 
 
 def three_stage_query(spark):

@@ -137,7 +137,7 @@ class Invariants:
             if (n := sum(it.group == group and it.state in LISTED for it in snapshot.nodes)) > most:
                 raise Violation(rule, f"{group} has {n}, and may have {most}")
             rays_least, rays_most = world.ray.bounds.get(group, (None, 0))
-            has_parked = any(it.gate_order for it in (*snapshot.nodes, *snapshot.history))
+            has_parked = any(it.cordon_order for it in (*snapshot.nodes, *snapshot.history))
             is_whole = rays_least == least and (
                 rays_most == most or (has_parked and rays_most < most)
             )
@@ -155,9 +155,9 @@ class Invariants:
         """A task that is killed from outside takes the slot from under whatever is running."""
         world = self._world
         staying = [it for it in snapshot.nodes if it.state is not State.STOPPING]
-        keepers = [it for node in staying if (it := world.keepers.get(node.node_id))]
+        agents = [it for node in staying if (it := world.agents.get(node.node_id))]
         for executor in world.spark.hosts:
-            here = [it for it in keepers if it.executor is executor and it.raylet.is_alive]
+            here = [it for it in agents if it.executor is executor and it.raylet.is_alive]
             rays = sum(it.raylet.slots for it in here if it.raylet.is_busy and not it.was_robbed)
             sparks = sum(it.node_id is None for it in executor.tasks)
             if rays + sparks > executor.slots:

@@ -17,26 +17,26 @@ _SECONDS_TO_NOTICE_SILENCE = 55
 
 
 class Raylet:
-    def __init__(self, world, keeper):
-        self.node_id = keeper.node_id
-        self.group = keeper.node_id.partition("-")[0]
-        self.ray_node_id = f"ray-{keeper.node_id}"
+    def __init__(self, world, agent):
+        self.node_id = agent.node_id
+        self.group = agent.node_id.partition("-")[0]
+        self.ray_node_id = f"ray-{agent.node_id}"
         self.is_alive = True
         self.has_joined = self.is_busy = self.has_objects = False
         self.slots = world.plan.groups[self.group].slots
-        self.order = self.answer = None  # of its gate
+        self.order = self.answer = None  # of its cordon
         self.is_shut = False
         self.idle_since = 0.0
         self.drain = None
         self.death = self.dead_since = None  # as the GCS has it
         self.suspension = Outage(world.timeline)
         self._world = world
-        self.keeper = keeper
+        self.agent = agent
 
     def join(self):
         if self.is_alive:
             self.has_joined, self.idle_since = True, self._world.timeline.now
-            self._world.timeline.after(0.3, lambda: self.is_alive and self.keeper.raylet_is_up())
+            self._world.timeline.after(0.3, lambda: self.is_alive and self.agent.raylet_is_up())
 
     def crash(self):
         if self.is_alive:
@@ -44,7 +44,7 @@ class Raylet:
             cause = Cause.CRASHED if is_up else Cause.LAUNCH_FAILED
             self._world.invariants.happened(self.node_id, cause)
             self.vanish()
-            self.keeper.raylet_exited(cause)
+            self.agent.raylet_exited(cause)
 
     def vanish(self):
         if self.is_alive:
@@ -90,9 +90,9 @@ class Raylet:
     def follow(self, order):
         if order != self.order:
             self.order = order
-            self._world.timeline.after(0.005, self._work_the_gate, self.suspension)
+            self._world.timeline.after(0.005, self._work_the_cordon, self.suspension)
 
-    def _work_the_gate(self):
+    def _work_the_cordon(self):
         if not self.is_alive:
             return
         if self.order is None:
@@ -111,7 +111,7 @@ class Raylet:
         if self.is_shut and self.order and not self.is_busy:
             self.answer = (self.order[0], cordons.CLEAR, "")
             if self.order[1] == cordons.REGARDLESS:  # any other may be about to be taken back
-                self.keeper.was_robbed = False
+                self.agent.was_robbed = False
 
     def _is_idle_to_ray(self):
         return not (self.is_busy or self.has_objects or self.is_shut)
@@ -120,7 +120,7 @@ class Raylet:
         if self.is_alive:
             self.is_alive = self.is_busy = False
             self._tell_gcs(death, 0.01)
-            self.keeper.raylet_exited(None if self.has_joined else Cause.LAUNCH_FAILED)
+            self.agent.raylet_exited(None if self.has_joined else Cause.LAUNCH_FAILED)
 
     def _tell_gcs(self, death, seconds):
         def note():
@@ -139,18 +139,18 @@ class Ray:
         self.work = dict.fromkeys(world.plan.groups, 0)  # tasks that run until told otherwise
         self.has_short_tasks = False  # each of which another follows at once
         self.raylets = {}
-        self._last_gate_call = -1
+        self._last_cordon_call = -1
         self._world = world
         self._drain_answers = []
         self._requests = itertools.count()
         self._calls_under_way = set()
 
-    def boot(self, keeper):
+    def boot(self, agent):
         world = self._world
-        world.invariants.note_boot(keeper.node_id)
-        self.raylets[keeper.node_id] = raylet = Raylet(world, keeper)
+        world.invariants.note_boot(agent.node_id)
+        self.raylets[agent.node_id] = raylet = Raylet(world, agent)
         if world.take_trap("the next boot hangs"):
-            world.invariants.happened(keeper.node_id, Cause.LAUNCH_FAILED)
+            world.invariants.happened(agent.node_id, Cause.LAUNCH_FAILED)
         else:
             world.timeline.after(world.random.uniform(1, 6), raylet.join, self.frozen_head)
         return raylet
@@ -163,14 +163,14 @@ class Ray:
     def publish(self, bounds):
         self.bounds = bounds
 
-    def look(self, drains, deaths_of, gate_call):
+    def look(self, drains, deaths_of, cordon_call):
         world = self._world
         world.invariants.require_reader("Ray")
         if self.frozen_head.is_on:
             if world.random.random() < 0.5:  # the call waits in the socket, and is made later
                 world.timeline.after(0, lambda: self._start_drains(drains), self.frozen_head)
                 late = world.random.uniform(0, 9)
-                world.timeline.after(late, lambda: self._follow(*gate_call), self.frozen_head)
+                world.timeline.after(late, lambda: self._follow(*cordon_call), self.frozen_head)
             raise HeadUnavailable("No reply.")
         news = {"drain_answers": self._drain_answers, "broken_parts": {}, "autoscaler_deaths": []}
         news |= {"has_cordons": True, "cordon_answers": {}}
@@ -179,7 +179,7 @@ class Ray:
         deaths = {it: (it in self.raylets and self.raylets[it].death) or None for it in deaths_of}
         if self.unreadable_load.is_on:
             return news | {"deaths": deaths, "load": None, "error": "No load."}
-        self._follow(*gate_call)
+        self._follow(*cordon_call)
         news["cordon_answers"] = {it.ray_node_id: it.answer for it in self._members() if it.answer}
         return news | {"deaths": deaths, "load": self._load(), "error": ""}
 
@@ -225,8 +225,8 @@ class Ray:
                 raylet.leave_if_drained()
 
     def _follow(self, number, orders):
-        if number > self._last_gate_call:
-            self._last_gate_call = number
+        if number > self._last_cordon_call:
+            self._last_cordon_call = number
             for raylet in self._members():
                 raylet.follow(orders.get(raylet.ray_node_id))
 

@@ -23,7 +23,7 @@ class Job:
     unfinished: int
     seconds: float = 0.0
     claim: Claim = field(default_factory=Claim)
-    turn: int = 0
+    epoch: int = 0
     is_return: bool = False
     rank: int = 0
     queued_at: float = 0.0
@@ -60,7 +60,7 @@ class Spark:
     def submit(self, node):
         self._world.invariants.note_submission(node.node_id)
         self.cancelling.discard(node.node_id)
-        facts = {"claim": node.claim, "turn": node.turn, "is_return": bool(node.slot_socket)}
+        facts = {"claim": node.claim, "epoch": node.epoch, "is_return": bool(node.slot_socket)}
         self.jobs[node.node_id] = job = Job(node.node_id, node.claim.tasks, **facts)
         self._later(lambda: self._enqueue(job, job.unfinished))
 
@@ -122,8 +122,8 @@ class Spark:
     def cancel_all_jobs(self):
         self.cancel_users_jobs()
         for job in list(self.jobs.values()):
-            keeper = self._world.keepers.get(job.node_id)
-            if not (keeper and self._world.registry.find(job.node_id).slot_socket):
+            agent = self._world.agents.get(job.node_id)
+            if not (agent and self._world.registry.find(job.node_id).slot_socket):
                 self._world.invariants.happened(job.node_id, Cause.CANCELLED, Cause.TASK_KILLED)
             self._end(job, error="Job 1 cancelled as part of cancellation of all jobs")
 
@@ -136,9 +136,9 @@ class Spark:
         if executor.is_lost:
             return
         executor.is_lost = True
-        for keeper in self._world.keepers.values():
-            if keeper.executor is executor:
-                keeper.die(Cause.EXECUTOR_LOST, with_its_node=whole)
+        for agent in self._world.agents.values():
+            if agent.executor is executor:
+                agent.die(Cause.EXECUTOR_LOST, with_its_node=whole)
         for task in executor.tasks:
             if isinstance(task, Task):
                 task.die(Cause.EXECUTOR_LOST)

@@ -1,4 +1,4 @@
-"""A worker's Spark tasks, keeper and supervisor, as `ray_on_spark.node` has them behave."""
+"""A worker's Spark tasks, agent and supervisor, as `ray_on_spark.node` has them behave."""
 
 from ray_on_spark_server.nodes import Cause
 from ray_on_spark_server.wire import CheckIn, ReportExit
@@ -58,7 +58,7 @@ class Task(Caller):
     def __init__(self, world, job, executor, task_id):
         super().__init__(world, job.node_id, executor, task_id)
         self.job = job
-        self.keeper = None  # the one that it holds a slot for
+        self.agent = None  # the one that it holds a slot for
         self.started = None  # the one that it started
         self.has_gone = False
         if world.take_trap("the next task hangs"):
@@ -80,41 +80,41 @@ class Task(Caller):
             self.silent_since = world.timeline.now
         if cause and not self.job.is_return:
             world.invariants.happened(self.node_id, cause, Cause.CONTACT_LOST)
-        keeper, self.keeper = self.keeper, None
-        if keeper:
-            keeper.lose(self, cause or Cause.TASK_KILLED)
+        agent, self.agent = self.agent, None
+        if agent:
+            agent.lose(self, cause or Cause.TASK_KILLED)
 
     def finish(self, text):
         if not self.has_gone:
-            self.has_gone, self.keeper = True, None
+            self.has_gone, self.agent = True, None
             self.silent_since = self.silent_since or self._world.timeline.now
             self._world.spark.task_returned(self, text)
 
     def _news(self):
-        return {"turn": self.job.turn}
+        return {"epoch": self.job.epoch}
 
     def _obey(self, reply):
         if reply.action == "stop":
             self.finish("")
         elif reply.action == "run":
             self._is_leaving = True
-            self.keeper = self.started = Keeper(self._world, self)
+            self.agent = self.started = Agent(self._world, self)
         return reply.action != "wait"
 
     def _connect(self):
         if not self.has_gone:
-            self._world.keepers[self.node_id].admit(self)
+            self._world.agents[self.node_id].admit(self)
 
 
-class Keeper(Caller):
+class Agent(Caller):
     def __init__(self, world, task):
         super().__init__(world, task.node_id, task.executor, task.task_id)
         self.holders = [task]
         self.was_robbed = False  # of a slot, and Ray has yet to stop computing for it
         self._outlives_task = world.plan.groups[task.node_id.partition("-")[0]].outlives_task
-        self._turn, self._needed = task.job.turn, 1
+        self._epoch, self._needed = task.job.epoch, 1
         self._is_ready = self._has_lost_one = False
-        world.keepers[self.node_id] = self
+        world.agents[self.node_id] = self
         self.raylet = world.ray.boot(self)
         world.timeline.after(0.05, self._check_in)
 
@@ -126,12 +126,12 @@ class Keeper(Caller):
         if self.silent_since is not None:
             task.finish("Its new Spark task cannot reach it.")
             return
-        self._begin_turn(task.job.turn)
-        if task.job.turn < self._turn:
+        self._begin_epoch(task.job.epoch)
+        if task.job.epoch < self._epoch:
             task.finish("")
             return
         self.holders.append(task)
-        task.keeper, self._needed = self, task.job.claim.tasks
+        task.agent, self._needed = self, task.job.claim.tasks
         if self.has_slots:
             self.was_robbed = self.was_robbed and self._has_lost_one
             self.wake()
@@ -171,7 +171,7 @@ class Keeper(Caller):
         if self._outlives_task:
             is_whole = self.has_slots and not self._has_lost_one
             news |= {"slot_socket": "it", "has_slots": is_whole, "lost_slot": self._has_lost_one}
-        return news | {"turn": self._turn}
+        return news | {"epoch": self._epoch}
 
     def _obey(self, reply):
         if reply.action == "stop":
@@ -179,13 +179,13 @@ class Keeper(Caller):
             self._world.invariants.note_obeyed_stop(self.raylet)
             self._end_raylet(lambda: self._report(None, self._exit))
         elif reply.action == "run":
-            self._begin_turn(reply.turn)
+            self._begin_epoch(reply.epoch)
         return reply.action == "stop"
 
-    def _begin_turn(self, turn):
-        if turn > self._turn:
+    def _begin_epoch(self, epoch):
+        if epoch > self._epoch:
             self._release("")
-            self._turn, self._has_lost_one = turn, False
+            self._epoch, self._has_lost_one = epoch, False
 
     def _release(self, text):
         while self.holders:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ray_on_spark.control.loop import Loop, Observer
-from ray_on_spark.control.policies.failures import needs_inquest
+from ray_on_spark.control.policies.failures import needs_diagnosis
 from ray_on_spark.control.ray_client import RayReader
 from ray_on_spark.control.spark_client import SparkReader
 from ray_on_spark.control.state import Phase, Settings
@@ -95,7 +95,7 @@ class World:
     def __init__(self, setup, random, seen):
         self.random, self.seen = random, seen
         self.is_closing = False
-        self.keepers = {}  # by node id
+        self.agents = {}  # by node id
         self._ends_in_a_contest = setup.ends_in_a_contest
         self.plan = _plan(setup)
         self.settings = Settings(
@@ -122,7 +122,7 @@ class World:
             wake_loop=wake,
             on_change=self._on_change,
             on_handover=self._on_handover,
-            needs_inquest=needs_inquest if setup.in_containers else lambda *_: False,
+            needs_diagnosis=needs_diagnosis if setup.in_containers else lambda *_: False,
             clock=clock,
         )
         ray = RayReader(self.ray, self.registry, self._tell, ray_thread, wake, clock)
@@ -137,7 +137,7 @@ class World:
             self.spark,
             self.ray.publish,
             self._tell,
-            lambda picture: None,
+            lambda cluster: None,
             lambda why, failed: self._close(),
         )
         self._tick_ray()
@@ -229,23 +229,23 @@ class World:
 
     def _hit(self, node_id, fault):
         """False if nothing of the node is there to be hit."""
-        spark, keeper = self.spark, self.keepers.get(node_id)
+        spark, agent = self.spark, self.agents.get(node_id)
         tasks = [
             it
             for executor in spark.hosts
             for it in executor.tasks
             if it.node_id == node_id and it.silent_since is None
         ]
-        alive = [*([keeper] if keeper and keeper.silent_since is None else []), *tasks]
+        alive = [*([agent] if agent and agent.silent_since is None else []), *tasks]
         if not alive:
             return False
         if fault in _OF_EXECUTORS:
             spark.lose_executor(alive[0].executor, *_OF_EXECUTORS[fault])
         elif fault == "decommissioned":
             spark.decommission(alive[0].executor)
-        elif fault in _OF_RAYLETS and keeper:
+        elif fault in _OF_RAYLETS and agent:
             seconds = _OF_RAYLETS[fault]
-            keeper.raylet.suspend(seconds) if seconds else keeper.raylet.crash()
+            agent.raylet.suspend(seconds) if seconds else agent.raylet.crash()
         elif fault == "task killed" and tasks:
             spark.kill_task(tasks[0])
         elif fault == "job cancelled":

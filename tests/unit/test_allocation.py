@@ -14,7 +14,7 @@ from ray_on_spark.control.state import Phase, Reading, SparkView
 from ray_on_spark_server.nodes import Claim, State, TaskShape
 from ray_on_spark_server.spark import backlog
 from ray_on_spark_server.spark.jobs import SparkLoad
-from tests.support.pictures import NOW, picture_of, worker
+from tests.support.cluster_states import NOW, state_of, worker
 from tests.support.plans import plan_for
 from tests.support.waiting import wait_until
 
@@ -31,8 +31,8 @@ def wanted(running, queued, slots=4, users=(0, 0), ratio=0.3, shape=None, waited
     ]
     load = SparkLoad(slots, *users, busy=any(users), worker_jobs=len(nodes)) if slots else None
     spark = SparkView(Reading(load, NOW), shows_load=bool(load))
-    picture = picture_of(*nodes, plan=plan, spark=spark, allocation_ratio=ratio, **rest)
-    return {it.shape: it.tasks for it in decide(picture) if isinstance(it, KeepBacklog)}
+    cluster = state_of(*nodes, plan=plan, spark=spark, allocation_ratio=ratio, **rest)
+    return {it.shape: it.tasks for it in decide(cluster) if isinstance(it, KeepBacklog)}
 
 
 @given(st.integers(1, 36), st.integers(1, 100), st.sampled_from([4, None]))

@@ -5,7 +5,7 @@ from ray_on_spark.sizing.plan import first_bounds
 from ray_on_spark_server.nodes import Cause, Ending
 from ray_on_spark_server.registry.registry import Registry
 from ray_on_spark_server.wire import CheckIn
-from tests.support.pictures import picture_of
+from tests.support.cluster_states import state_of
 from tests.support.plans import plan_for
 
 
@@ -32,8 +32,8 @@ class Cluster:
             self.registry.job_ended(node_id, ending)
 
     def verdict(self):
-        picture = picture_of(registry=self.registry.snapshot(), plan=self.plan)
-        return next((it.why for it in close_if_it_cannot_go_on(picture)), None)
+        cluster = state_of(registry=self.registry.snapshot(), plan=self.plan)
+        return next((it.why for it in close_if_it_cannot_go_on(cluster)), None)
 
 
 def test_three_failures_end_a_cluster_that_never_worked():

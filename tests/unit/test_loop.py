@@ -9,13 +9,13 @@ from ray_on_spark.control import actions, policies
 from ray_on_spark.control.loop import Loop
 from ray_on_spark.control.state import Phase
 from ray_on_spark_server.nodes import Cause, State
-from tests.support.pictures import NOW, picture_of, worker
+from tests.support.cluster_states import NOW, state_of, worker
 
 SILENT = worker(State.RUNNING, heard_at=NOW - 999)
 
 
-def loop_that_sees(picture):
-    observer = mock.Mock(picture=lambda: picture, memory=picture.memory)
+def loop_that_sees(cluster):
+    observer = mock.Mock(cluster_state=lambda: cluster, memory=cluster.memory)
     return Loop(observer, *(mock.Mock() for _ in range(8)))
 
 
@@ -23,15 +23,15 @@ def loop_that_sees(picture):
     ("phase", "listed"), [(Phase.RUNNING, "WHILE_OPEN"), (Phase.CLOSING, "WHILE_CLOSING")]
 )
 def test_a_policy_that_raises_decides_nothing_and_the_others_still_run(phase, listed, monkeypatch):
-    def broken(picture):
+    def broken(cluster):
         yield actions.Tell("degraded", "half a decision")
         raise ZeroDivisionError
 
-    def closing(picture):
+    def closing(cluster):
         yield actions.CloseCluster("unused", False)
 
     monkeypatch.setattr(policies, listed, (broken, closing))
-    loop = loop_that_sees(picture_of(phase=phase))
+    loop = loop_that_sees(state_of(phase=phase))
     with pytest.raises(ZeroDivisionError):
         loop.step()
     loop.close_cluster.assert_called_once_with("unused", False)
@@ -39,9 +39,9 @@ def test_a_policy_that_raises_decides_nothing_and_the_others_still_run(phase, li
     loop.tell.assert_not_called()
 
 
-@pytest.mark.parametrize("broken", ["publish", "spark.keep_backlog", "ray.look_after_gates"])
+@pytest.mark.parametrize("broken", ["publish", "spark.keep_backlog", "ray.send_cordon_changes"])
 def test_a_deadline_is_kept_and_the_status_shown_though_a_call_raises(broken):
-    loop = loop_that_sees(picture_of(SILENT))
+    loop = loop_that_sees(state_of(SILENT))
     attrgetter(broken)(loop).side_effect = RuntimeError("can't start new thread")
     with pytest.raises(RuntimeError, match="new thread"):
         loop.step()

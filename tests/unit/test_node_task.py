@@ -45,7 +45,7 @@ class Resting:
         )
 
     def rest(self, **reply):
-        self._keeper._rest(self._node, reply, {"turn": 0}, 0)
+        self._keeper._rest(self._node, reply, {"epoch": 0}, 0)
 
     def _sleep(self, seconds, *_):
         self.now += seconds
@@ -68,7 +68,7 @@ def test_a_keeper_rests_longer_only_without_news_and_if_wakeups_reach_it(
     monkeypatch, was_woken, spilled_now, seconds
 ):
     resting = Resting(monkeypatch, SimpleNamespace(turn=0), was_woken, spilled_now)
-    resting.rest(interval=5, quiet_interval=20)
+    resting.rest(interval=5, idle_interval=20)
     assert resting.now == seconds
 
 

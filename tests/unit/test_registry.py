@@ -166,7 +166,7 @@ def test_nodes_without_news_share_a_slow_pace(nodes, seconds):
         node_id=node_id, attempt="first", host="host", host_cores=2, wakeup_port=1, ray_node_id="id"
     )
     reply = registry.check_in(call, "127.0.0.1")
-    assert max(reply.interval, reply.quiet_interval) == seconds
+    assert max(reply.interval, reply.idle_interval) == seconds
 
 
 @pytest.mark.parametrize(("executor", "failed_claims"), [(None, 3), (("host", "1"), 0)])
@@ -174,12 +174,12 @@ def test_a_task_that_could_go_anywhere_may_miss_its_executor_only_so_often(execu
     registry = registry_of(1)
     node_id = running(registry)
     registry.leave(node_id, Reason.IDLE)
-    registry.gate_answered(node_id, registry.find(node_id).gate_order, True, "")
+    registry.cordon_answered(node_id, registry.find(node_id).cordon_order, True, "")
     call = {"node_id": node_id, "host": "host", "host_cores": 2, "wakeup_port": 1}
     registry.check_in(CheckIn(**call, attempt="first", slot_socket="it"), "127.0.0.1")
     for attempt in range(30):
         registry.job_ended(node_id, Ending(Cause.LAUNCH_FAILED))
-        turn = registry.reclaim(node_id, Claim(executor=executor)).turn
-        elsewhere = CheckIn(**call, attempt=str(attempt), turn=turn)
+        epoch = registry.reclaim(node_id, Claim(executor=executor)).epoch
+        elsewhere = CheckIn(**call, attempt=str(attempt), epoch=epoch)
         assert registry.check_in(elsewhere, "127.0.0.1").action == "stop"
     assert len(registry.find(node_id).failed_claims) == failed_claims

@@ -22,8 +22,8 @@ from ray_on_spark.sizing.plan import first_bounds
 from ray_on_spark_server.http.page import step_line
 from ray_on_spark_server.nodes import Cause, Ending
 from ray_on_spark_server.registry.registry import Registry
+from tests.support.cluster_states import PLAN, state_of
 from tests.support.job_server import PAGE_KEY, SECRET, job_server
-from tests.support.pictures import PLAN, picture_of
 from tests.support.plans import plan_for
 
 MARKUP = "<script>alert(1)</script>"
@@ -38,7 +38,7 @@ def status_with(load):
     registry = Registry("id", first_bounds(PLAN))
     registry.create("worker", 2, "request")
     registry.stop("worker-1", Ending(Cause.CRASHED, MARKUP, -9, log_tail=MARKUP))
-    return status_of(picture_of(registry=registry.snapshot(), load=load))
+    return status_of(state_of(registry=registry.snapshot(), load=load))
 
 
 def test_demand_is_clipped_at_the_limit_and_the_status_survives_json():
@@ -101,7 +101,7 @@ def test_the_loop_only_hands_events_over_and_has_none_while_closing():
     log = EventLog("name", [])
     reporter = Reporter(log, NodeEvents(log, PLAN), HandoverEvents(log))
     for phase in (Phase.RUNNING, Phase.CLOSING):
-        reporter.show(picture_of(load=Load(), phase=phase))
+        reporter.show(state_of(load=Load(), phase=phase))
         reporter.tell("autoscaler_restarted", phase.name)
     assert log.all() == []
     assert [it.message for it in reporter.events()] == ["RUNNING"]

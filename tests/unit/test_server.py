@@ -131,12 +131,6 @@ def test_closing_the_launcher_cancels_the_jobs_that_are_left():
         wait_until(server.registry.is_empty, "the job to end", timeout=5)
 
 
-def test_a_check_in_may_give_its_port_by_the_released_name(server):
-    body = {"node_id": "n", "attempt": "a", "host": "h", "host_cores": 1, "doorbell_port": 9}
-    reply = requests.post(f"{server.url}/check_in", json=body, headers=AUTHORISED)
-    assert reply.json()["action"] == "stop"
-
-
 def test_over_tls_a_silent_or_plain_caller_holds_up_no_one(server, tmp_path):
     users_tls(tmp_path, "127.0.0.1")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -1,4 +1,4 @@
-"""Who parks and who returns, from pictures made by hand."""
+"""Who parks and who returns, from cluster states made by hand."""
 
 import dataclasses
 from collections import Counter
@@ -15,7 +15,7 @@ from ray_on_spark.reporting.events import EventLog
 from ray_on_spark.reporting.reporter import HandoverEvents
 from ray_on_spark_server.nodes import Claim, Reason, Slot, State, TaskShape
 from ray_on_spark_server.spark.jobs import SparkLoad
-from tests.support.pictures import NOW, picture_of, worker
+from tests.support.cluster_states import NOW, state_of, worker
 from tests.support.plans import plan_for
 
 NARROW = plan_for(min_workers=0, max_workers=8, cpus=1)
@@ -26,7 +26,7 @@ ONE_CPU = Request((("CPU", 1),))
 def node(number, slot=Slot.HOLDING, **facts):
     usual = {"slot_socket": "it", "slot": slot, "executor": ("host", "1")}
     if slot is Slot.PARKED:
-        usual |= {"turn": 1, "got_turn": 0, "job_turn": None, "gate_order": 1}
+        usual |= {"epoch": 1, "got_epoch": 0, "job_epoch": None, "cordon_order": 1}
     return worker(State.RUNNING, number, **usual | facts)
 
 
@@ -40,15 +40,15 @@ def situation(*nodes, busy=(), empty=(), spark=(4, 0, 0), demand=0, gangs=(), pl
     load = Load(ray_nodes, {ONE_CPU: demand} if demand else {}, list(gangs))
     view = SparkView(Reading(SparkLoad(*spark, busy=any(spark[1:])), NOW))
     standing = {("no task", it.node_id): 0.0 for it in nodes} | rest.pop("standing", {})
-    return picture_of(*nodes, load=load, spark=view, plan=plan, standing=standing, **rest)
+    return state_of(*nodes, load=load, spark=view, plan=plan, standing=standing, **rest)
 
 
-def decided(kind, picture):
-    return [it for it in decide(picture) if isinstance(it, kind)]
+def decided(kind, cluster):
+    return [it for it in decide(cluster) if isinstance(it, kind)]
 
 
-def count(kind, picture):
-    return len(decided(kind, picture))
+def count(kind, cluster):
+    return len(decided(kind, cluster))
 
 
 FOUR = [node(n) for n in (1, 2, 3, 4)]
@@ -114,16 +114,16 @@ def test_a_queue_that_only_a_new_worker_can_serve_calls_no_parked_one_back(
     is_new_one_waiting, left, returns
 ):
     nodes = [node(1, Slot.PARKED, has_queue=True), *[worker(State.HELD, 2)] * is_new_one_waiting]
-    picture = situation(*nodes, spark=(2, 2, 20))
-    picture.ray_load.nodes["ray-1"] = RayNode({"CPU": 1, "disk": 1}, {"disk": left}, 0, {})
-    picture.ray_load.requests[Request((("disk", 1),))] = 1
-    assert count(actions.Reclaim, picture) == returns
+    cluster = situation(*nodes, spark=(2, 2, 20))
+    cluster.ray_load.nodes["ray-1"] = RayNode({"CPU": 1, "disk": 1}, {"disk": left}, 0, {})
+    cluster.ray_load.requests[Request((("disk", 1),))] = 1
+    assert count(actions.Reclaim, cluster) == returns
 
 
 def test_a_wide_worker_gathers_its_cores_from_a_busy_spark_and_takes_them_whole_from_an_idle_one():
     def claim(spark):
-        picture = situation(node(1, Slot.PARKED), spark=spark, demand=1, plan=WIDE)
-        return decided(actions.Reclaim, picture)[0].claim
+        cluster = situation(node(1, Slot.PARKED), spark=spark, demand=1, plan=WIDE)
+        return decided(actions.Reclaim, cluster)[0].claim
 
     assert claim((4, 4, 9)) == Claim(4, None, ("host", "1"))
     assert claim((4, 0, 0)) == Claim(1, TaskShape(4, 0), ("host", "1"))
@@ -152,8 +152,8 @@ def test_what_keeps_slots_leaves_room_for_a_group_and_for_the_tasks_that_it_may_
 def test_a_second_worker_asks_too_when_the_firsts_executor_is_busy(spark):
     def changes(waited):
         first = node(1, Slot.RETURNING, slot_since=NOW - waited)
-        picture = situation(first, node(2, Slot.PARKED), spark=spark, demand=1)
-        return [type(it) for it in decided(actions.Reclaim | actions.Withdraw, picture)]
+        cluster = situation(first, node(2, Slot.PARKED), spark=spark, demand=1)
+        return [type(it) for it in decided(actions.Reclaim | actions.Withdraw, cluster)]
 
     assert (changes(0.9), changes(1)) == ([], [actions.Reclaim])
 
@@ -163,8 +163,8 @@ def test_a_wide_worker_does_not_sit_for_ever_on_some_of_its_cores(times_short, p
     def pauses(waited, waiting=9):
         facts = {"slot_since": NOW - waited, "times_short": times_short, "claim": Claim(4)}
         it = node(1, Slot.RETURNING, **facts)
-        picture = situation(it, spark=(4, 1, waiting), demand=9, plan=WIDE)
-        return [it.pause for it in decided(actions.Withdraw, picture)]
+        cluster = situation(it, spark=(4, 1, waiting), demand=9, plan=WIDE)
+        return [it.pause for it in decided(actions.Withdraw, cluster)]
 
     assert (pauses(patience - 1), pauses(patience), pauses(999, 0)) == ([], [patience / 2], [])
 
@@ -181,15 +181,15 @@ def test_another_worker_is_asked_when_the_first_has_a_long_task():
 def test_a_wide_worker_stops_idling_its_cores_for_a_long_task(times_kept, patience):
     def gives_up(waited):
         facts = {"reason": Reason.SHARE, "slot_since": NOW - waited, "times_kept": times_kept}
-        picture = situation(node(1, Slot.LEAVING, **facts), busy=[1], spark=(4, 0, 9), plan=WIDE)
-        return [it.kept_by for it in decided(actions.Stay, picture)]
+        cluster = situation(node(1, Slot.LEAVING, **facts), busy=[1], spark=(4, 0, 9), plan=WIDE)
+        return [it.kept_by for it in decided(actions.Stay, cluster)]
 
     assert (gives_up(patience - 1), gives_up(patience)) == ([], ["a long task"])
 
 
 def test_once_spark_is_quiet_a_worker_returns_unless_it_is_only_waiting_to_end():
-    picture = situation(*FOUR_PARKED[:2], empty=[1], standing={QUIET: NOW - 5})
-    assert [it.node.node_id for it in decided(actions.Reclaim, picture)] == ["worker-2"]
+    cluster = situation(*FOUR_PARKED[:2], empty=[1], standing={QUIET: NOW - 5})
+    assert [it.node.node_id for it in decided(actions.Reclaim, cluster)] == ["worker-2"]
     assert not count(actions.Reclaim, situation(*FOUR_PARKED[:2], standing={QUIET: NOW - 4}))
 
 
@@ -199,9 +199,9 @@ def test_before_an_executor_would_be_taken_a_worker_with_state_returns_and_one_w
 
     def after(seconds):
         facts = {"empty": [1], "spark": (4, 1, 0), "standing": {ROOM: NOW - seconds}}
-        picture = situation(*FOUR_PARKED[:2], plan=plan, **facts)
+        cluster = situation(*FOUR_PARKED[:2], plan=plan, **facts)
         return [
-            (type(it), it.node.node_id) for it in decided(actions.Drain | actions.Reclaim, picture)
+            (type(it), it.node.node_id) for it in decided(actions.Drain | actions.Reclaim, cluster)
         ]
 
     assert after(29) == []
@@ -210,24 +210,24 @@ def test_before_an_executor_would_be_taken_a_worker_with_state_returns_and_one_w
 
 def test_a_full_executor_is_known_by_its_id_however_its_host_is_spelled():
     full = node(1, Slot.PARKED, executor=("[fd00:0:0:0:0:0:0:1]", "1"))
-    picture = situation(full, worker(State.HELD, 2, job_turn=None), spark=(8, 0, 0), plan=WIDE)
+    cluster = situation(full, worker(State.HELD, 2, job_epoch=None), spark=(8, 0, 0), plan=WIDE)
     listed = (("[fd00::1]", "1"), ("[fd00::2]", "2"))
-    view = dataclasses.replace(picture.spark, executors=listed)
-    (submitted,) = decided(actions.Submit, dataclasses.replace(picture, spark=view))
+    view = dataclasses.replace(cluster.spark, executors=listed)
+    (submitted,) = decided(actions.Submit, dataclasses.replace(cluster, spark=view))
     assert submitted.claim.executor == listed[1]
 
 
 def test_where_no_executor_can_be_chosen_workers_ask_for_any_with_one_task():
-    def picture_with(new):
-        picture = situation(node(1, Slot.PARKED), new, demand=9, plan=WIDE)
+    def state_with(new):
+        cluster = situation(node(1, Slot.PARKED), new, demand=9, plan=WIDE)
         load = SparkLoad(8, 1, 0, busy=True, can_choose_executors=False)
-        return dataclasses.replace(picture, spark=SparkView(Reading(load, NOW)))
+        return dataclasses.replace(cluster, spark=SparkView(Reading(load, NOW)))
 
     asked = decided(
-        actions.Reclaim | actions.Submit, picture_with(worker(State.HELD, 2, job_turn=None))
+        actions.Reclaim | actions.Submit, state_with(worker(State.HELD, 2, job_epoch=None))
     )
     assert [it.claim for it in asked] == [Claim(1, TaskShape(4, 0))] * 2
-    assert not count(actions.Withdraw, picture_with(worker(State.QUEUED, 2)))
+    assert not count(actions.Withdraw, state_with(worker(State.QUEUED, 2)))
 
 
 def test_the_autoscaler_may_add_a_worker_only_if_no_parked_one_will_do():
@@ -240,9 +240,9 @@ def test_the_autoscaler_may_add_a_worker_only_if_no_parked_one_will_do():
 
 
 def test_a_worker_that_cannot_get_its_slots_back_is_drained_and_the_user_told():
-    picture = situation(node(1, Slot.PARKED, failed_claims=("No way in.",) * 3))
-    assert [it.only_if_idle for it in decided(actions.Drain, picture)] == [False]
-    assert "No way in." in decided(actions.Tell, picture)[0].message
+    cluster = situation(node(1, Slot.PARKED, failed_claims=("No way in.",) * 3))
+    assert [it.only_if_idle for it in decided(actions.Drain, cluster)] == [False]
+    assert "No way in." in decided(actions.Tell, cluster)[0].message
 
 
 @pytest.mark.parametrize(("running", "kind"), [(0, "spark_blocked"), (1, "slots_kept")])
@@ -251,9 +251,9 @@ def test_what_keeps_a_slot_is_told_once_however_many_queries_wait(running, kind)
     for is_waiting in (True, True, False, True):
         standing |= {WAITING: 0.0, "Spark is blocked": 0.0} if is_waiting else {QUIET: 0.0}
         spark = (1 + running, running, 1) if is_waiting else (1, 0, 0)
-        picture = situation(kept, busy=[1], spark=spark, standing=standing)
-        told += decided(actions.Tell, picture)
-        standing = {it.condition: 0.0 for it in decided(actions.Standing, picture)}
+        cluster = situation(kept, busy=[1], spark=spark, standing=standing)
+        told += decided(actions.Tell, cluster)
+        standing = {it.condition: 0.0 for it in decided(actions.Standing, cluster)}
     assert [(it.kind, "worker-1 (actor Model)" in it.message) for it in told] == [(kind, True)]
 
 
@@ -274,8 +274,8 @@ def test_an_hour_of_hand_overs_every_second_makes_eighteen_events():
 def test_a_share_of_whole_slots_is_exact_despite_floating_point(share, slots, whole, width):
     plan = plan_for(cores=16, min_workers=0, max_workers=2, cpus=width)
     gave_way, working = node(1, Slot.PARKED, reason=Reason.SHARE), node(2)
-    picture = situation(gave_way, working, spark=(slots, 0, 99), plan=plan, ray_share=share)
-    shares = Shares.of(picture)
+    cluster = situation(gave_way, working, spark=(slots, 0, 99), plan=plan, ray_share=share)
+    shares = Shares.of(cluster)
     assert not shares.may_take(gave_way, taken=whole)
     assert not shares.must_leave(working, taken=whole)
     assert shares.allowance == whole

@@ -53,7 +53,7 @@ def a_drain_counts_only_once_the_raylet_answers(patch):
 
 
 def a_returning_worker_waits_its_turn_in_sparks_queue(patch):
-    patch.setattr(sharing, "_ranks", lambda picture, is_waiting: {})
+    patch.setattr(sharing, "_ranks", lambda cluster, is_waiting: {})
 
 
 def busy_workers_never_leave(patch):
@@ -61,9 +61,11 @@ def busy_workers_never_leave(patch):
 
 
 def a_worker_parks_while_its_task_runs(patch):
-    answered = Registry.gate_answered
+    answered = Registry.cordon_answered
     patch.setattr(
-        Registry, "gate_answered", lambda it, n, order, _, kept: answered(it, n, order, True, kept)
+        Registry,
+        "cordon_answered",
+        lambda it, n, order, _, kept: answered(it, n, order, True, kept),
     )
 
 

@@ -7,10 +7,10 @@ import pytest
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control.actions import Standing, Tell
 from ray_on_spark.control.load import Load, RayNode
-from ray_on_spark.control.policies.warnings import warn_of_starved_tasks
+from ray_on_spark.control.policies.notices import warn_of_starved_tasks
 from ray_on_spark.control.state import Reading, SparkView
 from ray_on_spark_server.nodes import Slot, State
-from tests.support.pictures import NOW, QUIET_SPARK, picture_of, worker
+from tests.support.cluster_states import NOW, QUIET_SPARK, state_of, worker
 from tests.support.plans import plan_for
 
 GROUP = "a" * 36
@@ -28,8 +28,8 @@ def told(reserved=(2, 2), nodes=RUNNING, request=TASK, seconds=30, most=2, slots
     plan = plan_for(min_workers=0, max_workers=most, cpus=2)
     standing, messages = {}, []
     for _ in range(seconds):
-        picture = picture_of(*nodes, load=load, plan=plan, spark=spark, standing=standing)
-        decided = list(warn_of_starved_tasks(picture))
+        cluster = state_of(*nodes, load=load, plan=plan, spark=spark, standing=standing)
+        decided = list(warn_of_starved_tasks(cluster))
         messages += [it.message for it in decided if isinstance(it, Tell)]
         conditions = [it.condition for it in decided if isinstance(it, Standing)]
         standing = {it: standing.get(it, NOW) - 1 for it in conditions}

@@ -14,15 +14,15 @@ from ray_on_spark import ClusterStatus
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control import ray_client
 from ray_on_spark.control.load import Load, RayNode
-from ray_on_spark.control.ray_client import CensusReader, HeadUnavailable
+from ray_on_spark.control.ray_client import HeadUnavailable, InventoryReader
 from ray_on_spark.node.head import inventory
 from ray_on_spark.node.head.inventory import Inventory
 from ray_on_spark.node.ray_compat.raylet import Workload
 from ray_on_spark.reporting.status import STORE, Holdings
 from ray_on_spark.reporting.status_builder import status_of
 from ray_on_spark_server.nodes import Slot, State
+from tests.support.cluster_states import load_of, state_of, worker
 from tests.support.job_server import PAGE_KEY, job_server
-from tests.support.pictures import load_of, picture_of, worker
 from tests.support.plans import plan_for
 
 ONE_CPU = Request((("CPU", 1),))
@@ -57,7 +57,7 @@ def stays(*idle_seconds, minimum=0, load=None, nodes=None, tallies=None):
     plan = plan_for(min_workers=minimum, max_workers=4, cpus=1, idle_timeout=60)
     load = load or load_of(*idle_seconds)
     nodes = nodes or [worker(State.RUNNING, n + 1) for n in range(len(load.nodes))]
-    status = status_of(picture_of(*nodes, load=load, plan=plan), tallies=tallies)
+    status = status_of(state_of(*nodes, load=load, plan=plan), tallies=tallies)
     return [it.stays_for for it in status.nodes]
 
 
@@ -118,10 +118,10 @@ def test_a_raylet_that_hangs_or_fails_is_left_out_and_one_that_hangs_is_asked_on
 
 
 def test_the_reader_asks_only_when_wanted_for_the_workers_most_in_question(monkeypatch):
-    monkeypatch.setattr(ray_client, "WORKERS_PER_CENSUS", 2)
+    monkeypatch.setattr(ray_client, "WORKERS_PER_INVENTORY", 2)
     states = [State.RUNNING, State.RUNNING, State.RUNNING, State.DRAINING, State.STARTING]
     nodes = [worker(state, n) for n, state in enumerate(states, 1)]
-    picture, world = picture_of(*nodes, load=load_of(5, 0, 0, 0)), SimpleNamespace(now=0, up=True)
+    cluster, world = state_of(*nodes, load=load_of(5, 0, 0, 0)), SimpleNamespace(now=0, up=True)
 
     def take(workers, _):
         if not world.up:
@@ -134,7 +134,7 @@ def test_the_reader_asks_only_when_wanted_for_the_workers_most_in_question(monke
         reader.poll()
         return list(reader.latest())
 
-    reader = CensusReader(take, lambda: picture, lambda: world.now)
+    reader = InventoryReader(take, lambda: cluster, lambda: world.now)
     assert (polled(wanted=False), polled(wanted=True)) == ([], ["ray-4", "ray-2"])
     world.now = 6
     assert polled(wanted=False) == []
@@ -172,7 +172,7 @@ def test_it_claims_no_more_than_is_known():
     assert stays(5, tallies={"ray-1": {"tasks": 1}}) == ["1 running task"], "newer than the load"
     others = [worker(State.DRAINING), worker(State.STARTING, 2), worker(State.STOPPING, 3)]
     assert stays(5, 5, 5, nodes=others, minimum=3) == ["nothing: it is about to go", "", ""]
-    (unread,) = status_of(picture_of(worker(State.RUNNING))).nodes
+    (unread,) = status_of(state_of(worker(State.RUNNING))).nodes
     assert (unread.stays_for, unread.holds) == ("", None)
 
 
@@ -186,9 +186,9 @@ def test_a_parked_worker_stays_for_the_work_that_waits_for_it():
 
 
 def test_a_worker_can_stay_for_what_it_holds_and_for_the_minimum():
-    picture = picture_of(worker(State.RUNNING), load=load_of(0), plan=plan_for(max_workers=1))
+    cluster = state_of(worker(State.RUNNING), load=load_of(0), plan=plan_for(max_workers=1))
     tallies = {"ray-1": {"placement_groups": ["a cpus=2"]}}
-    (node,) = status_of(picture, tallies).nodes
+    (node,) = status_of(cluster, tallies).nodes
     assert node.stays_for == "placement group 'a cpus=2', min_workers=1"
 
 
@@ -202,7 +202,7 @@ def test_a_worker_can_stay_for_what_it_holds_and_for_the_minimum():
 )
 def test_names_stay_text_everywhere(name, as_text, as_html):
     tallies = {"ray-1": {"actors": {name: 1}, "placement_groups": [name]}}
-    status = status_of(picture_of(worker(State.RUNNING), load=load_of(0)), tallies=tallies)
+    status = status_of(state_of(worker(State.RUNNING), load=load_of(0)), tallies=tallies)
     with job_server() as server:
         server.control.snapshot.return_value = {"status": status.to_dict(), "events": []}
         page = requests.get(f"{server.url}/?key={PAGE_KEY}").text
@@ -213,6 +213,6 @@ def test_names_stay_text_everywhere(name, as_text, as_html):
 
 
 def test_the_status_of_a_cluster_that_takes_no_census_is_read():
-    plain = status_of(picture_of(worker(State.RUNNING), load=load_of(5))).to_dict()
+    plain = status_of(state_of(worker(State.RUNNING), load=load_of(5))).to_dict()
     del plain["nodes"][0]["stays_for"], plain["nodes"][0]["holds"]
     assert "stays for" not in str(TypeAdapter(ClusterStatus).validate_python(plain))

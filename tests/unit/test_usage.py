@@ -26,8 +26,8 @@ from ray_on_spark.sizing.plan import first_bounds
 from ray_on_spark_server.nodes import JOINED, Cause, Claim, Ending, Reason
 from ray_on_spark_server.registry.registry import Registry
 from ray_on_spark_server.wire import CheckIn
+from tests.support.cluster_states import state_of
 from tests.support.job_server import SECRET, job_server
-from tests.support.pictures import picture_of
 from tests.support.plans import plan_for
 
 
@@ -54,7 +54,9 @@ class Cluster:
 
     def check_in(self, node_id, **news):
         known = {"node_id": node_id, "attempt": "1", "host": "h", "host_cores": 8, "wakeup_port": 9}
-        self.registry.check_in(CheckIn(**known, turn=self.registry.find(node_id).turn, **news), "")
+        self.registry.check_in(
+            CheckIn(**known, epoch=self.registry.find(node_id).epoch, **news), ""
+        )
 
     def launch(self, group="worker", boot_seconds=0):
         self.check_in(node_id := self.queue(group))
@@ -64,7 +66,7 @@ class Cluster:
 
     def park(self, node_id):
         self.registry.leave(node_id, Reason.IDLE)
-        self.registry.gate_answered(node_id, self.registry.find(node_id).gate_order, True, "")
+        self.registry.cordon_answered(node_id, self.registry.find(node_id).cordon_order, True, "")
         self.registry.job_ended(node_id, Ending(Cause.LAUNCH_FAILED))
 
     def end(self, node_id, cause=Cause.IDLE, seconds_to_stop=0):
@@ -77,8 +79,8 @@ class Cluster:
         for _ in range(seconds):
             nodes = {it.node_id: self._ray_node(it) for it in self.registry.nodes(*JOINED)}
             ray = RayView(Reading(Load(nodes, constraints=self.constraints), self.now))
-            picture = picture_of(registry=self.registry.snapshot(), ray=ray, plan=self.plan)
-            self.meter.read(dataclasses.replace(picture, now=self.now))
+            cluster = state_of(registry=self.registry.snapshot(), ray=ray, plan=self.plan)
+            self.meter.read(dataclasses.replace(cluster, now=self.now))
             self.now += 1
 
     def usage(self, state="running"):

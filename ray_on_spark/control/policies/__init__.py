@@ -1,4 +1,4 @@
-"""The policies: pure functions from one picture to actions.
+"""The policies: pure functions from one cluster state to actions.
 
 None reads a clock, takes a lock or calls an engine. Each says what should happen given how things
 are, so one that is carried out late, twice or never is simply decided again.
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from ..actions import Action
-from ..state import Phase, Picture
+from ..state import ClusterState, Phase
 from . import (
     admission,
     claims,
@@ -19,13 +19,17 @@ from . import (
     decommissioning,
     failures,
     idleness,
+    notices,
     resizing,
     sharing,
-    warnings,
 )
 
 # In the order in which they are carried out. A node that is stopped is not also submitted.
-WHILE_CLOSING = (failures.explain_removals, failures.hold_inquests, deadlines.end_stopping_nodes)
+WHILE_CLOSING = (
+    failures.explain_removals,
+    failures.diagnose_failures,
+    deadlines.end_stopping_nodes,
+)
 WHILE_OPEN = (
     resizing.publish_bounds,
     resizing.apply_resizes,
@@ -42,8 +46,8 @@ WHILE_OPEN = (
     claims.replace_stranded_workers,
     sharing.share_slots,
     sharing.lend_slots,
-    warnings.warn_of_kept_slots,
-    warnings.warn_of_starved_tasks,
+    notices.warn_of_kept_slots,
+    notices.warn_of_starved_tasks,
     admission.submit_held_nodes,
     admission.make_room_for_own_executors,
     admission.ask_for_executors,
@@ -54,11 +58,11 @@ WHILE_OPEN = (
 
 
 def decide(
-    picture: Picture, guard: Callable[[], AbstractContextManager[None]] = nullcontext
+    cluster: ClusterState, guard: Callable[[], AbstractContextManager[None]] = nullcontext
 ) -> list[Action]:
     """Each policy runs inside `guard`. One that raises there has decided nothing."""
     decided: list[Action] = []
-    for policy in WHILE_CLOSING if picture.phase is Phase.CLOSING else WHILE_OPEN:
+    for policy in WHILE_CLOSING if cluster.phase is Phase.CLOSING else WHILE_OPEN:
         with guard():
-            decided += list(policy(picture))
+            decided += list(policy(cluster))
     return decided

@@ -16,7 +16,7 @@ from ray_on_spark_server.nodes import ExecutorName, Node, State, TaskShape
 from ray_on_spark_server.registry.bounds import Footprint, fit_on_one_executor
 
 from ..actions import Action, AskAboutExecutors, Hold, KeepBacklog, ReleaseUnusedExecutors, Submit
-from ..state import Picture
+from ..state import ClusterState
 from .claims import claim_for, gathering_claim
 from .needs import is_pausing
 from .shares import Shares
@@ -25,54 +25,54 @@ _SLOT_IS_LENT = "its slot is lent to Spark"
 _SECONDS_FOR_AN_EXECUTOR = 2.0
 
 
-def submit_held_nodes(picture: Picture) -> Iterator[Action]:
-    if not (held := picture.nodes(State.HELD)):
+def submit_held_nodes(cluster: ClusterState) -> Iterator[Action]:
+    if not (held := cluster.nodes(State.HELD)):
         return
-    groups, shares = picture.settings.plan.groups, Shares.of(picture)
+    groups, shares = cluster.settings.plan.groups, Shares.of(cluster)
     placed = [
-        it for it in picture.nodes() if it.state is not State.HELD and not picture.is_doomed(it)
+        it for it in cluster.nodes() if it.state is not State.HELD and not cluster.is_doomed(it)
     ]
     slots_placed, taken = (
         sum(groups[it.group].slots for it in placed),
         shares.taken(with_queued=True),
     )
-    rooms = _Rooms(picture, placed)
+    rooms = _Rooms(cluster, placed)
     if any(rooms.must_choose_for(it) for it in held):
         yield AskAboutExecutors()
     for node in held:
-        why, executor = _why_held(picture, node, slots_placed), None
+        why, executor = _why_held(cluster, node, slots_placed), None
         if not why and not shares.may_take(node, taken):
             why = _SLOT_IS_LENT
         if not why and rooms.must_choose_for(node) and not (executor := rooms.choose_for(node)):
             why = rooms.why_not()
         if why and why != node.held_because:
             yield Hold(node, why)
-        if not (why or node.has_job or is_pausing(picture, node)):
+        if not (why or node.has_job or is_pausing(cluster, node)):
             slots_placed += groups[node.group].slots
             taken += shares.size(node)
-            yield Submit(node, claim_for(picture, node, executor))
+            yield Submit(node, claim_for(cluster, node, executor))
 
 
-def make_room_for_own_executors(picture: Picture) -> Iterator[Action]:
+def make_room_for_own_executors(cluster: ClusterState) -> Iterator[Action]:
     """Under dynamic allocation, idle default executors keep a profile's out for a minute."""
-    plan, spark = picture.settings.plan, picture.spark_load
+    plan, spark = cluster.settings.plan, cluster.spark_load
     if spark is None or spark.busy:
         return
     if any(
         plan.groups[node.group].has_own_executors
-        and picture.seconds_since(node.state_since) > _SECONDS_FOR_AN_EXECUTOR
-        for node in picture.nodes(State.QUEUED)
+        and cluster.seconds_since(node.state_since) > _SECONDS_FOR_AN_EXECUTOR
+        for node in cluster.nodes(State.QUEUED)
     ):
-        in_use = frozenset(it.executor[1] for it in picture.nodes() if it.executor)
+        in_use = frozenset(it.executor[1] for it in cluster.nodes() if it.executor)
         yield ReleaseUnusedExecutors(but=in_use)
 
 
 class _Rooms:
     """What the workers, parked or not, leave of each executor."""
 
-    def __init__(self, picture: Picture, placed: list[Node]) -> None:
-        self._picture = picture
-        self._groups = picture.settings.plan.groups
+    def __init__(self, cluster: ClusterState, placed: list[Node]) -> None:
+        self._cluster = cluster
+        self._groups = cluster.settings.plan.groups
         self._is_any_parked = any(it.is_parked for it in placed)
         self._taken: dict[str, list[Footprint]] = defaultdict(list)  # by executor id
         self._untried: dict[str, deque[ExecutorName]] = {}  # by group
@@ -82,18 +82,18 @@ class _Rooms:
 
     def must_choose_for(self, node: Node) -> bool:
         """Left to Spark, it would get a parked worker's slot, or starve among small tasks."""
-        if self._groups[node.group].has_own_executors or not self._picture.can_choose_executors:
+        if self._groups[node.group].has_own_executors or not self._cluster.can_choose_executors:
             return False
-        return self._is_any_parked or gathering_claim(self._picture, node) is not None
+        return self._is_any_parked or gathering_claim(self._cluster, node) is not None
 
     def choose_for(self, node: Node) -> ExecutorName | None:
         footprint = self._groups[node.group].footprint
         if node.group not in self._untried:
-            executors = self._picture.spark.executors or ()
+            executors = self._cluster.spark.executors or ()
             self._untried[node.group] = deque(
-                it for it in executors if not self._picture.is_leaving(it)
+                it for it in executors if not self._cluster.is_leaving(it)
             )
-            self._untried[node.group].rotate(-node.turn)  # not the one that it waited for in vain
+            self._untried[node.group].rotate(-node.epoch)  # not the one that it waited for in vain
         untried = self._untried[node.group]
         while untried:
             taken = self._taken[untried[0][1]]
@@ -104,21 +104,21 @@ class _Rooms:
         return None
 
     def why_not(self) -> str:
-        if self._picture.spark.executors is None:
+        if self._cluster.spark.executors is None:
             return "Spark has not said which executors it has"
         return "every executor has as many workers, parked or not, as it has room for"
 
 
-def _why_held(picture: Picture, node: Node, slots_placed: int) -> str:
-    plan, reserved = picture.settings.plan, picture.settings.reserve_for_spark
-    load, group = picture.ray_load, plan.groups[node.group]
-    if picture.has_lent(node.group) and not (load and load.most_nodes_for_demand(group.shape)):
+def _why_held(cluster: ClusterState, node: Node, slots_placed: int) -> str:
+    plan, reserved = cluster.settings.plan, cluster.settings.reserve_for_spark
+    load, group = cluster.ray_load, plan.groups[node.group]
+    if cluster.has_lent(node.group) and not (load and load.most_nodes_for_demand(group.shape)):
         return _SLOT_IS_LENT
-    if picture.now < picture.registry.backoff_until[node.group]:
+    if cluster.now < cluster.registry.backoff_until[node.group]:
         return "backing off after failures"
     # In local mode, a wide worker that got only some of its slots would sit on them.
-    if picture.spark.shows_load and (reserved or any(it.tasks > 1 for it in plan.groups.values())):
-        if (spark := picture.spark.load.value) is None:
+    if cluster.spark.shows_load and (reserved or any(it.tasks > 1 for it in plan.groups.values())):
+        if (spark := cluster.spark.load.value) is None:
             return "Spark has not said how many slots it has"
         limit = max(0, max(spark.total_slots, plan.max_slots or 0) - reserved)
         if slots_placed + group.slots > limit:
@@ -130,30 +130,30 @@ _SECONDS_IN_THE_QUEUE = 1.0  # beside a free slot, a task is usually quicker
 _ROUNDING = 1e-6
 
 
-def ask_for_executors(picture: Picture) -> Iterator[Action]:
-    if (ratio := picture.settings.allocation_ratio) >= 1:
+def ask_for_executors(cluster: ClusterState) -> Iterator[Action]:
+    if (ratio := cluster.settings.allocation_ratio) >= 1:
         return
     by_shape: dict[TaskShape | None, list[Node]] = defaultdict(list)
-    for node in picture.nodes():
+    for node in cluster.nodes():
         if node.has_job and not node.job_cancelled:
             by_shape[node.claim.shape].append(node)
     for shape, nodes in by_shape.items():
-        tasks = _tasks_that_need_room(picture, shape, nodes)
+        tasks = _tasks_that_need_room(cluster, shape, nodes)
         # The fewest whose share exceeds all but one of them, since Spark rounds up.
         if tasks and (empty := math.ceil((tasks - 1 + _ROUNDING) / ratio) - tasks):
             yield KeepBacklog(shape, empty)
 
 
-def _tasks_that_need_room(picture: Picture, shape: TaskShape | None, nodes: list[Node]) -> int:
+def _tasks_that_need_room(cluster: ClusterState, shape: TaskShape | None, nodes: list[Node]) -> int:
     """All that must run at once on that kind of executor. 0 if more of those would not help."""
     # One that was sent to an executor waits for that one.
     queued = [it for it in nodes if it.state is State.QUEUED and not it.claim.executor]
-    if not any(picture.now - it.state_since >= _SECONDS_IN_THE_QUEUE for it in queued):
+    if not any(cluster.now - it.state_since >= _SECONDS_IN_THE_QUEUE for it in queued):
         return 0
-    plan, spark = picture.settings.plan, picture.spark_load
+    plan, spark = cluster.settings.plan, cluster.spark_load
     tasks = sum(it.claim.tasks for it in nodes)
     if shape is None and spark and plan.max_slots:
-        others = max(0, spark.worker_jobs - picture.jobs_in_spark())
+        others = max(0, spark.worker_jobs - cluster.jobs_in_spark())
         # A queue of the user's would take each new slot, and so be given more and more.
         users = 0 if spark.waiting_tasks else spark.running_tasks
         if spark.total_slots >= min(plan.max_slots, tasks + others + spark.running_tasks):

@@ -7,29 +7,29 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import JOINED, Cause, Claim, ExecutorName, Node, Slot, State
 
 from ..actions import Action, CancelJob, Drain, Standing, Tell, Withdraw
-from ..state import Picture
+from ..state import ClusterState
 
 SECONDS_TO_RETURN = 60.0  # while Spark has nothing else to do
 SECONDS_FOR_TASKS_TO_LEAVE = 1.0
 _CLAIMS_TO_TRY = 3
 
 
-def claim_for(picture: Picture, node: Node, executor: ExecutorName | None) -> Claim:
-    group = picture.settings.plan.groups[node.group]
-    if not picture.can_choose_executors:
+def claim_for(cluster: ClusterState, node: Node, executor: ExecutorName | None) -> Claim:
+    group = cluster.settings.plan.groups[node.group]
+    if not cluster.can_choose_executors:
         executor = None
-    if executor and (narrow := gathering_claim(picture, node)):
+    if executor and (narrow := gathering_claim(cluster, node)):
         return Claim(narrow.tasks, narrow.shape, executor)
     return Claim(group.tasks, group.task_shape, executor)
 
 
-def gathering_claim(picture: Picture, node: Node) -> Claim | None:
+def gathering_claim(cluster: ClusterState, node: Node) -> Claim | None:
     """A busy Spark gives each core that comes free to a small task, so a wide one never starts."""
-    group, spark = picture.settings.plan.groups[node.group], picture.spark_load
-    if not picture.can_choose_executors:  # small tasks would be spread over several
+    group, spark = cluster.settings.plan.groups[node.group], cluster.spark_load
+    if not cluster.can_choose_executors:  # small tasks would be spread over several
         return None
     # Only a task of the worker's own shape tells a new worker which GPUs it has.
-    if spark and spark.busy and picture.is_sharing and (node.slot_socket or not group.shape.gpus):
+    if spark and spark.busy and cluster.is_sharing and (node.slot_socket or not group.shape.gpus):
         return group.narrow_claim
     return None
 
@@ -38,24 +38,24 @@ def is_stranded(node: Node) -> bool:
     return len(node.failed_claims) >= _CLAIMS_TO_TRY
 
 
-def end_old_jobs(picture: Picture) -> Iterator[Action]:
+def end_old_jobs(cluster: ClusterState) -> Iterator[Action]:
     """Tasks that run leave by themselves. Those still in Spark's queue must be cancelled."""
-    for node in picture.nodes():
-        is_old = node.has_job and node.job_turn != node.turn and not node.job_cancelled
+    for node in cluster.nodes():
+        is_old = node.has_job and node.job_epoch != node.epoch and not node.job_cancelled
         if is_old and node.state is not State.STOPPING:
-            has_run = node.slot is Slot.PARKED and node.got_turn == node.job_turn
-            if not has_run or picture.now - node.slot_since >= SECONDS_FOR_TASKS_TO_LEAVE:
+            has_run = node.slot is Slot.PARKED and node.got_epoch == node.job_epoch
+            if not has_run or cluster.now - node.slot_since >= SECONDS_FOR_TASKS_TO_LEAVE:
                 yield CancelJob(node)
 
 
-def replace_stranded_workers(picture: Picture) -> Iterator[Action]:
+def replace_stranded_workers(cluster: ClusterState) -> Iterator[Action]:
     """One that cannot get its slots back would hold up Ray's work for ever."""
-    spark = picture.spark_load
-    is_alone = spark and not spark.busy and spark.worker_jobs <= picture.jobs_in_spark()
-    for node in picture.nodes(State.STARTING, *JOINED):
+    spark = cluster.spark_load
+    is_alone = spark and not spark.busy and spark.worker_jobs <= cluster.jobs_in_spark()
+    for node in cluster.nodes(State.STARTING, *JOINED):
         if node.slot is Slot.RETURNING and is_alone:
-            yield Standing(condition := ("cannot return", node.node_id, node.turn))
-            if picture.seconds_standing(condition) >= SECONDS_TO_RETURN:
+            yield Standing(condition := ("cannot return", node.node_id, node.epoch))
+            if cluster.seconds_standing(condition) >= SECONDS_TO_RETURN:
                 problem = f"Spark ran no task for it on its executor in {SECONDS_TO_RETURN:g} s."
                 yield Withdraw(node, problem)
         if is_stranded(node) and node.state is State.RUNNING:

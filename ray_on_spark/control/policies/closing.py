@@ -9,7 +9,7 @@ from ray_on_spark_server.nodes import Cause, Node, State
 
 from ..actions import Action, AskAboutUserActivity, CloseCluster, Standing
 from ..explanations import is_scaling
-from ..state import Phase, Picture
+from ..state import ClusterState, Phase
 
 _ATTEMPTS = 3
 # Failures this far apart are no passing trouble. There is more patience for a cluster that has
@@ -19,57 +19,57 @@ _SECONDS_OTHERWISE = 300.0
 _UNUSED = "Ray is unused"
 
 
-def close_if_it_cannot_go_on(picture: Picture) -> Iterator[Action]:
-    if picture.phase is Phase.ASSEMBLING:
+def close_if_it_cannot_go_on(cluster: ClusterState) -> Iterator[Action]:
+    if cluster.phase is Phase.ASSEMBLING:
         return
-    if picture.head.obituary:
-        yield CloseCluster(picture.head.obituary, failed=True)
-    elif picture.spark.died:
+    if cluster.head.exit_reason:
+        yield CloseCluster(cluster.head.exit_reason, failed=True)
+    elif cluster.spark.died:
         why = "Spark died: its JVM or its application was ended from outside."
         yield CloseCluster(why, failed=True)
-    elif picture.spark.stopped:
+    elif cluster.spark.stopped:
         yield CloseCluster("Spark has stopped.", failed=False)
-    elif why := _lack_of_an_autoscaler(picture) or _hopeless_launches(picture):
+    elif why := _lack_of_an_autoscaler(cluster) or _hopeless_launches(cluster):
         yield CloseCluster(why, failed=True)  # Ray's calls would wait for a worker for ever
 
 
-def close_if_unused(picture: Picture) -> Iterator[Action]:
-    limit, load = picture.settings.idle_limit, picture.ray_load
+def close_if_unused(cluster: ClusterState) -> Iterator[Action]:
+    limit, load = cluster.settings.idle_limit, cluster.ray_load
     # Ray never calls a head with a connected driver idle, so there only usage counts.
-    if limit is None or load is None or load.is_in_use() or is_scaling(picture):
+    if limit is None or load is None or load.is_in_use() or is_scaling(cluster):
         return
     yield Standing(_UNUSED)
-    if picture.phase is not Phase.ASSEMBLING and picture.seconds_standing(_UNUSED) > limit:
-        away = picture.spark.seconds_since_user_activity
-        if away is not None and away > limit and not picture.ray.load.error:
+    if cluster.phase is not Phase.ASSEMBLING and cluster.seconds_standing(_UNUSED) > limit:
+        away = cluster.spark.seconds_since_user_activity
+        if away is not None and away > limit and not cluster.ray.load.error:
             why = f"Neither the notebook nor Ray was used for {limit / 60:g} minutes."
             yield CloseCluster(why, failed=False)
         else:
             yield AskAboutUserActivity()
 
 
-def _lack_of_an_autoscaler(picture: Picture) -> str:
-    if not (error := picture.ray.broken_parts.get("autoscaler")):
+def _lack_of_an_autoscaler(cluster: ClusterState) -> str:
+    if not (error := cluster.ray.broken_parts.get("autoscaler")):
         return ""
     is_short = any(
-        len(picture.nodes(State.RUNNING, group=name)) < group.min_workers
-        for name, group in picture.groups.items()
+        len(cluster.nodes(State.RUNNING, group=name)) < group.min_workers
+        for name, group in cluster.groups.items()
     )
-    if is_short or is_scaling(picture):
+    if is_short or is_scaling(cluster):
         return f"Ray's autoscaler cannot run, and workers are needed. {error}"
     return ""
 
 
-def _hopeless_launches(picture: Picture) -> str:
+def _hopeless_launches(cluster: ClusterState) -> str:
     """If no worker runs and each new one fails to launch."""
-    history = picture.registry.history
+    history = cluster.registry.history
     tried = (it for it in reversed(history) if it.may_boot or _failed_to_launch(it))
     failed = list(itertools.takewhile(_failed_to_launch, tried))
     failing = {it.group for it in failed}
-    if len(failed) < _ATTEMPTS or any(_gives_hope(it, failing) for it in picture.nodes()):
+    if len(failed) < _ATTEMPTS or any(_gives_hope(it, failing) for it in cluster.nodes()):
         return ""
     one_has_run = any(it.may_boot and not _failed_to_launch(it) for it in history)
-    none_can_run = not one_has_run and failing == set(picture.groups)
+    none_can_run = not one_has_run and failing == set(cluster.groups)
     patience = _SECONDS_IF_NONE_CAN_RUN if none_can_run else _SECONDS_OTHERWISE
     if failed[0].state_since - failed[-1].state_since < patience:
         return ""

@@ -16,7 +16,7 @@ from ..actions import (
     Standing,
     Stop,
 )
-from ..state import Picture
+from ..state import ClusterState
 from .failures import ending_from_death
 
 SECONDS_BESIDE_A_FREE_SLOT = 300.0
@@ -31,24 +31,24 @@ SECONDS_TO_LEAVE = 10.0
 SECONDS_TO_END_A_JOB = 120.0
 
 
-def fail_tasks_that_never_come(picture: Picture) -> Iterator[Action]:
+def fail_tasks_that_never_come(cluster: ClusterState) -> Iterator[Action]:
     """A node may wait for its tasks for as long as Spark is full, but not beside free slots."""
-    spark = picture.spark_load
-    lacking = [it for it in picture.nodes(State.QUEUED, State.STARTING) if not it.may_boot]
+    spark = cluster.spark_load
+    lacking = [it for it in cluster.nodes(State.QUEUED, State.STARTING) if not it.may_boot]
     if spark is None or spark.busy or not lacking:
         return
-    if spark.worker_jobs > picture.jobs_in_spark():
+    if spark.worker_jobs > cluster.jobs_in_spark():
         return  # another notebook's cluster may have the slots that look free
-    free = spark.total_slots - picture.slots_held()
+    free = spark.total_slots - cluster.slots_held()
     for node in lacking:
-        group = picture.settings.plan.groups[node.group]
+        group = cluster.settings.plan.groups[node.group]
         if (missing := node.claim.tasks - len(node.attempts)) <= 0:
             continue  # it waits for its turn to boot
         if group.task_shape or (free := free - missing * group.slots // node.claim.tasks) < 0:
             return  # it, and those behind it, may be waiting for an executor
         condition = ("beside a free slot", node.node_id)
         yield Standing(condition)
-        if picture.seconds_standing(condition) >= SECONDS_BESIDE_A_FREE_SLOT:
+        if cluster.seconds_standing(condition) >= SECONDS_BESIDE_A_FREE_SLOT:
             detail = (
                 f"Spark has had a free slot for {SECONDS_BESIDE_A_FREE_SLOT:g} s, but its task "
                 "never checked in."
@@ -56,63 +56,63 @@ def fail_tasks_that_never_come(picture: Picture) -> Iterator[Action]:
             yield Stop(node, Ending(Cause.CONTACT_LOST, detail))
 
 
-def fail_silent_nodes(picture: Picture) -> Iterator[Action]:
+def fail_silent_nodes(cluster: ClusterState) -> Iterator[Action]:
     """When a whole executor goes, nothing is left to report it, and Spark only retries the task."""
-    for node in picture.nodes(State.STARTING, *JOINED):
+    for node in cluster.nodes(State.STARTING, *JOINED):
         assert node.heard_at is not None
-        silence = picture.seconds_since(node.heard_at)
+        silence = cluster.seconds_since(node.heard_at)
         overdue = silence - 2 * node.check_in_interval
-        if overdue <= 0 and not _spark_lacks_its_executor(picture, node):
+        if overdue <= 0 and not _spark_lacks_its_executor(cluster, node):
             continue
         limit = SECONDS_OF_SILENCE_JOINED if node.ray_node_id else SECONDS_OF_SILENCE_STARTING
-        if failure := picture.spark.task_failures.get(node.node_id):
+        if failure := cluster.spark.task_failures.get(node.node_id):
             yield Stop(node, failure)
-        elif overdue >= limit and not _ray_has_it(picture, node):
+        elif overdue >= limit and not _ray_has_it(cluster, node):
             detail = f"Its task has not checked in for {silence:.0f} s."
             yield Stop(node, Ending(Cause.CONTACT_LOST, detail))
         else:
             yield AskSparkAboutTask(node)
 
 
-def fail_slow_boots(picture: Picture) -> Iterator[Action]:
-    for node in picture.nodes(State.STARTING):
+def fail_slow_boots(cluster: ClusterState) -> Iterator[Action]:
+    for node in cluster.nodes(State.STARTING):
         began = node.boot_began_at
-        if began is not None and picture.seconds_since(began) >= SECONDS_TO_BOOT:
+        if began is not None and cluster.seconds_since(began) >= SECONDS_TO_BOOT:
             yield Stop(node, Ending(Cause.LAUNCH_FAILED, f"Not up after {SECONDS_TO_BOOT:g} s."))
 
 
-def fail_nodes_that_ray_lost(picture: Picture) -> Iterator[Action]:
+def fail_nodes_that_ray_lost(cluster: ClusterState) -> Iterator[Action]:
     """Ray's autoscaler is usually first, but it may be down, and it sees no draining node."""
-    if (load := picture.ray_load) is None:
+    if (load := cluster.ray_load) is None:
         return
-    for node in picture.nodes(*JOINED):
+    for node in cluster.nodes(*JOINED):
         if node.ray_node_id in load.nodes:
             continue
         condition = ("missing from Ray", node.node_id)
         yield Standing(condition)
-        if picture.seconds_standing(condition) < SECONDS_MISSING_FROM_RAY:
+        if cluster.seconds_standing(condition) < SECONDS_MISSING_FROM_RAY:
             continue
-        if node.node_id in picture.ray.deaths:
-            known = ending_from_death(picture.ray.deaths[node.node_id])
+        if node.node_id in cluster.ray.deaths:
+            known = ending_from_death(cluster.ray.deaths[node.node_id])
             yield Stop(node, known or Ending(Cause.CONTACT_LOST, "Ray no longer lists it."))
         else:
             yield AskRayAboutDeath(node)
 
 
-def repeat_drains(picture: Picture) -> Iterator[Action]:
+def repeat_drains(cluster: ClusterState) -> Iterator[Action]:
     """Until the raylet answers, or Ray finds it dead. Its work may then take any time."""
-    for node in picture.nodes(State.DRAINING):
-        if node.drain_request and not awaits_drain_answer(picture, node):
+    for node in cluster.nodes(State.DRAINING):
+        if node.drain_request and not awaits_drain_answer(cluster, node):
             yield Drain(node, node.drain_request.cause, only_if_idle=False)
 
 
-def end_stopping_nodes(picture: Picture) -> Iterator[Action]:
-    for node in picture.nodes(State.STOPPING):
+def end_stopping_nodes(cluster: ClusterState) -> Iterator[Action]:
+    for node in cluster.nodes(State.STOPPING):
         if node.unexplained:
             continue
-        waited = picture.seconds_since(node.state_since)
+        waited = cluster.seconds_since(node.state_since)
         if not node.has_job:
-            if waited >= SECONDS_TO_LEAVE and not node.under_inquest:
+            if waited >= SECONDS_TO_LEAVE and not node.awaits_diagnosis:
                 yield Abandon(node)
         elif not node.job_cancelled:
             if not node.share_of_its_slots or waited >= SECONDS_TO_LEAVE:
@@ -121,15 +121,15 @@ def end_stopping_nodes(picture: Picture) -> Iterator[Action]:
             yield Abandon(node)
 
 
-def awaits_drain_answer(picture: Picture, node: Node) -> bool:
+def awaits_drain_answer(cluster: ClusterState, node: Node) -> bool:
     request = node.drain_request
-    return request is not None and picture.now - request.asked_at < SECONDS_TO_ANSWER_A_DRAIN
+    return request is not None and cluster.now - request.asked_at < SECONDS_TO_ANSWER_A_DRAIN
 
 
-def _spark_lacks_its_executor(picture: Picture, node: Node) -> bool:
-    ids = spark.executor_ids if (spark := picture.spark_load) else None
+def _spark_lacks_its_executor(cluster: ClusterState, node: Node) -> bool:
+    ids = spark.executor_ids if (spark := cluster.spark_load) else None
     return bool(ids is not None and node.executor and node.executor[1] not in ids)
 
 
-def _ray_has_it(picture: Picture, node: Node) -> bool:
-    return picture.ray_load is not None and node.ray_node_id in picture.ray_load.nodes
+def _ray_has_it(cluster: ClusterState, node: Node) -> bool:
+    return cluster.ray_load is not None and node.ray_node_id in cluster.ray_load.nodes

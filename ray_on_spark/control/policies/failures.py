@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import GUESSES, Cause, Ending, Node, State
 
 from ..actions import Action, AskRayAboutDeath, AskSparkAboutTask, Conclude, Explain, Standing
-from ..state import Death, Phase, Picture
+from ..state import ClusterState, Death, Phase
 
 SECONDS_TO_EXPLAIN = 30.0
 SECONDS_TO_EXPLAIN_IN_TROUBLE = 8.0  # once a call to the head has failed
@@ -21,28 +21,28 @@ SCALED_DOWN = "the cluster was scaled down"
 _STALENESS = 3.0  # how far our last reading of a node's idle time may lag the autoscaler's
 
 
-def explain_removals(picture: Picture) -> Iterator[Action]:
-    for node in picture.nodes(State.RUNNING, State.STOPPING):
-        if was_idle := _was_idle_long_enough(picture, node):
+def explain_removals(cluster: ClusterState) -> Iterator[Action]:
+    for node in cluster.nodes(State.RUNNING, State.STOPPING):
+        if was_idle := _was_idle_long_enough(cluster, node):
             yield Standing(("idle long enough", node.node_id))
         if node.unexplained:
-            ending = _explanation(picture, node, was_idle)
+            ending = _explanation(cluster, node, was_idle)
             yield Explain(node, ending) if ending else AskRayAboutDeath(node)
 
 
-def _explanation(picture: Picture, node: Node, was_idle: bool) -> Ending | None:
-    so_far, error = node.ending, picture.ray.load.error
+def _explanation(cluster: ClusterState, node: Node, was_idle: bool) -> Ending | None:
+    so_far, error = node.ending, cluster.ray.load.error
     assert so_far
     is_a_guess = so_far.cause in GUESSES
-    if node.node_id in picture.ray.deaths:
-        known = ending_from_death(picture.ray.deaths[node.node_id])
+    if node.node_id in cluster.ray.deaths:
+        known = ending_from_death(cluster.ray.deaths[node.node_id])
         if known and (known.failed or is_a_guess):
             return known
         return Ending(Cause.IDLE) if so_far.cause is Cause.OUTDATED and was_idle else so_far
-    if picture.phase is Phase.CLOSING:
+    if cluster.phase is Phase.CLOSING:
         return Ending(Cause.CLOSED) if is_a_guess else so_far
     patience = SECONDS_TO_EXPLAIN_IN_TROUBLE if error else SECONDS_TO_EXPLAIN
-    if picture.seconds_since(node.state_since) < patience:
+    if cluster.seconds_since(node.state_since) < patience:
         return None
     if node.cleared and not is_a_guess:
         return so_far  # it was drained, and has said that it left in good order
@@ -68,12 +68,12 @@ def ending_from_death(death: Death | None) -> Ending | None:
     return None
 
 
-def _was_idle_long_enough(picture: Picture, node: Node) -> bool:
+def _was_idle_long_enough(cluster: ClusterState, node: Node) -> bool:
     """When Ray last showed it."""
-    load = picture.ray_load
+    load = cluster.ray_load
     if load is None or node.ray_node_id not in load.nodes:
-        return picture.is_standing(("idle long enough", node.node_id))
-    timeout = picture.settings.plan.groups[node.group].idle_timeout
+        return cluster.is_standing(("idle long enough", node.node_id))
+    timeout = cluster.settings.plan.groups[node.group].idle_timeout
     return load.idle_seconds(node.ray_node_id) + _STALENESS >= timeout
 
 
@@ -82,26 +82,26 @@ _SEEN_FROM_OUTSIDE = (Cause.CRASHED, Cause.OUT_OF_MEMORY)  # unless the node its
 _VANISHED = (Cause.EXECUTOR_LOST, Cause.CONTACT_LOST, Cause.TASK_KILLED)
 
 
-def needs_inquest(node: Node, ending: Ending) -> bool:
+def needs_diagnosis(node: Node, ending: Ending) -> bool:
     is_hearsay = ending.cause in _SEEN_FROM_OUTSIDE and not ending.log_tail
     return bool(node.executor and node.owner) and (is_hearsay or ending.cause in _VANISHED)
 
 
-def hold_inquests(picture: Picture) -> Iterator[Action]:
-    for node in picture.nodes(State.STOPPING):
-        if not node.under_inquest or node.unexplained:
+def diagnose_failures(cluster: ClusterState) -> Iterator[Action]:
+    for node in cluster.nodes(State.STOPPING):
+        if not node.awaits_diagnosis or node.unexplained:
             continue
         assert node.ending
         yield Standing(condition := ("inquest", node.node_id))
-        is_over = picture.seconds_standing(condition) >= SECONDS_FOR_SPARKS_REASON
-        sparks = picture.spark.task_failures.get(node.node_id)
-        advice = picture.settings.plan.worker_advice
+        is_over = cluster.seconds_standing(condition) >= SECONDS_FOR_SPARKS_REASON
+        sparks = cluster.spark.task_failures.get(node.node_id)
+        advice = cluster.settings.plan.worker_advice
         if node.ending.cause is Cause.OUT_OF_MEMORY:
             yield Conclude(node, _with_advice(node.ending, advice))
         elif sparks and sparks.cause is not Cause.TASK_KILLED:  # that answers an earlier question
             found = dataclasses.replace(sparks, log_tail=node.ending.log_tail)
             yield Conclude(node, _with_advice(found, advice))
-        elif is_over or picture.phase is Phase.CLOSING:
+        elif is_over or cluster.phase is Phase.CLOSING:
             yield Conclude(node, node.ending)
         else:
             yield AskSparkAboutTask(node)

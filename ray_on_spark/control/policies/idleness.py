@@ -9,7 +9,7 @@ from ray_on_spark_server.nodes import LISTED, WAITING, Cause, Ending, Node, Reas
 from ...sizing.plan import GroupPlan
 from ..actions import Action, Drain, Standing, Stop
 from ..load import Load
-from ..state import Picture
+from ..state import ClusterState
 from .deadlines import awaits_drain_answer
 from .needs import needed_workers
 from .shares import may_lose_its_executor
@@ -17,61 +17,61 @@ from .shares import may_lose_its_executor
 SECONDS_WITHOUT_DEMAND = 3.0
 
 
-def cancel_unwanted_nodes(picture: Picture) -> Iterator[Action]:
+def cancel_unwanted_nodes(cluster: ClusterState) -> Iterator[Action]:
     """A held or queued node goes with the demand that it was made for."""
-    load = picture.ray_load
-    if load is None or picture.registry.resizes or not picture.nodes(*WAITING):
+    load = cluster.ray_load
+    if load is None or cluster.registry.resizes or not cluster.nodes(*WAITING):
         return
-    for name, group in picture.groups.items():
-        listed = picture.nodes(*LISTED, group=name)
+    for name, group in cluster.groups.items():
+        listed = cluster.nodes(*LISTED, group=name)
         waiting = [node for node in listed if node.state in WAITING]
         short_of_floor = max(0, floor(group, load) - (len(listed) - len(waiting)))
-        doomed = sum(map(picture.is_doomed, picture.nodes(State.DRAINING, group=name)))
+        doomed = sum(map(cluster.is_doomed, cluster.nodes(State.DRAINING, group=name)))
         surplus = waiting[max(short_of_floor, doomed) + load.most_nodes_for_demand(group.shape) :]
-        read_at = picture.ray.load.asked_at  # the demand for a newer node is not in it
+        read_at = cluster.ray.load.asked_at  # the demand for a newer node is not in it
         if surplus := [node for node in surplus if node.created_at < read_at]:
             yield Standing(("surplus", name))
-            if picture.seconds_standing(("surplus", name)) >= SECONDS_WITHOUT_DEMAND:
+            if cluster.seconds_standing(("surplus", name)) >= SECONDS_WITHOUT_DEMAND:
                 yield from (Stop(node, Ending(Cause.NO_DEMAND)) for node in surplus)
 
 
-def remove_idle_nodes(picture: Picture) -> Iterator[Action]:
+def remove_idle_nodes(cluster: ClusterState) -> Iterator[Action]:
     """Autoscaler v1 has one idle timeout for all groups, so shorter ones are enforced here."""
-    load = picture.ray_load
-    if load is None or picture.registry.resizes or picture.settings.autoscaler != "v1":
+    load = cluster.ray_load
+    if load is None or cluster.registry.resizes or cluster.settings.autoscaler != "v1":
         return
-    longest = max(group.idle_timeout for group in picture.groups.values())
-    for name, group in picture.groups.items():
+    longest = max(group.idle_timeout for group in cluster.groups.values())
+    for name, group in cluster.groups.items():
         if group.idle_timeout < longest:
-            running = picture.nodes(State.RUNNING, group=name)
-            staying = [it for it in running if not awaits_drain_answer(picture, it)]
+            running = cluster.nodes(State.RUNNING, group=name)
+            staying = [it for it in running if not awaits_drain_answer(cluster, it)]
             holding = [it for it in staying if it.slot is Slot.HOLDING]
             idle = [it for it in holding if load.idle_seconds(it.ray_node_id) > group.idle_timeout]
             for node in idle[: max(0, len(staying) - floor(group, load))]:
                 yield Drain(node, Cause.IDLE, only_if_idle=True)
 
 
-def remove_idle_parked_nodes(picture: Picture) -> Iterator[Action]:
-    """Ray takes a closed gate for work. Under dynamic allocation they go before their executor."""
-    load = picture.ray_load
-    if load is None or picture.registry.resizes:
+def remove_idle_parked_nodes(cluster: ClusterState) -> Iterator[Action]:
+    """Ray takes a cordon for work. Under dynamic allocation they go before their executor."""
+    load = cluster.ray_load
+    if load is None or cluster.registry.resizes:
         return
-    for node in spare_workers(picture):
-        is_due = load.idle_seconds(node.ray_node_id) > picture.groups[node.group].idle_timeout
-        if is_due or may_lose_its_executor(picture, node):
+    for node in spare_workers(cluster):
+        is_due = load.idle_seconds(node.ray_node_id) > cluster.groups[node.group].idle_timeout
+        if is_due or may_lose_its_executor(cluster, node):
             yield Drain(node, Cause.IDLE, only_if_idle=False)
 
 
-def spare_workers(picture: Picture) -> list[Node]:
+def spare_workers(cluster: ClusterState) -> list[Node]:
     """Those that are parked, hold nothing, and are needed neither for work nor for a minimum."""
-    load = picture.ray_load
-    parked = [it for it in picture.nodes(State.RUNNING) if it.slot is Slot.PARKED]
+    load = cluster.ray_load
+    parked = [it for it in cluster.nodes(State.RUNNING) if it.slot is Slot.PARKED]
     if load is None or not parked:
         return []
-    needed, spare = needed_workers(picture), []
-    for name, group in picture.groups.items():
-        running = picture.nodes(State.RUNNING, group=name)
-        staying = sum(not awaits_drain_answer(picture, it) for it in running)
+    needed, spare = needed_workers(cluster), []
+    for name, group in cluster.groups.items():
+        running = cluster.nodes(State.RUNNING, group=name)
+        staying = sum(not awaits_drain_answer(cluster, it) for it in running)
         idle = [it for it in parked if it.group == name and load.idle_seconds(it.ray_node_id)]
         idle = [it for it in idle if it.node_id not in needed and it.reason is not Reason.LOST]
         idle.sort(key=lambda it: -load.idle_seconds(it.ray_node_id))

@@ -11,7 +11,7 @@ from ray_on_spark_server.nodes import LISTED, Node, Slot, State
 from ...autoscaler.request import COMPUTE, Request
 from ...sizing.plan import NodeShape
 from ..load import Load, PlacementGroup, RayNode
-from ..state import Picture
+from ..state import ClusterState
 
 # Ray's view of a worker that has just returned, and of the demand that it serves, lags so long.
 SECONDS_TO_SETTLE = 0.5
@@ -22,72 +22,72 @@ _SECONDS_TO_COUNT_ON_A_RETURN = 1.0
 _Room = tuple[Any, dict[str, float], Mapping[str, str]]
 
 
-def needed_workers(picture: Picture) -> set[str]:
+def needed_workers(cluster: ClusterState) -> set[str]:
     """Those with room for the work. One that has slots comes first, then one that is about to."""
-    if (load := picture.ray_load) is None:
+    if (load := cluster.ray_load) is None:
         return set()
-    running = picture.nodes(State.RUNNING)
+    running = cluster.nodes(State.RUNNING)
     queued = (it for it in running if it.has_queue)
-    needed = {it.node_id for it in queued if not _queues_for_a_new_worker(picture, load, it)}
+    needed = {it.node_id for it in queued if not _queues_for_a_new_worker(cluster, load, it)}
     if not (load.requests or load.placement_groups):
         return needed
     order = (Slot.HOLDING, Slot.RETURNING, Slot.LEAVING, Slot.PARKED)
     running.sort(key=lambda it: (order.index(it.slot), it.slot_since))
-    overdue = {it.node_id for it in running if is_overdue(picture, it)}
+    overdue = {it.node_id for it in running if is_overdue(cluster, it)}
     # The overdue ones stay needed, so the work gets whichever slot comes free first.
     for left_out in (overdue, set()) if overdue else (overdue,):
         rooms: list[_Room] = [
-            (it.node_id, _room(picture, it, ray_node), ray_node.labels)
+            (it.node_id, _room(cluster, it, ray_node), ray_node.labels)
             for it in running
             if it.node_id not in left_out
-            and not is_pausing(picture, it)
+            and not is_pausing(cluster, it)
             and (ray_node := load.nodes.get(it.ray_node_id or ""))
         ]
         for request, count in load.requests.items():
             if request.needs_compute:
                 needed.update(_place({request: count}, rooms, one_each=False))
         for gang in load.placement_groups:
-            if any(it.needs_compute for it in gang.bundles) and _could_ever_fit(picture, gang):
+            if any(it.needs_compute for it in gang.bundles) and _could_ever_fit(cluster, gang):
                 needed.update(_place_gang(gang, rooms))
     return needed
 
 
-def is_overdue(picture: Picture, node: Node) -> bool:
+def is_overdue(cluster: ClusterState, node: Node) -> bool:
     """It has asked for slots in vain, and holds none meanwhile that Spark could use."""
     if node.slot is not Slot.RETURNING:
         return False
-    is_in_the_way = node.claim.tasks > 1 and picture.spark_load and picture.spark_load.waiting_tasks
-    return not is_in_the_way and picture.now - node.slot_since >= _SECONDS_TO_COUNT_ON_A_RETURN
+    is_in_the_way = node.claim.tasks > 1 and cluster.spark_load and cluster.spark_load.waiting_tasks
+    return not is_in_the_way and cluster.now - node.slot_since >= _SECONDS_TO_COUNT_ON_A_RETURN
 
 
-def is_pausing(picture: Picture, node: Node) -> bool:
+def is_pausing(cluster: ClusterState, node: Node) -> bool:
     """Its last request for slots came to nothing, and it may not make another yet."""
-    return picture.now < node.may_ask_at
+    return cluster.now < node.may_ask_at
 
 
-def widest_gang(picture: Picture) -> list[Node]:
+def widest_gang(cluster: ClusterState) -> list[Node]:
     """The workers for the largest waiting placement group that those there are can hold."""
-    groups, nodes = picture.settings.plan.groups, {it.node_id: it for it in picture.nodes(*LISTED)}
+    groups, nodes = cluster.settings.plan.groups, {it.node_id: it for it in cluster.nodes(*LISTED)}
     widest: list[Node] = []
-    for gang in (picture.ray_load or Load()).placement_groups:
+    for gang in (cluster.ray_load or Load()).placement_groups:
         rooms = [_empty_room(name, groups[it.group].shape) for name, it in nodes.items()]
         if _is_whole(gang, used := _place_gang(gang, rooms)):
-            widest = max(widest, [nodes[it] for it in set(used)], key=picture.shared_slots)
+            widest = max(widest, [nodes[it] for it in set(used)], key=cluster.shared_slots)
     return widest
 
 
-def parked_can_serve(picture: Picture, request: Request, parked: Iterable[Node]) -> bool:
-    load = picture.ray_load or Load()
+def parked_can_serve(cluster: ClusterState, request: Request, parked: Iterable[Node]) -> bool:
+    load = cluster.ray_load or Load()
     ray_nodes = (load.nodes.get(it.ray_node_id or "") for it in parked)
     return request.needs_compute and any(
         request.copies_on(it.available | _compute_of(it), it.labels) for it in ray_nodes if it
     )
 
 
-def _queues_for_a_new_worker(picture: Picture, load: Load, node: Node) -> bool:
+def _queues_for_a_new_worker(cluster: ClusterState, load: Load, node: Node) -> bool:
     """Work that lacks something other than slots there. A return would only delay the new one."""
     ray_node = load.nodes.get(node.ray_node_id or "")
-    if ray_node is None or not picture.nodes(State.HELD, State.QUEUED):
+    if ray_node is None or not cluster.nodes(State.HELD, State.QUEUED):
         return False
     return any(
         it.copies_on(ray_node.total, ray_node.labels)
@@ -97,11 +97,11 @@ def _queues_for_a_new_worker(picture: Picture, load: Load, node: Node) -> bool:
     )
 
 
-def _could_ever_fit(picture: Picture, gang: PlacementGroup) -> bool:
+def _could_ever_fit(cluster: ClusterState, gang: PlacementGroup) -> bool:
     """If it waits for new workers, the parked ones return so that Ray launches only the rest."""
     most = sum(gang.bundles.values())
-    shapes = [picture.settings.plan.head]
-    shapes += (it.shape for it in picture.groups.values() for _ in range(min(most, it.max_workers)))
+    shapes = [cluster.settings.plan.head]
+    shapes += (it.shape for it in cluster.groups.values() for _ in range(min(most, it.max_workers)))
     is_tied_to_a_node = not all(any(map(it.copies_on_shape, shapes)) for it in gang.bundles)
     rooms = [_empty_room(None, it) for it in shapes]
     return is_tied_to_a_node or _is_whole(gang, _place_gang(gang, rooms))
@@ -115,8 +115,8 @@ def _empty_room(name: Any, shape: NodeShape) -> _Room:
     return name, dict(shape.ray_resources()), shape.labels
 
 
-def _room(picture: Picture, node: Node, ray_node: RayNode) -> dict[str, float]:
-    is_settling = node.has_returned_since(picture.now - SECONDS_TO_SETTLE)
+def _room(cluster: ClusterState, node: Node, ray_node: RayNode) -> dict[str, float]:
+    is_settling = node.has_returned_since(cluster.now - SECONDS_TO_SETTLE)
     return dict(ray_node.total if is_settling else ray_node.available)
 
 

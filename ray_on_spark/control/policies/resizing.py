@@ -8,7 +8,7 @@ from ray_on_spark_server.nodes import LISTED, Cause, Ending, Node, Reason, Slot,
 
 from ..actions import Action, Drain, Publish, ReadRayNow, ResizesApplied, Stop
 from ..load import Load
-from ..state import Picture
+from ..state import ClusterState
 from .idleness import floor
 from .needs import is_pausing, parked_can_serve
 
@@ -17,28 +17,28 @@ _SECONDS_TO_COUNT_ON_A_RETURN = 3.0
 _SECONDS_UNTIL_RAY_SEES_A_RETURN = 1.5
 
 
-def publish_bounds(picture: Picture) -> Iterator[Action]:
+def publish_bounds(cluster: ClusterState) -> Iterator[Action]:
     """Ray force-stops nodes above its maximum, so that comes down only as they drain."""
     bounds = {
         name: (
             it.min_workers,
-            max(_ceiling(picture, name), len(picture.nodes(*LISTED, group=name))),
+            max(_ceiling(cluster, name), len(cluster.nodes(*LISTED, group=name))),
         )
-        for name, it in picture.groups.items()
+        for name, it in cluster.groups.items()
     }
-    if bounds != picture.memory.published:
+    if bounds != cluster.memory.published:
         yield Publish(bounds)
 
 
-def _ceiling(picture: Picture, name: str) -> int:
+def _ceiling(cluster: ClusterState, name: str) -> int:
     """Ray takes a parked worker for a full one, so it may add none while one of those would do."""
-    group, load = picture.groups[name], picture.ray_load
-    parked = [it for it in picture.nodes(State.RUNNING) if _looks_full(picture, it)]
+    group, load = cluster.groups[name], cluster.ray_load
+    parked = [it for it in cluster.nodes(State.RUNNING) if _looks_full(cluster, it)]
     if not parked or load is None:
         return group.max_workers
     requests = [*load.requests, *(it for gang in load.placement_groups for it in gang.needs())]
     if all(
-        parked_can_serve(picture, it, parked)
+        parked_can_serve(cluster, it, parked)
         for it in requests
         if it.copies_on_shape(group.shape) and not it.in_placement_group
     ):
@@ -46,26 +46,26 @@ def _ceiling(picture: Picture, name: str) -> int:
     return group.max_workers
 
 
-def _looks_full(picture: Picture, node: Node) -> bool:
+def _looks_full(cluster: ClusterState, node: Node) -> bool:
     if node.slot is Slot.RETURNING:
-        return picture.now - node.slot_since < _SECONDS_TO_COUNT_ON_A_RETURN
-    if is_pausing(picture, node):
+        return cluster.now - node.slot_since < _SECONDS_TO_COUNT_ON_A_RETURN
+    if is_pausing(cluster, node):
         return False
     if node.slot is Slot.PARKED or (node.slot is Slot.LEAVING and node.reason is Reason.SHARE):
         return True
-    return node.has_returned_since(picture.now - _SECONDS_UNTIL_RAY_SEES_A_RETURN)
+    return node.has_returned_since(cluster.now - _SECONDS_UNTIL_RAY_SEES_A_RETURN)
 
 
-def apply_resizes(picture: Picture) -> Iterator[Action]:
+def apply_resizes(cluster: ClusterState) -> Iterator[Action]:
     """Each in its turn, so that `scale(0, force=True)` counts though `scale(2)` follows at once."""
-    resizes = picture.registry.resizes
+    resizes = cluster.registry.resizes
     if not resizes:
         return
-    if _needs_newer_load(picture):
+    if _needs_newer_load(cluster):
         yield ReadRayNow()
         return
-    load = picture.ray_load or Load()
-    staying, draining = picture.nodes(*LISTED), picture.nodes(State.DRAINING)
+    load = cluster.ray_load or Load()
+    staying, draining = cluster.nodes(*LISTED), cluster.nodes(State.DRAINING)
     staying.sort(key=lambda it: (LISTED.index(it.state), -load.idle_seconds(it.ray_node_id)))
     for resize in resizes:
         members = [
@@ -85,13 +85,13 @@ def apply_resizes(picture: Picture) -> Iterator[Action]:
     yield ResizesApplied(len(resizes))
 
 
-def _needs_newer_load(picture: Picture) -> bool:
+def _needs_newer_load(cluster: ClusterState) -> bool:
     """To choose among running workers, one of which may have got work just before the call."""
-    resizes, reading = picture.registry.resizes, picture.ray.load
-    if reading.error or picture.now - resizes[0].asked_at >= SECONDS_TO_SEE_WHO_IS_IDLE:
+    resizes, reading = cluster.registry.resizes, cluster.ray.load
+    if reading.error or cluster.now - resizes[0].asked_at >= SECONDS_TO_SEE_WHO_IS_IDLE:
         return False
     return any(
         reading.asked_at < it.asked_at
-        and 0 < it.max_nodes < len(picture.nodes(State.RUNNING, group=it.group))
+        and 0 < it.max_nodes < len(cluster.nodes(State.RUNNING, group=it.group))
         for it in resizes
     )

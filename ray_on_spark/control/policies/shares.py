@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ray_on_spark_server.nodes import JOINED, Node, Reason, Slot, State
 
-from ..state import Picture
+from ..state import ClusterState
 from .needs import is_overdue, widest_gang
 
 # Where the share falls inside one worker, that worker and Spark take turns within this time.
@@ -28,40 +28,40 @@ _SECONDS_BETWEEN_STAGES = 0.5
 class Shares:
     """In slots of Spark's default executors."""
 
-    picture: Picture
+    cluster: ClusterState
     free: float
     spare: float  # what Spark has no use for
     allowance: float  # what Ray may have while it has work
 
     @classmethod
-    def of(cls, picture: Picture) -> Shares:
-        if (spark := picture.spark_load) is None:
-            return cls(picture, 0, math.inf, math.inf)
+    def of(cls, cluster: ClusterState) -> Shares:
+        if (spark := cluster.spark_load) is None:
+            return cls(cluster, 0, math.inf, math.inf)
         rays = sum(
-            picture.shared_slots([it]) * (it.slot is Slot.RETURNING or it.share_of_its_slots)
-            for it in picture.nodes()
+            cluster.shared_slots([it]) * (it.slot is Slot.RETURNING or it.share_of_its_slots)
+            for it in cluster.nodes()
             if it.attempts
         )
         free = max(0, spark.total_slots - spark.running_tasks - rays)
-        if not (spark.busy and picture.is_sharing):
-            return cls(picture, free, math.inf, math.inf)
+        if not (spark.busy and cluster.is_sharing):
+            return cls(cluster, free, math.inf, math.inf)
         usable: float = spark.total_slots
-        if picture.seconds_standing(BESIDE_FREE_SLOTS) >= _SECONDS_TO_FILL_A_SLOT:
+        if cluster.seconds_standing(BESIDE_FREE_SLOTS) >= _SECONDS_TO_FILL_A_SLOT:
             usable -= free  # another Ray cluster has them, or the tasks do not fit them
         spare = round(usable - spark.running_tasks - spark.waiting_tasks, 6)
         # In floating point 0.28 * 25 is just above 7, which would count as part of an eighth slot.
-        share = _share_with_exceptions(picture, round(picture.settings.ray_share * usable, 6))
-        return cls(picture, free, spare, max(spare, share))
+        share = _share_with_exceptions(cluster, round(cluster.settings.ray_share * usable, 6))
+        return cls(cluster, free, spare, max(spare, share))
 
     def size(self, node: Node) -> int:
-        return self.picture.shared_slots([node])
+        return self.cluster.shared_slots([node])
 
     def taken(self, *, with_queued: bool = False) -> float:
         """By workers that have slots or are about to, and are not about to end."""
-        picture = self.picture
-        nodes = picture.nodes(State.STARTING, *JOINED, *[State.QUEUED] * with_queued)
-        return picture.shared_slots(
-            it for it in nodes if it.slot is not Slot.PARKED and not is_overdue(picture, it)
+        cluster = self.cluster
+        nodes = cluster.nodes(State.STARTING, *JOINED, *[State.QUEUED] * with_queued)
+        return cluster.shared_slots(
+            it for it in nodes if it.slot is not Slot.PARKED and not is_overdue(cluster, it)
         )
 
     def may_take(self, node: Node, taken: float) -> bool:
@@ -72,7 +72,7 @@ class Shares:
         if part <= 0 or last is None:
             return part > 0
         turn = _turn(1 - part, last.handover_seconds) if part < 1 else 0
-        return self.picture.now - last.slot_since >= max(turn, _SECONDS_BETWEEN_STAGES)
+        return self.cluster.now - last.slot_since >= max(turn, _SECONDS_BETWEEN_STAGES)
 
     def must_leave(self, node: Node, taken: float) -> bool:
         """Whether a worker that has work must give up its slots, which are among `taken`."""
@@ -81,59 +81,61 @@ class Shares:
         part, last = (self.allowance - taken) / self.size(node) + 1, self._last_to_come
         if part <= 0 or last is None:
             return part <= 0
-        return self.picture.now - last.got_slots_at >= _turn(part, last.handover_seconds)
+        return self.cluster.now - last.got_slots_at >= _turn(part, last.handover_seconds)
 
     @cached_property
     def _last_to_give_way(self) -> Node | None:
-        parked = (it for it in self.picture.nodes(*JOINED) if it.slot is Slot.PARKED)
-        gave_way = (it for it in parked if it.reason is Reason.SHARE and it.got_turn == it.turn - 1)
+        parked = (it for it in self.cluster.nodes(*JOINED) if it.slot is Slot.PARKED)
+        gave_way = (
+            it for it in parked if it.reason is Reason.SHARE and it.got_epoch == it.epoch - 1
+        )
         return max(gave_way, key=lambda it: it.slot_since, default=None)
 
     @cached_property
     def _last_to_come(self) -> Node | None:
         """None while one is still on its way, since Ray's turn has then not begun."""
-        picture = self.picture
+        cluster = self.cluster
         nodes = [
             it
-            for it in picture.nodes(State.STARTING, *JOINED)
-            if it.slot is not Slot.PARKED and not is_overdue(picture, it)
+            for it in cluster.nodes(State.STARTING, *JOINED)
+            if it.slot is not Slot.PARKED and not is_overdue(cluster, it)
         ]
         if any(it.state is State.STARTING or it.slot is Slot.RETURNING for it in nodes):
             return None
         return max(nodes, key=lambda it: it.got_slots_at, default=None)
 
 
-def spark_is_done(picture: Picture) -> bool:
-    if (spark := picture.spark_load) is None:
+def spark_is_done(cluster: ClusterState) -> bool:
+    if (spark := cluster.spark_load) is None:
         return True
-    if not spark.waiting_tasks and picture.seconds_standing(CONTENT) >= SECONDS_OF_CONTENTMENT:
+    if not spark.waiting_tasks and cluster.seconds_standing(CONTENT) >= SECONDS_OF_CONTENTMENT:
         return True
-    return not spark.busy and picture.seconds_standing(QUIET) >= SECONDS_OF_QUIET
+    return not spark.busy and cluster.seconds_standing(QUIET) >= SECONDS_OF_QUIET
 
 
-def may_lose_its_executor(picture: Picture, node: Node) -> bool:
+def may_lose_its_executor(cluster: ClusterState, node: Node) -> bool:
     """Dynamic allocation takes one that has had no task for a while, whatever is parked there."""
-    limit = picture.settings.plan.executor_idle_timeout
-    without_slots = math.inf if node.slot is Slot.RETURNING else picture.now - node.slot_since
-    return limit is not None and min(picture.seconds_standing(ROOM), without_slots) >= limit / 2
+    limit = cluster.settings.plan.executor_idle_timeout
+    without_slots = math.inf if node.slot is Slot.RETURNING else cluster.now - node.slot_since
+    return limit is not None and min(cluster.seconds_standing(ROOM), without_slots) >= limit / 2
 
 
-def is_computing(picture: Picture, node: Node) -> bool | None:
+def is_computing(cluster: ClusterState, node: Node) -> bool | None:
     """None when that is unknown."""
-    ray_node = picture.ray_load and picture.ray_load.nodes.get(node.ray_node_id or "")
+    ray_node = cluster.ray_load and cluster.ray_load.nodes.get(node.ray_node_id or "")
     return ray_node.is_computing if ray_node else None
 
 
-def _share_with_exceptions(picture: Picture, share: float) -> float:
+def _share_with_exceptions(cluster: ClusterState, share: float) -> float:
     """Neither exception grows with what it lets in, or actors and groups would creep over all."""
-    load = picture.ray_load
-    kept = [it for it in picture.nodes(*JOINED) if it.kept_by and is_computing(picture, it)]
-    slots_kept = picture.shared_slots(kept)
+    load = cluster.ray_load
+    kept = [it for it in cluster.nodes(*JOINED) if it.kept_by and is_computing(cluster, it)]
+    slots_kept = cluster.shared_slots(kept)
     if not (load and share):
         return share
     if slots_kept < share:  # a placement group starts whole or not at all
-        return max(share, slots_kept + picture.shared_slots(widest_gang(picture)))
-    one = max(picture.shared_slots([it]) for it in kept)
+        return max(share, slots_kept + cluster.shared_slots(widest_gang(cluster)))
+    one = max(cluster.shared_slots([it]) for it in kept)
     if slots_kept < share + one and any(it.needs_compute for it in load.requests):
         return slots_kept + one / 2  # what keeps the whole share may be waiting for these tasks
     return share

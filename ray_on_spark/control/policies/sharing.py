@@ -26,7 +26,7 @@ from ..actions import (
     Withdraw,
 )
 from ..load import Load
-from ..state import LENT, Picture
+from ..state import LENT, ClusterState
 from .claims import claim_for, gathering_claim, is_stranded
 from .deadlines import awaits_drain_answer
 from .idleness import spare_workers
@@ -54,24 +54,24 @@ LONG_TASK = "a long task"
 
 
 def who_leaves(
-    picture: Picture, shares: Shares, needed: set[str], is_waiting: bool
+    cluster: ClusterState, shares: Shares, needed: set[str], is_waiting: bool
 ) -> Iterator[Action]:
     candidates = [
         it
-        for it in picture.nodes(*JOINED)
-        if it.slot in (Slot.HOLDING, Slot.LEAVING) and picture.can_park(it)
+        for it in cluster.nodes(*JOINED)
+        if it.slot in (Slot.HOLDING, Slot.LEAVING) and cluster.can_park(it)
     ]
-    if not is_waiting or picture.ray_load is None:
+    if not is_waiting or cluster.ray_load is None:
         yield from (Stay(it) for it in candidates if it.slot is Slot.LEAVING)
         return
-    idle = {it.node_id for it in candidates if is_computing(picture, it) is False} - needed
+    idle = {it.node_id for it in candidates if is_computing(cluster, it) is False} - needed
     yield from (Standing(("no task", name)) for name in idle)
     taken = shares.taken()
     candidates.sort(key=lambda it: (it.node_id not in idle, it.slot is Slot.HOLDING))
     for node in candidates:
-        since_kept = picture.now - node.kept_at
+        since_kept = cluster.now - node.kept_at
         is_leaving = node.slot is Slot.LEAVING
-        waited = picture.now - node.slot_since if is_leaving else 0
+        waited = cluster.now - node.slot_since if is_leaving else 0
         if is_leaving and node.reason is Reason.IDLE and waited < _SECONDS_TO_COUNT_ON:
             taken -= shares.size(node) * (node.node_id in idle)  # its answer is a moment away
         elif node.node_id in idle and not (node.kept_by and since_kept < 1):
@@ -80,15 +80,15 @@ def who_leaves(
                     yield Stay(node)
                 continue
             taken -= shares.size(node)
-            if not is_leaving and _has_idled(picture, node) and since_kept >= _IDLE_SECONDS:
+            if not is_leaving and _has_idled(cluster, node) and since_kept >= _IDLE_SECONDS:
                 yield Leave(node, Reason.IDLE)
         elif not shares.must_leave(node, taken):
             if is_leaving:
                 yield Stay(node)
-            elif _is_due_a_look(picture, node):
+            elif _is_due_a_look(cluster, node):
                 yield Leave(node, Reason.IDLE)  # which it refuses, saying why
         elif is_leaving and node.reason is Reason.SHARE:
-            if waited >= _patience(node) and not node.kept_by and _idles_cpus(picture, node):
+            if waited >= _patience(node) and not node.kept_by and _idles_cpus(cluster, node):
                 yield Stay(node, kept_by=LONG_TASK)
             elif waited < _SECONDS_TO_COUNT_ON and not node.kept_by:
                 taken -= shares.size(node)
@@ -97,23 +97,23 @@ def who_leaves(
             yield Leave(node, Reason.SHARE)
 
 
-def _has_idled(picture: Picture, node: Node) -> bool:
-    assert picture.ray_load
+def _has_idled(cluster: ClusterState, node: Node) -> bool:
+    assert cluster.ray_load
     seconds = max(
-        picture.ray_load.idle_seconds(node.ray_node_id),
-        picture.seconds_standing(("no task", node.node_id)),
+        cluster.ray_load.idle_seconds(node.ray_node_id),
+        cluster.seconds_standing(("no task", node.node_id)),
     )
-    is_settled = picture.now - node.got_slots_at >= SECONDS_TO_SETTLE
+    is_settled = cluster.now - node.got_slots_at >= SECONDS_TO_SETTLE
     return is_settled and seconds >= (
         _IDLE_SECONDS_AFTER_RASHNESS if node.parked_rashly else _IDLE_SECONDS
     )
 
 
-def _is_due_a_look(picture: Picture, node: Node) -> bool:
+def _is_due_a_look(cluster: ClusterState, node: Node) -> bool:
     """At what keeps its slots, so that the user can be told."""
-    unseen = picture.now - max(node.kept_at, node.got_slots_at)
-    is_due = min(picture.seconds_standing(WAITING), unseen) >= _SECONDS_BETWEEN_TRIES
-    return is_due and bool(is_computing(picture, node))
+    unseen = cluster.now - max(node.kept_at, node.got_slots_at)
+    is_due = min(cluster.seconds_standing(WAITING), unseen) >= _SECONDS_BETWEEN_TRIES
+    return is_due and bool(is_computing(cluster, node))
 
 
 def _patience(node: Node) -> float:
@@ -124,8 +124,8 @@ def _pause(node: Node) -> float:
     return SECONDS_TO_WAIT_FOR_TASKS if node.kept_by == LONG_TASK else _SECONDS_BETWEEN_TRIES
 
 
-def _idles_cpus(picture: Picture, node: Node) -> bool:
-    shape = picture.settings.plan.groups[node.group].shape
+def _idles_cpus(cluster: ClusterState, node: Node) -> bool:
+    shape = cluster.settings.plan.groups[node.group].shape
     return shape.cpus > 1 or bool(shape.gpus)
 
 
@@ -133,16 +133,16 @@ def _idles_cpus(picture: Picture, node: Node) -> bool:
 SECONDS_TO_GATHER = 30.0
 
 
-def who_returns(picture: Picture, shares: Shares, needed: set[str]) -> Iterator[Action]:
-    parked = [it for it in picture.nodes(State.STARTING, *JOINED) if it.slot is Slot.PARKED]
+def who_returns(cluster: ClusterState, shares: Shares, needed: set[str]) -> Iterator[Action]:
+    parked = [it for it in cluster.nodes(State.STARTING, *JOINED) if it.slot is Slot.PARKED]
     if not parked:
         return
-    taken, spare = shares.taken(), {it.node_id for it in spare_workers(picture)}
+    taken, spare = shares.taken(), {it.node_id for it in spare_workers(cluster)}
     # Spark adds executors only while it is full, so a new worker needs the parked ones back.
-    is_growing = picture.settings.plan.max_slots is not None and bool(picture.nodes(State.HELD))
-    is_done = spark_is_done(picture)
+    is_growing = cluster.settings.plan.max_slots is not None and bool(cluster.nodes(State.HELD))
+    is_done = spark_is_done(cluster)
     for node in sorted(parked, key=lambda it: (it.node_id not in needed, it.slot_since)):
-        if node.has_job or is_pausing(picture, node) or _is_on_its_way_out(picture, node):
+        if node.has_job or is_pausing(cluster, node) or _is_on_its_way_out(cluster, node):
             continue
         is_worth_keeping = node.node_id not in spare
         if node.node_id in needed:
@@ -150,16 +150,18 @@ def who_returns(picture: Picture, shares: Shares, needed: set[str]) -> Iterator[
         else:
             has_room = taken + shares.size(node) <= shares.spare
             returns = has_room and (is_growing or (is_done and is_worth_keeping))
-        if returns or (is_worth_keeping and _is_owed(picture, node)):
+        if returns or (is_worth_keeping and _is_owed(cluster, node)):
             taken += shares.size(node)
-            yield Reclaim(node, claim_for(picture, node, node.executor))
+            yield Reclaim(node, claim_for(cluster, node, node.executor))
 
 
-def withdraw_new_workers(picture: Picture, shares: Shares, is_waiting: bool) -> Iterator[Action]:
+def withdraw_new_workers(
+    cluster: ClusterState, shares: Shares, is_waiting: bool
+) -> Iterator[Action]:
     """Requests that Spark has not met yet are the cheapest thing to give up."""
     taken = shares.taken(with_queued=True)
-    must_choose = picture.can_choose_executors and any(it.is_parked for it in picture.nodes())
-    for node in reversed(picture.nodes(State.QUEUED, State.STARTING)):
+    must_choose = cluster.can_choose_executors and any(it.is_parked for it in cluster.nodes())
+    for node in reversed(cluster.nodes(State.QUEUED, State.STARTING)):
         size, is_queued = shares.size(node), node.state is State.QUEUED
         if not size or node.may_boot:
             continue
@@ -170,30 +172,30 @@ def withdraw_new_workers(picture: Picture, shares: Shares, is_waiting: bool) -> 
             taken -= size
             yield Withdraw(node)
         elif is_waiting and len(node.attempts) < node.claim.tasks:
-            yield from _end_a_hopeless_request(picture, node, node.state_since)
+            yield from _end_a_hopeless_request(cluster, node, node.state_since)
 
 
-def withdraw_returns(picture: Picture, shares: Shares, needed: set[str]) -> Iterator[Action]:
+def withdraw_returns(cluster: ClusterState, shares: Shares, needed: set[str]) -> Iterator[Action]:
     """While Spark has tasks waiting."""
-    nodes, taken = picture.nodes(*JOINED), shares.taken()
-    held = picture.shared_slots(it for it in nodes if not it.is_parked)
+    nodes, taken = cluster.nodes(*JOINED), shares.taken()
+    held = cluster.shared_slots(it for it in nodes if not it.is_parked)
     for node in (it for it in nodes if it.slot is Slot.RETURNING):
-        size, is_counted = shares.size(node), not is_overdue(picture, node)
+        size, is_counted = shares.size(node), not is_overdue(cluster, node)
         others = taken - size if is_counted else held
         is_unneeded = node.node_id not in needed and others + size > shares.spare
-        if size and (is_unneeded or others >= shares.allowance) and not _is_owed(picture, node):
+        if size and (is_unneeded or others >= shares.allowance) and not _is_owed(cluster, node):
             taken -= size * is_counted
             yield Withdraw(node)
         else:
-            yield from _end_a_hopeless_request(picture, node, node.slot_since)
+            yield from _end_a_hopeless_request(cluster, node, node.slot_since)
 
 
-def _end_a_hopeless_request(picture: Picture, node: Node, asked_at: float) -> Iterator[Action]:
-    narrow = gathering_claim(picture, node)
+def _end_a_hopeless_request(cluster: ClusterState, node: Node, asked_at: float) -> Iterator[Action]:
+    narrow = gathering_claim(cluster, node)
     patience = SECONDS_TO_GATHER * 2 ** min(node.times_short, 20)
     if narrow and node.claim.tasks < narrow.tasks:
         yield Withdraw(node)
-    elif node.claim.tasks > 1 and picture.now - asked_at >= patience:
+    elif node.claim.tasks > 1 and cluster.now - asked_at >= patience:
         yield Withdraw(node, pause=patience / 2)
         if not node.times_short:
             yield Tell(
@@ -204,42 +206,42 @@ def _end_a_hopeless_request(picture: Picture, node: Node, asked_at: float) -> It
             )
 
 
-def _is_on_its_way_out(picture: Picture, node: Node) -> bool:
-    is_empty = picture.ray_load and picture.ray_load.idle_seconds(node.ray_node_id)
+def _is_on_its_way_out(cluster: ClusterState, node: Node) -> bool:
+    is_empty = cluster.ray_load and cluster.ray_load.idle_seconds(node.ray_node_id)
     return node.state is State.DRAINING and bool(is_empty or is_stranded(node))
 
 
-def _is_owed(picture: Picture, node: Node) -> bool:
+def _is_owed(cluster: ClusterState, node: Node) -> bool:
     """Its slots, whatever Spark wants: it lost them, or its executor would be taken away."""
-    return node.reason is Reason.LOST or may_lose_its_executor(picture, node)
+    return node.reason is Reason.LOST or may_lose_its_executor(cluster, node)
 
 
 SECONDS_BEFORE_LENDING = 3.0
 _IDLE_SECONDS = 2.0  # a worker is also idle between two tasks, and before its first
 
 
-def lend_slots(picture: Picture) -> Iterator[Action]:
-    ending = lenders(picture)
-    if picture.seconds_standing(WAITING) >= SECONDS_BEFORE_LENDING:
+def lend_slots(cluster: ClusterState) -> Iterator[Action]:
+    ending = lenders(cluster)
+    if cluster.seconds_standing(WAITING) >= SECONDS_BEFORE_LENDING:
         yield from (Drain(node, Cause.LENT, only_if_idle=True) for node in ending)
-    for group in picture.groups:
-        is_lending = any(is_being_lent(picture, it) for it in picture.nodes(group=group))
-        if is_lending or (picture.has_lent(group) and not spark_is_done(picture)):
+    for group in cluster.groups:
+        is_lending = any(is_being_lent(cluster, it) for it in cluster.nodes(group=group))
+        if is_lending or (cluster.has_lent(group) and not spark_is_done(cluster)):
             yield Standing((LENT, group))
 
 
-def lenders(picture: Picture) -> list[Node]:
+def lenders(cluster: ClusterState) -> list[Node]:
     """The workers that should end now, idlest first."""
-    spark = picture.spark_load
-    if not (spark and spark.waiting_tasks and picture.is_sharing):
+    spark = cluster.spark_load
+    if not (spark and spark.waiting_tasks and cluster.is_sharing):
         return []
-    load, groups = picture.ray_load or Load(), picture.settings.plan.groups
-    leaving = [it for it in picture.nodes() if is_being_lent(picture, it)]
+    load, groups = cluster.ray_load or Load(), cluster.settings.plan.groups
+    leaving = [it for it in cluster.nodes() if is_being_lent(cluster, it)]
     wanted = spark.waiting_tasks - sum(groups[node.group].slots for node in leaving)
     staying = [
         it
-        for it in picture.nodes(State.RUNNING)
-        if not (picture.can_park(it) or it.is_parked or awaits_drain_answer(picture, it))
+        for it in cluster.nodes(State.RUNNING)
+        if not (cluster.can_park(it) or it.is_parked or awaits_drain_answer(cluster, it))
     ]
     chosen = []
     for node in sorted(staying, key=lambda it: -load.idle_seconds(it.ray_node_id)):
@@ -250,10 +252,10 @@ def lenders(picture: Picture) -> list[Node]:
     return chosen
 
 
-def is_being_lent(picture: Picture, node: Node) -> bool:
+def is_being_lent(cluster: ClusterState, node: Node) -> bool:
     if node.is_parked:
         return False
-    if node.drain_request and awaits_drain_answer(picture, node):
+    if node.drain_request and awaits_drain_answer(cluster, node):
         return node.drain_request.cause is Cause.LENT
     return bool(node.attempts and node.ending and node.ending.cause is Cause.LENT)
 
@@ -262,30 +264,30 @@ def is_being_lent(picture: Picture, node: Node) -> bool:
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_LOOKS_AT_REST = 0.08, 0.5
 
 
-def share_slots(picture: Picture) -> Iterator[Action]:
+def share_slots(cluster: ClusterState) -> Iterator[Action]:
     """An idle worker leaves whenever Spark waits; a busy one, while Ray has more than its share.
 
     A parked one returns for work within that share, and without work once Spark is done.
     """
-    shares, spark = Shares.of(picture), picture.spark_load
-    yield from _note_spark(picture, shares)
-    is_waiting = bool(spark and spark.waiting_tasks and picture.is_sharing)
-    if not is_waiting and all(it.slot is Slot.HOLDING for it in picture.nodes()):
+    shares, spark = Shares.of(cluster), cluster.spark_load
+    yield from _note_spark(cluster, shares)
+    is_waiting = bool(spark and spark.waiting_tasks and cluster.is_sharing)
+    if not is_waiting and all(it.slot is Slot.HOLDING for it in cluster.nodes()):
         return
-    needed = needed_workers(picture)
-    is_at_rest = not needed and not (spark and spark.busy) and spark_is_done(picture)
+    needed = needed_workers(cluster)
+    is_at_rest = not needed and not (spark and spark.busy) and spark_is_done(cluster)
     yield WatchRay(_SECONDS_BETWEEN_LOOKS_AT_REST if is_at_rest else _SECONDS_BETWEEN_LOOKS)
-    yield from withdraw_new_workers(picture, shares, is_waiting)
+    yield from withdraw_new_workers(cluster, shares, is_waiting)
     if is_waiting:
-        yield from withdraw_returns(picture, shares, needed)
-    yield from who_leaves(picture, shares, needed, is_waiting)
-    yield from who_returns(picture, shares, needed)
-    if ranks := _ranks(picture, is_waiting):
+        yield from withdraw_returns(cluster, shares, needed)
+    yield from who_leaves(cluster, shares, needed, is_waiting)
+    yield from who_returns(cluster, shares, needed)
+    if ranks := _ranks(cluster, is_waiting):
         yield PutFirst(ranks)
 
 
-def _note_spark(picture: Picture, shares: Shares) -> Iterator[Action]:
-    if spark := picture.spark_load:
+def _note_spark(cluster: ClusterState, shares: Shares) -> Iterator[Action]:
+    if spark := cluster.spark_load:
         conditions = {
             QUIET: not spark.busy,
             WAITING: spark.waiting_tasks,
@@ -296,9 +298,9 @@ def _note_spark(picture: Picture, shares: Shares) -> Iterator[Action]:
         yield from (Standing(it) for it, holds in conditions.items() if holds)
 
 
-def _ranks(picture: Picture, is_waiting: bool) -> dict[str, int]:
-    ranks = {it.spark_job_group_id: -2 for it in picture.nodes() if it.slot is Slot.RETURNING}
+def _ranks(cluster: ClusterState, is_waiting: bool) -> dict[str, int]:
+    ranks = {it.spark_job_group_id: -2 for it in cluster.nodes() if it.slot is Slot.RETURNING}
     if is_waiting:
-        coming = (it for it in picture.nodes(State.QUEUED, State.STARTING) if not it.may_boot)
+        coming = (it for it in cluster.nodes(State.QUEUED, State.STARTING) if not it.may_boot)
         ranks |= {it.spark_job_group_id: -1 for it in coming}
     return ranks

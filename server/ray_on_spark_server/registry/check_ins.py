@@ -1,4 +1,4 @@
-"""What a task or a keeper tells when it checks in, and what it is told to do."""
+"""What a task or a agent tells when it checks in, and what it is told to do."""
 
 from __future__ import annotations
 
@@ -57,9 +57,9 @@ class CheckIns(SlotTable):
             return Instruction(
                 action="run" if is_owner and node.may_boot else "wait",
                 interval=interval,
-                quiet_interval=quiet,
+                idle_interval=quiet,
                 send_logs=is_owner and node.wants_logs,
-                turn=node.turn,
+                epoch=node.epoch,
                 parked=node.is_parked,
             )
 
@@ -90,7 +90,7 @@ class CheckIns(SlotTable):
             )
 
     def _note_slots(self, node: Node, call: CheckIn) -> None:
-        if call.turn != node.turn:
+        if call.epoch != node.epoch:
             return
         if call.lost_slot:
             self._lost_slots(node)
@@ -106,7 +106,7 @@ class CheckIns(SlotTable):
             return False
         if call.attempt == node.owner:
             return True
-        if call.turn != node.turn:
+        if call.epoch != node.epoch:
             return False
         if node.slot is Slot.RETURNING and not node.claim.executor:
             node = node.but(misses=node.misses + 1)
@@ -135,6 +135,6 @@ class CheckIns(SlotTable):
         for node in starting:
             has_its_slots = len(node.attempts) >= node.claim.tasks
             if not node.may_boot and has_its_slots and booting[node.host] <= node.host_cores:
-                self._update(node, boot_began_at=self._clock(), got_turn=node.turn)
+                self._update(node, boot_began_at=self._clock(), got_epoch=node.epoch)
                 booting[node.host] += 1
                 self._wake_task(next(iter(node.attempts.values())))

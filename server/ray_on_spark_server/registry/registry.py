@@ -45,7 +45,7 @@ class Registry(CheckIns):
         wake_loop: Callable[[], object] = lambda: None,
         on_change: Callable[[Node], None] = lambda node: None,
         on_handover: Callable[[Node, Node], None] = lambda before, node: None,
-        needs_inquest: Callable[[Node, Ending], bool] = lambda node, ending: False,
+        needs_diagnosis: Callable[[Node, Ending], bool] = lambda node, ending: False,
         clock: Callable[[], float] = time.monotonic,
         history_limit: int = HISTORY_LIMIT,
     ) -> None:
@@ -54,7 +54,7 @@ class Registry(CheckIns):
             cluster_id, on_change, on_handover, wake_task, wake_loop, clock, history_limit
         )
         self._bounds = bounds
-        self._needs_inquest = needs_inquest
+        self._needs_diagnosis = needs_diagnosis
         self._requests: OrderedDict[str, list[str]] = OrderedDict()
         self._resizes: tuple[Resize, ...] = ()
         self._backoff = {group: Backoff() for group in bounds.groups}
@@ -139,8 +139,8 @@ class Registry(CheckIns):
         with self._changed:
             if (node := self._live.get(node_id)) is None:
                 return
-            is_current = node.job_turn == node.turn
-            node = self._update(node, job_turn=None)
+            is_current = node.job_epoch == node.epoch
+            node = self._update(node, job_epoch=None)
             if ending.cause in (Cause.LAUNCH_FAILED, Cause.TASK_KILLED) or (
                 ending == ALL_JOBS_CANCELLED
             ):
@@ -209,8 +209,8 @@ class Registry(CheckIns):
 
     def conclude(self, node_id: str, ending: Ending) -> None:
         with self._changed:
-            if (node := self._live.get(node_id)) and node.under_inquest:
-                self._update(node, ending=ending, under_inquest=False)
+            if (node := self._live.get(node_id)) and node.awaits_diagnosis:
+                self._update(node, ending=ending, awaits_diagnosis=False)
                 self._end_if_done(node_id)
                 self._changed.notify_all()
 
@@ -264,7 +264,7 @@ class Registry(CheckIns):
         was_booting = node.state is State.STARTING and node.may_boot
         self._count_failure(node, ending)
         is_over = node.state is State.HELD and not node.has_job
-        node = node.but(under_inquest=self._needs_inquest(node, ending))
+        node = node.but(awaits_diagnosis=self._needs_diagnosis(node, ending))
         self._move(node, State.ENDED if is_over else State.STOPPING, ending=ending)
         if not node.unexplained:
             self._wake_tasks(node)
@@ -273,8 +273,8 @@ class Registry(CheckIns):
 
     def _settle(self, node: Node, ending: Ending) -> None:
         self._count_failure(node, ending)
-        inquest = self._needs_inquest(node, ending)
-        self._update(node, ending=ending, unexplained=False, under_inquest=inquest)
+        diagnosis = self._needs_diagnosis(node, ending)
+        self._update(node, ending=ending, unexplained=False, awaits_diagnosis=diagnosis)
         self._end_if_done(node.node_id)
         self._wake_tasks(node)
 
@@ -287,7 +287,7 @@ class Registry(CheckIns):
         node = self._live.get(node_id)
         if node is None or node.state is not State.STOPPING or node.has_job or node.unexplained:
             return
-        if not node.under_inquest and (node.slot is Slot.HOLDING or node.cleared):
+        if not node.awaits_diagnosis and (node.slot is Slot.HOLDING or node.cleared):
             self._move(node, State.ENDED)
 
 

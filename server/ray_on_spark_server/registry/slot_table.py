@@ -12,16 +12,16 @@ _SECONDS_THAT_MAKE_A_PARKING_RASH = 1.0
 
 
 class SlotTable(NodeTable):
-    """Each Spark job of a node belongs to one turn, and its tasks leave once that is over."""
+    """Each Spark job of a node belongs to one epoch, and its tasks leave once that is over."""
 
     # Decisions, of the loop
 
     def leave(self, node_id: str, reason: Reason) -> None:
-        """Closes the worker's gate. It keeps its slots until `gate_answered` finds it clear."""
+        """Closes the worker's cordon. It keeps its slots until `cordon_answered` finds it clear."""
         with self._changed:
             node = self._live.get(node_id)
             if node and node.state in JOINED and node.slot in (Slot.HOLDING, Slot.LEAVING):
-                self._shift(node, Slot.LEAVING, reason=reason, gate_order=node.gate_order + 1)
+                self._shift(node, Slot.LEAVING, reason=reason, cordon_order=node.cordon_order + 1)
 
     def stay(self, node_id: str, kept_by: str = "") -> None:
         """`kept_by` is what it gave up waiting for."""
@@ -57,7 +57,7 @@ class SlotTable(NodeTable):
 
     # Wishes, of a transfer
 
-    def open_gates(self, seconds: float) -> None:
+    def lift_cordons(self, seconds: float) -> None:
         """For so long, the workers that wait for their slots may start work without them."""
         with self._changed:
             for node in [it for it in self._live.values() if it.slot is Slot.RETURNING]:
@@ -66,11 +66,11 @@ class SlotTable(NodeTable):
 
     # Facts, from Ray
 
-    def gate_answered(self, node_id: str, order: int, clear: bool | None, kept_by: str) -> None:
+    def cordon_answered(self, node_id: str, order: int, clear: bool | None, kept_by: str) -> None:
         """`clear` is None while tasks still run, and False if the worker must stay."""
         with self._changed:
             node = self._live.get(node_id)
-            if not node or node.slot is not Slot.LEAVING or node.gate_order != order:
+            if not node or node.slot is not Slot.LEAVING or node.cordon_order != order:
                 return
             if node.state not in JOINED:
                 return
@@ -86,12 +86,12 @@ class SlotTable(NodeTable):
     # Under the lock
 
     def _new_job(self, node: Node, claim: Claim) -> dict[str, Any]:
-        return {"claim": claim, "job_turn": node.turn, "job_cancelled": False}
+        return {"claim": claim, "job_epoch": node.epoch, "job_cancelled": False}
 
     def _got_slots(self, node: Node) -> None:
         now = self._clock()
         took = now - node.slot_since
-        got = {"got_slots_at": now, "got_turn": node.turn, "handover_seconds": took}
+        got = {"got_slots_at": now, "got_epoch": node.epoch, "handover_seconds": took}
         forgiven = {"failed_claims": (), "times_short": 0, "misses": 0}
         self._shift(node, Slot.HOLDING, has_queue=False, **got, **forgiven)
 
@@ -100,7 +100,7 @@ class SlotTable(NodeTable):
         if node.slot is Slot.RETURNING:
             self._withdraw(node, problem)
         elif node.slot is not Slot.PARKED:
-            self._park(node, reason=Reason.LOST, gate_order=node.gate_order + 1)
+            self._park(node, reason=Reason.LOST, cordon_order=node.cordon_order + 1)
 
     def _withdraw(self, node: Node, problem: str = "", pause: float = 0) -> None:
         pause = pause or SECONDS_AFTER_A_MISS * bool(problem)
@@ -112,14 +112,14 @@ class SlotTable(NodeTable):
                 "executor": None,
                 "heard_at": None,
             }
-            self._move(node, State.HELD, turn=node.turn + 1, **unplaced)
+            self._move(node, State.HELD, epoch=node.epoch + 1, **unplaced)
             self._wake_tasks(node)
         elif node.slot is Slot.RETURNING and node.state is not State.STOPPING:
             self._park(node, failed_claims=node.failed_claims + (problem,) * bool(problem))
 
     def _park(self, node: Node, **changes: Any) -> None:
         changes["attempts"] = dict(list(node.attempts.items())[:1])
-        self._shift(node, Slot.PARKED, turn=node.turn + 1, has_queue=False, **changes)
+        self._shift(node, Slot.PARKED, epoch=node.epoch + 1, has_queue=False, **changes)
         self._wake_tasks(node)
 
     def _shift(self, node: Node, slot: Slot, **changes: Any) -> Node:

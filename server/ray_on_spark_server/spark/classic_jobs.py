@@ -14,19 +14,19 @@ from pyspark import SparkFiles
 
 from ..nodes import Cause, Ending, TaskShape
 from .errors import read_executor_loss, read_spark_error
-from .jobs import Bell, Executor, Job, SparkLoad
+from .jobs import Executor, Job, SparkLoad, StageListener
 from .jvm import (
     Console,
     Jvm,
-    Reaches,
-    StageBell,
+    JvmCalls,
+    JvmStageListener,
     SubmittedJob,
     TaskSets,
     catalog,
     prepare,
-    try_reaches,
+    try_jvm_calls,
 )
-from .log_filter import Quiet
+from .log_filter import LogFilter
 from .profiles import profile_for
 
 _STAGE_NAME = "ray-on-spark"
@@ -45,9 +45,9 @@ class ClassicJobs:
     def __init__(self, spark: Any) -> None:
         self._context = spark.sparkContext
         self._jvm = Jvm(self._context)
-        self._reaches = Reaches(self._context)
+        self._calls = JvmCalls(self._context)
         self._task_sets = TaskSets(self._context)
-        self._quiet = Quiet(Console(self._reaches), self._reaches)
+        self._log_filter = LogFilter(Console(self._calls), self._calls)
         self._on_next_job: list[Callable[[str], None]] = []  # called with its group
         self._slots_per_executor = 1
         self._runs: dict[str, _Run] = {}  # by job group
@@ -63,9 +63,9 @@ class ClassicJobs:
             run.submitted = submitted = self._submit(job, run)
             while self._on_next_job:
                 self._on_next_job.pop()(job.group_id)
-            with self._quiet.about(submitted):
+            with self._log_filter.about(submitted):
                 if run.is_cancelled:
-                    self._quiet.cancel(submitted)
+                    self._log_filter.cancel(submitted)
                 return "".join(dict.fromkeys(submitted.result()))
         finally:
             self._runs.pop(job.group_id, None)
@@ -74,16 +74,16 @@ class ClassicJobs:
         if run := self._runs.get(group_id):
             run.is_cancelled = True
             if run.submitted:
-                self._quiet.cancel(run.submitted)
+                self._log_filter.cancel(run.submitted)
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
         """In another thread, so that it takes place while the job's task runs."""
         has_ended, tried = threading.Event(), list[Future[None]]()
-        with self._reaches.trial(), ThreadPoolExecutor(1, "ray-on-spark trial") as pool:
+        with self._calls.trial(), ThreadPoolExecutor(1, "ray-on-spark trial") as pool:
 
             def begin(group_id: str) -> None:
-                tried.append(pool.submit(try_reaches, self._context, group_id, has_ended.is_set))
+                tried.append(pool.submit(try_jvm_calls, self._context, group_id, has_ended.is_set))
 
             self._on_next_job = [begin]
             try:
@@ -100,12 +100,12 @@ class ClassicJobs:
             self._with_shape(self._context.emptyRDD(), shape)
 
     def _with_shape(self, rdd: Any, shape: TaskShape) -> Any:
-        with self._reaches.need(catalog.PROFILES):
+        with self._calls.need(catalog.PROFILES):
             return rdd.withResources(profile_for(self._context, shape, self.conf))
 
     def _submit(self, job: Job, run: _Run) -> SubmittedJob:
         context, task = self._context, job.bound_task()
-        with self._reaches.need(catalog.JOB_GROUPS):
+        with self._calls.need(catalog.JOB_GROUPS):
             context.setJobGroup(job.group_id, job.description, interruptOnCancel=True)
         # Pickling a task goes through state that PySpark shares between threads.
         with _submitting:
@@ -116,18 +116,18 @@ class ClassicJobs:
             if job.shape:  # not sooner, since this would pickle it with those variables
                 prepared = self._with_shape(prepared, job.shape)
         name = _BACKLOG_NAME if job.is_backlog else _STAGE_NAME
-        with self._reaches.need(catalog.JOB_GROUPS):
+        with self._calls.need(catalog.JOB_GROUPS):
             context.setLocalProperty("callSite.short", job.description if job.is_load else name)
-        return SubmittedJob(self._reaches, prepared, job.group_id)
+        return SubmittedJob(self._calls, prepared, job.group_id)
 
     def is_stopped(self) -> bool:
-        return self._reaches.is_stopped()
+        return self._calls.is_stopped()
 
     def was_stopped_by_user(self) -> bool:
         return self._jvm.was_stopped_by_user()
 
     def conf(self) -> dict[str, str]:
-        with self._reaches.need(catalog.SETTINGS):
+        with self._calls.need(catalog.SETTINGS):
             return dict(self._context.getConf().getAll())
 
     def driver_addresses(self) -> tuple[str, str]:
@@ -184,8 +184,8 @@ class ClassicJobs:
                 self._ranks[stage_id] = ranks[group]
         return not self._task_sets.can_rank() or ranks.keys() <= set(self._job_groups.values())
 
-    def stage_bell(self) -> Bell | None:
-        return StageBell.if_possible(self._reaches)
+    def stage_listener(self) -> StageListener | None:
+        return JvmStageListener.if_possible(self._calls)
 
     def executor_loss(self, executor_id: str) -> Ending | None:
         if (reason := self._jvm.why_executor_went(executor_id)) is None:

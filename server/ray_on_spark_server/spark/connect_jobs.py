@@ -86,7 +86,7 @@ class ConnectJobs:
     def put_first(self, ranks: Mapping[str, int]) -> bool:
         return True
 
-    def stage_bell(self) -> None:
+    def stage_listener(self) -> None:
         return None
 
     def release_unused_executors(self, but: Collection[str]) -> None:

@@ -77,7 +77,7 @@ class SparkLoad:
     can_choose_executors: bool = True  # for a job's tasks
 
 
-class Bell(Protocol):
+class StageListener(Protocol):
     def wait(self) -> bool:
         """Until a stage begins or ends. False once it is closed, or Spark has gone."""
 
@@ -127,7 +127,7 @@ class SparkJobs(Protocol):
         False if one of them is not yet in Spark's queue.
         """
 
-    def stage_bell(self) -> Bell | None:
+    def stage_listener(self) -> StageListener | None:
         """None where Spark cannot ring one."""
 
     def release_unused_executors(self, but: Collection[str]) -> None:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from .jvm import Console, Reaches, SubmittedJob
+from .jvm import Console, JvmCalls, SubmittedJob
 from .jvm.catalog import LOG_FILTER, PROGRESS_BAR
 
 _SECONDS_TO_BEGIN = 30.0  # Spark's status may have dropped the event
@@ -20,12 +20,12 @@ _KILL_WARNINGS = (
 )
 
 
-class Quiet:
+class LogFilter:
     """Whatever goes wrong in here, the job runs on."""
 
-    def __init__(self, console: Console, reaches: Reaches) -> None:
+    def __init__(self, console: Console, calls: JvmCalls) -> None:
         self._console = console
-        self._reaches = reaches
+        self._calls = calls
 
     @contextlib.contextmanager
     def about(self, job: SubmittedJob) -> Iterator[None]:
@@ -38,12 +38,12 @@ class Quiet:
                 threading.Thread(
                     target=self._outlast_tasks,
                     args=(stage_id, undoing.pop_all()),
-                    name="ray-on-spark quiet",
+                    name="ray-on-spark log filter",
                     daemon=True,
                 ).start()
             raise
         finally:
-            with self._reaches.attempt(LOG_FILTER):
+            with self._calls.attempt(LOG_FILTER):
                 undoing.close()
 
     def cancel(self, job: SubmittedJob) -> None:
@@ -53,13 +53,13 @@ class Quiet:
 
     def _silence(self, job: SubmittedJob, undoing: contextlib.ExitStack) -> int | None:
         """Returns its stage, if there is anything to do about that."""
-        console, reaches, stage_id = self._console, self._reaches, None
-        if reaches.has(PROGRESS_BAR):
-            with reaches.attempt(PROGRESS_BAR):
+        console, calls, stage_id = self._console, self._calls, None
+        if calls.has(PROGRESS_BAR):
+            with calls.attempt(PROGRESS_BAR):
                 if console.has_bar() and (stage_id := self._stage_of(job)) is not None:
                     console.take_off_bar(stage_id)
-        if reaches.has(LOG_FILTER):
-            with reaches.attempt(LOG_FILTER):
+        if calls.has(LOG_FILTER):
+            with calls.attempt(LOG_FILTER):
                 if console.shows_warnings():
                     stage_id = self._stage_of(job) if stage_id is None else stage_id
                     if stage_id is not None:
@@ -80,14 +80,14 @@ class Quiet:
     def _outlast_tasks(self, stage_id: int, undoing: contextlib.ExitStack) -> None:
         """A cancelled stage is back on the bar until they are killed, and would not be wiped."""
         deadline = time.monotonic() + _SECONDS_TO_BE_KILLED
-        with self._reaches.attempt(LOG_FILTER), undoing:
+        with self._calls.attempt(LOG_FILTER), undoing:
             while self._console.is_live(stage_id) and time.monotonic() < deadline:
-                if self._reaches.is_stopped():
+                if self._calls.is_stopped():
                     return
                 self._pause_bar()
                 time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     def _pause_bar(self) -> None:
-        if self._reaches.has(PROGRESS_BAR):
-            with self._reaches.attempt(PROGRESS_BAR):
+        if self._calls.has(PROGRESS_BAR):
+            with self._calls.attempt(PROGRESS_BAR):
                 self._console.pause_bar()

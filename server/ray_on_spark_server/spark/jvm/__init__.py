@@ -2,22 +2,22 @@
 
 from . import catalog
 from .application import Jvm
-from .availability import Reaches
+from .availability import JvmCalls
 from .console import Console
 from .gateway import java_class, same_jvm_thread
 from .interrupts import interrupts_close_one_connection
 from .plans import PlanWatch, order_after_shuffle
-from .stage_listener import StageBell
+from .stage_listener import JvmStageListener
 from .submission import SubmittedJob, prepare
 from .task_sets import TaskSets
-from .trial import try_reaches
+from .trial import try_jvm_calls
 
 __all__ = [
     "Console",
     "Jvm",
+    "JvmCalls",
+    "JvmStageListener",
     "PlanWatch",
-    "Reaches",
-    "StageBell",
     "SubmittedJob",
     "TaskSets",
     "catalog",
@@ -26,5 +26,5 @@ __all__ = [
     "order_after_shuffle",
     "prepare",
     "same_jvm_thread",
-    "try_reaches",
+    "try_jvm_calls",
 ]

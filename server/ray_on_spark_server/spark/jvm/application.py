@@ -15,7 +15,7 @@ from pyspark.serializers import UTF8Deserializer
 
 from ...nodes import LOCAL_EXECUTOR, ExecutorName
 from ..jobs import Executor
-from .availability import Reaches
+from .availability import JvmCalls
 from .catalog import (
     EXECUTOR_CHANGES,
     EXECUTORS,
@@ -37,9 +37,9 @@ _DEFAULT_PROFILE_ID = 0
 class Jvm:
     def __init__(self, context: Any) -> None:
         self._context = context
-        self._reaches = reaches = Reaches(context)
-        self._scala, self._has, self._attempt = reaches.scala, reaches.has, reaches.attempt
-        with reaches.need(THREADS):
+        self._calls = calls = JvmCalls(context)
+        self._scala, self._has, self._attempt = calls.scala, calls.has, calls.attempt
+        with calls.need(THREADS):
             pin_our_threads(context)
         self.is_local = bool(re.fullmatch(r"local(\[.*\])?", context.master))
 
@@ -52,7 +52,7 @@ class Jvm:
 
     def change_settings(self, remove: Collection[str], add: Mapping[str, str]) -> None:
         """In the scheduler's own copy, which it reads again for each new executor."""
-        if (remove or add) and not self._reaches.is_stopped():
+        if (remove or add) and not self._calls.is_stopped():
             with self._attempt(LIVE_SETTINGS):
                 conf = self._scala.conf()
                 for key in remove:
@@ -150,7 +150,7 @@ class Jvm:
         """From Spark's public status, which has neither ids nor cores."""
         if self.is_local:
             return [Executor(LOCAL_EXECUTOR[0], 0, LOCAL_EXECUTOR[1])]
-        with self._reaches.need(STATUS):
+        with self._calls.need(STATUS):
             hosts = [it.host() for it in self._scala.statusTracker().getExecutorInfos()]
         if hosts:  # the driver is among them
             driver = self._context.getConf().get("spark.driver.host")

@@ -36,7 +36,7 @@ _records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-class Reaches:
+class JvmCalls:
     """All instances for one SparkContext share what they find."""
 
     def __init__(self, context: Any) -> None:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from .availability import Reaches
+from .availability import JvmCalls
 from .gateway import java_class
 
 _LOG4J = "org.apache.logging.log4j"
@@ -31,12 +31,12 @@ _STAGE_INFO_FIELDS = (  # in the order of its constructor
 class Console:
     """What Spark's driver prints about stages: its progress bar and its warnings.
 
-    Any call may raise, so make it inside `Reaches.attempt`.
+    Any call may raise, so make it inside `JvmCalls.attempt`.
     """
 
-    def __init__(self, reaches: Reaches) -> None:
-        self._context = reaches.context
-        self._scala = reaches.scala
+    def __init__(self, calls: JvmCalls) -> None:
+        self._context = calls.context
+        self._scala = calls.scala
 
     def has_bar(self) -> bool:
         return self._bar is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .availability import Reaches, is_refusal
+from .availability import JvmCalls, is_refusal
 from .catalog import PLAN_ORDER, PLAN_WATCH
 from .gateway import java_class, require_method
 
@@ -17,13 +17,13 @@ def order_after_shuffle(frame: Any) -> list[int] | None:
 
     None if their order means more than that, or may.
     """
-    reaches = Reaches(frame.sparkSession.sparkContext)
-    if reaches.has(PLAN_ORDER):
+    calls = JvmCalls(frame.sparkSession.sparkContext)
+    if calls.has(PLAN_ORDER):
         try:
             return _order_after_shuffle(frame)
         except Exception as error:  # a query that Spark cannot plan fails again when it is run
             if is_refusal(error):
-                reaches.note(PLAN_ORDER, error)
+                calls.note(PLAN_ORDER, error)
     return None
 
 
@@ -44,47 +44,47 @@ class PlanWatch:
 
     def __init__(self, mapped: Any) -> None:
         """`mapped` is the very DataFrame that `mapInArrow` returned."""
-        self._reaches = reaches = Reaches(mapped.sparkSession.sparkContext)
+        self._calls = calls = JvmCalls(mapped.sparkSession.sparkContext)
         self._reference: Any = None
-        if reaches.has(PLAN_WATCH):
-            with reaches.attempt(PLAN_WATCH):
+        if calls.has(PLAN_WATCH):
+            with calls.attempt(PLAN_WATCH):
                 # Spark copies plan nodes freely, but every copy shares this one object.
                 function = mapped._jdf.queryExecution().logical().functionExpr().func()
-                self._reference = _weak_reference(reaches, function)
+                self._reference = _weak_reference(calls, function)
 
     def is_watching(self) -> bool:
         return self._reference is not None
 
     def collect_garbage(self) -> None:
-        with self._reaches.attempt(PLAN_WATCH):
-            java_class(self._reaches.context, "java.lang.System").gc()
+        with self._calls.attempt(PLAN_WATCH):
+            java_class(self._calls.context, "java.lang.System").gc()
 
     def is_alive(self) -> bool:
         """Where that cannot be seen, a plan may be alive for as long as Spark is."""
         if self.is_watching():
-            with self._reaches.attempt(PLAN_WATCH):
+            with self._calls.attempt(PLAN_WATCH):
                 return self._reference.get() is not None
-        return not self._reaches.is_stopped()
+        return not self._calls.is_stopped()
 
 
-def try_plans(reaches: Reaches) -> None:
+def try_plans(calls: JvmCalls) -> None:
     """By name only, since a session's first query takes seconds to plan."""
-    with reaches.attempt(PLAN_ORDER):
-        _require_of_queries(reaches, "sparkPlan")
-    with reaches.attempt(PLAN_WATCH):
-        _require_of_queries(reaches, "logical")
-        _weak_reference(reaches, reaches.scala).get()
-        require_method(java_class(reaches.context, "java.lang.System"), "gc")
+    with calls.attempt(PLAN_ORDER):
+        _require_of_queries(calls, "sparkPlan")
+    with calls.attempt(PLAN_WATCH):
+        _require_of_queries(calls, "logical")
+        _weak_reference(calls, calls.scala).get()
+        require_method(java_class(calls.context, "java.lang.System"), "gc")
 
 
-def _require_of_queries(reaches: Reaches, method: str) -> None:
+def _require_of_queries(calls: JvmCalls, method: str) -> None:
     try:
-        kind = java_class(reaches.context, "org.apache.spark.sql.execution.QueryExecution")
+        kind = java_class(calls.context, "org.apache.spark.sql.execution.QueryExecution")
         kind._java_lang_class.getMethod(method, None)
     except Exception as error:  # any other says only that the JVM does not show its classes
         if "NoSuchMethodException" in str(error):
             raise AttributeError(f"QueryExecution.{method} does not exist in the JVM") from None
 
 
-def _weak_reference(reaches: Reaches, target: Any) -> Any:
-    return java_class(reaches.context, "java.lang.ref.WeakReference")(target)
+def _weak_reference(calls: JvmCalls, target: Any) -> Any:
+    return java_class(calls.context, "java.lang.ref.WeakReference")(target)

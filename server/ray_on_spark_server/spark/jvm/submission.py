@@ -8,7 +8,7 @@ from typing import Any
 from py4j.protocol import Py4JJavaError
 from pyspark.serializers import CPickleSerializer
 
-from .availability import Reaches, is_refusal
+from .availability import JvmCalls, is_refusal
 from .catalog import BACKGROUND_JOBS, JOB_GROUPS
 
 
@@ -28,13 +28,13 @@ def prepare(rdd: Any, without: Collection[str]) -> Any:
 class SubmittedJob:
     """Make it and ask for its result in one thread, which has set the job group."""
 
-    def __init__(self, reaches: Reaches, rdd: Any, group_id: str) -> None:
+    def __init__(self, calls: JvmCalls, rdd: Any, group_id: str) -> None:
         self.job_id: int | None = None  # None where Spark does not tell
-        self._reaches = reaches
+        self._calls = calls
         self._rdd = rdd
         self._group_id = group_id
         self._future: Any = None
-        if not reaches.has(BACKGROUND_JOBS):
+        if not calls.has(BACKGROUND_JOBS):
             return
         # RDD.collect counts the calls in progress in one variable for all threads, so while a
         # node's job ran, the user's jobs would lose their call sites in the Spark UI.
@@ -43,25 +43,25 @@ class SubmittedJob:
         except Exception as error:
             if not is_refusal(error):
                 raise
-            reaches.note(BACKGROUND_JOBS, error)
+            calls.note(BACKGROUND_JOBS, error)
             return
-        with reaches.attempt(BACKGROUND_JOBS):
+        with calls.attempt(BACKGROUND_JOBS):
             self.job_id = int(self._future.jobIds()[0])
 
     def is_done(self) -> bool:
         """True also where Spark does not tell, so that no one waits for it."""
-        with self._reaches.attempt(BACKGROUND_JOBS):
+        with self._calls.attempt(BACKGROUND_JOBS):
             return self._future is None or bool(self._future.isDone())
         return True
 
     def cancel(self) -> None:
         """Safe to repeat. Spark warns of each cancel of a job group that has no job."""
-        if self.job_id is not None and self._reaches.has(BACKGROUND_JOBS):
-            with self._reaches.attempt(BACKGROUND_JOBS):
-                self._reaches.scala.cancelJob(self.job_id, "by Ray on Spark")
+        if self.job_id is not None and self._calls.has(BACKGROUND_JOBS):
+            with self._calls.attempt(BACKGROUND_JOBS):
+                self._calls.scala.cancelJob(self.job_id, "by Ray on Spark")
                 return
-        with self._reaches.need(JOB_GROUPS):
-            self._reaches.context.cancelJobGroup(self._group_id)
+        with self._calls.need(JOB_GROUPS):
+            self._calls.context.cancelJobGroup(self._group_id)
 
     def result(self) -> list[Any]:
         if self._future is not None:
@@ -72,17 +72,17 @@ class SubmittedJob:
             except Exception as error:
                 if not is_refusal(error):
                     raise
-                self._reaches.note(BACKGROUND_JOBS, error)
+                self._calls.note(BACKGROUND_JOBS, error)
                 self.cancel()  # its result is out of reach, so it is run again
             else:
                 serializer = CPickleSerializer()
                 return [item for batch in batches for item in serializer.loads(bytes(batch))]
         # Unlike RDD.collect, this keeps the call site, by which our stages are known.
-        return list(self._reaches.context.runJob(self._rdd, list))
+        return list(self._calls.context.runJob(self._rdd, list))
 
     def _unwrapped(self, error: Any) -> Any:
         """The future wraps what Spark said."""
-        with self._reaches.attempt(BACKGROUND_JOBS):
+        with self._calls.attempt(BACKGROUND_JOBS):
             if cause := error.java_exception.getCause():
                 return Py4JJavaError("Spark's job failed.\n", cause)
         return error

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .availability import Reaches
+from .availability import JvmCalls
 from .catalog import LOCALITY, RANKING, REQUEUING, STAGE_LIST, STATUS, TASK_COUNTS
 from .gateway import java_class, require_method
 
@@ -18,8 +18,8 @@ _MILLISECONDS_IN_A_YEAR = 365 * 86_400_000
 class TaskSets:
     def __init__(self, context: Any) -> None:
         self._context = context
-        self._reaches = reaches = Reaches(context)
-        self._scala, self._has, self._attempt = reaches.scala, reaches.has, reaches.attempt
+        self._calls = calls = JvmCalls(context)
+        self._scala, self._has, self._attempt = calls.scala, calls.has, calls.attempt
 
     def can_rank(self) -> bool:
         return self._has(RANKING)
@@ -33,12 +33,12 @@ class TaskSets:
             with self._attempt(STAGE_LIST):
                 # As text, because Py4J reads an array with one call per element.
                 return list(json.loads(self._arrays.toString(self._tracker.getActiveStageIds())))
-        with self._reaches.need(STATUS):
+        with self._calls.need(STATUS):
             return list(self._context.statusTracker().getActiveStageIds())
 
     def stage(self, stage_id: int) -> Any:
         """Its `SparkStageInfo`, whose counts can be ten seconds old. None if Spark has none."""
-        with self._reaches.need(STATUS):
+        with self._calls.need(STATUS):
             return self._context.statusTracker().getStageInfo(stage_id)
 
     def running_and_waiting(self, stage: Any) -> tuple[int, int] | None:
@@ -131,7 +131,7 @@ class TaskSets:
                 return False
         except Exception as error:
             for extra in (TASK_COUNTS, RANKING, LOCALITY, REQUEUING):
-                self._reaches.note(extra, error)
+                self._calls.note(extra, error)
             return True
         with self._attempt(TASK_COUNTS):
             _counts(tasks)

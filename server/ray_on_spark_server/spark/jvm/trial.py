@@ -8,10 +8,10 @@ from typing import Any
 
 from ...nodes import LOCAL_EXECUTOR
 from .application import Jvm
-from .availability import ERRORS_TO_GIVE_UP, Reaches
+from .availability import ERRORS_TO_GIVE_UP, JvmCalls
 from .catalog import BACKGROUND_JOBS, EXTRAS, STATUS
 from .plans import try_plans
-from .stage_listener import StageBell
+from .stage_listener import JvmStageListener
 from .task_sets import TaskSets
 
 _SECONDS_BETWEEN_LOOKS = 0.005
@@ -19,23 +19,23 @@ _UNUSED_SETTING = "spark.ray-on-spark.trial"
 _NO_JOB = -1
 
 
-def try_reaches(context: Any, group_id: str, has_ended: Callable[[], bool]) -> None:
+def try_jvm_calls(context: Any, group_id: str, has_ended: Callable[[], bool]) -> None:
     """Beside the job of that group, whose own start tries the calls that run and hide a job.
 
     What needs its tasks is left to its first use if the job ends before they are seen.
     """
-    reaches = Reaches(context)
+    calls = JvmCalls(context)
     for _ in range(ERRORS_TO_GIVE_UP):
-        _try_task_sets(reaches, group_id, has_ended)
-        _try_the_rest(reaches, group_id)
-        if not any(reaches.has(it) and reaches.has_failed_lately(it) for it in EXTRAS):
+        _try_task_sets(calls, group_id, has_ended)
+        _try_the_rest(calls, group_id)
+        if not any(calls.has(it) and calls.has_failed_lately(it) for it in EXTRAS):
             return
 
 
-def _try_task_sets(reaches: Reaches, group_id: str, has_ended: Callable[[], bool]) -> None:
-    task_sets = TaskSets(reaches.context)
-    with reaches.need(STATUS):
-        tracker = reaches.context.statusTracker()
+def _try_task_sets(calls: JvmCalls, group_id: str, has_ended: Callable[[], bool]) -> None:
+    task_sets = TaskSets(calls.context)
+    with calls.need(STATUS):
+        tracker = calls.context.statusTracker()
         tracker.getActiveStageIds()
         task_sets.stage(0)
         while not has_ended():
@@ -46,10 +46,10 @@ def _try_task_sets(reaches: Reaches, group_id: str, has_ended: Callable[[], bool
     task_sets.active_stage_ids()
 
 
-def _try_the_rest(reaches: Reaches, group_id: str) -> None:
-    jvm = Jvm(reaches.context)
-    with reaches.attempt(BACKGROUND_JOBS):
-        reaches.scala.cancelJob(_NO_JOB, "")
+def _try_the_rest(calls: JvmCalls, group_id: str) -> None:
+    jvm = Jvm(calls.context)
+    with calls.attempt(BACKGROUND_JOBS):
+        calls.scala.cancelJob(_NO_JOB, "")
     jvm.total_slots()
     jvm.executors()
     jvm.executor_ids()
@@ -61,5 +61,5 @@ def _try_the_rest(reaches: Reaches, group_id: str) -> None:
     if not jvm.is_local:
         jvm.partitions_on(LOCAL_EXECUTOR, 1)
         jvm.try_release()
-    StageBell.try_ringing(reaches)
-    try_plans(reaches)
+    JvmStageListener.try_ringing(calls)
+    try_plans(calls)

@@ -1,11 +1,11 @@
-"""Pictures made by hand, for the policies and the status."""
+"""Cluster states made by hand, for the policies and the status."""
 
 from ray_on_spark.control.load import Load, RayNode
 from ray_on_spark.control.state import (
+    ClusterState,
     HeadView,
     Memory,
     Phase,
-    Picture,
     RayView,
     Reading,
     Settings,
@@ -25,7 +25,7 @@ QUIET_SPARK = SparkLoad(total_slots=8, running_tasks=0, waiting_tasks=0, busy=Fa
 def worker(state, number=1, since=NOW, group="worker", **facts):
     usual = {"heard_at": NOW, "check_in_interval": 2.0}
     if state is not State.HELD:
-        usual["job_turn"] = 0
+        usual["job_epoch"] = 0
     if state not in (State.HELD, State.QUEUED):
         usual |= {"attempts": {"7": ("", 9)}, "boot_began_at": since}
     if state in (State.RUNNING, State.DRAINING, State.STOPPING):
@@ -43,7 +43,7 @@ def load_of(*idle_seconds):
     )
 
 
-def picture_of(
+def state_of(
     *nodes,
     load=None,
     ray=None,
@@ -57,7 +57,7 @@ def picture_of(
 ):
     """Without `load` or `ray`, Ray's load has never been read."""
     bounds = first_bounds(plan)
-    return Picture(
+    return ClusterState(
         NOW,
         phase,
         Settings("name", "v2", plan, **settings),

@@ -16,7 +16,7 @@ from ...config.units import counted
 from ..actions import Action, Standing, Tell
 from ..explanations import DemandExplainer
 from ..load import Load, RayNode
-from ..state import Phase, Picture
+from ..state import ClusterState, Phase
 from .shares import WAITING, spark_is_done
 from .sharing import is_being_lent, lenders
 
@@ -27,39 +27,39 @@ _BLOCKED, _WARNED = "Spark is blocked", "the user knows that Spark was blocked"
 _RECENT = "the user was lately told what keeps slots"
 
 
-def warn_of_kept_slots(picture: Picture) -> Iterator[Action]:
-    if picture.phase is not Phase.RUNNING:
+def warn_of_kept_slots(cluster: ClusterState) -> Iterator[Action]:
+    if cluster.phase is not Phase.RUNNING:
         return
-    spark = picture.spark_load
-    holders = [it for it in picture.nodes(*JOINED) if not it.is_parked]
+    spark = cluster.spark_load
+    holders = [it for it in cluster.nodes(*JOINED) if not it.is_parked]
     kept = {it.node_id: ("told", it.node_id, it.kept_by) for it in holders if it.kept_by}
-    yield from (Standing(it) for it in kept.values() if picture.is_standing(it))
-    is_recent = picture.is_standing(_RECENT)
-    if is_recent and picture.seconds_standing(_RECENT) < _SECONDS_BETWEEN_WARNINGS:
+    yield from (Standing(it) for it in kept.values() if cluster.is_standing(it))
+    is_recent = cluster.is_standing(_RECENT)
+    if is_recent and cluster.seconds_standing(_RECENT) < _SECONDS_BETWEEN_WARNINGS:
         yield Standing(_RECENT)
-    if was_warned := picture.is_standing(_WARNED) and not spark_is_done(picture):
+    if was_warned := cluster.is_standing(_WARNED) and not spark_is_done(cluster):
         yield Standing(_WARNED)
     if not (spark and spark.waiting_tasks and holders):
         return
-    untold = [it for it in holders if not picture.is_standing(kept.get(it.node_id))]
+    untold = [it for it in holders if not cluster.is_standing(kept.get(it.node_id))]
     if spark.running_tasks:
         untold = [it for it in untold if it.kept_by and not is_recent]
-        is_due = picture.seconds_standing(WAITING) >= SECONDS_BEFORE_WARNING
+        is_due = cluster.seconds_standing(WAITING) >= SECONDS_BEFORE_WARNING
     else:
         yield Standing(_BLOCKED)
-        is_overdue = picture.seconds_standing(_BLOCKED) >= SECONDS_BEFORE_WARNING
-        is_due = is_overdue and not was_warned and not _a_slot_is_coming(picture)
+        is_overdue = cluster.seconds_standing(_BLOCKED) >= SECONDS_BEFORE_WARNING
+        is_due = is_overdue and not was_warned and not _a_slot_is_coming(cluster)
     if untold and is_due:
         yield from map(Standing, [*kept.values(), _RECENT])
         if spark.running_tasks:
             yield Tell("slots_kept", _notice(spark, untold))
         else:
             yield Standing(_WARNED)
-            yield Tell("spark_blocked", _warning(picture, spark, holders))
+            yield Tell("spark_blocked", _warning(cluster, spark, holders))
 
 
-def _a_slot_is_coming(picture: Picture) -> bool:
-    return any(is_being_lent(picture, it) for it in picture.nodes()) or bool(lenders(picture))
+def _a_slot_is_coming(cluster: ClusterState) -> bool:
+    return any(is_being_lent(cluster, it) for it in cluster.nodes()) or bool(lenders(cluster))
 
 
 def _notice(spark: SparkLoad, holders: list[Node]) -> str:
@@ -69,11 +69,11 @@ def _notice(spark: SparkLoad, holders: list[Node]) -> str:
     )
 
 
-def _warning(picture: Picture, spark: SparkLoad, holders: list[Node]) -> str:
-    switch = "" if picture.settings.lend_to_spark else " lend_to_spark=True,"
+def _warning(cluster: ClusterState, spark: SparkLoad, holders: list[Node]) -> str:
+    switch = "" if cluster.settings.lend_to_spark else " lend_to_spark=True,"
     return (
         f"Spark has {counted(spark.waiting_tasks, 'task')} waiting and none running, while "
-        f"Ray workers hold its slots: {_listed(holders, picture.ray_load)}. Let that work finish, "
+        f"Ray workers hold its slots: {_listed(holders, cluster.ray_load)}. Let that work finish, "
         "end it or call cluster.scale(n, force=True); or start the cluster with"
         f"{switch} reserve_for_spark=1 or fewer workers."
     )
@@ -99,53 +99,53 @@ _STARVED, _TOLD = "placement groups leave a task no CPU", "the user knows of the
 _CPUS_OF_A_GROUP = re.compile(r"CPU_group_[0-9a-f]{36}")
 
 
-def warn_of_starved_tasks(picture: Picture) -> Iterator[Action]:
-    if (load := picture.ray_load) is None:
+def warn_of_starved_tasks(cluster: ClusterState) -> Iterator[Action]:
+    if (load := cluster.ray_load) is None:
         return
-    starved = next((it for it in load.requests if _is_starved(it, picture, load)), None)
+    starved = next((it for it in load.requests if _is_starved(it, cluster, load)), None)
     if starved is None:
         return
     yield Standing(_STARVED)
-    if picture.seconds_standing(_STARVED) >= SECONDS_BEFORE_STARVATION_WARNING:
+    if cluster.seconds_standing(_STARVED) >= SECONDS_BEFORE_STARVATION_WARNING:
         yield Standing(_TOLD)
-        if not picture.is_standing(_TOLD):
-            yield Tell("starved", _starvation_warning(starved, picture, load))
+        if not cluster.is_standing(_TOLD):
+            yield Tell("starved", _starvation_warning(starved, cluster, load))
 
 
-def _is_starved(request: Request, picture: Picture, load: Load) -> bool:
+def _is_starved(request: Request, cluster: ClusterState, load: Load) -> bool:
     cpus = dict(request.resources).get("CPU", 0)
     homes = [it for it in load.nodes.values() if cpus and request.copies_on(it.total, it.labels)]
     if not homes or any(it.total["CPU"] - _reserved(it) > cpus - 1e-6 for it in homes):
         return False
-    nodes = picture.nodes(*LISTED)
+    nodes = cluster.nodes(*LISTED)
     if any(it.slot is not Slot.HOLDING or it.state is State.STARTING for it in nodes):
-        return False  # a closed gate is a reservation too, and will open
-    verdict = DemandExplainer(picture, load).pending({request: 1}).verdict
-    return verdict == "at maximum" or _spark_is_full(picture)
+        return False  # a closed cordon is a reservation too, and will open
+    verdict = DemandExplainer(cluster, load).pending({request: 1}).verdict
+    return verdict == "at maximum" or _spark_is_full(cluster)
 
 
 def _reserved(node: RayNode) -> float:
     return sum(it for name, it in node.total.items() if _CPUS_OF_A_GROUP.fullmatch(name))
 
 
-def _spark_is_full(picture: Picture) -> bool:
+def _spark_is_full(cluster: ClusterState) -> bool:
     """Of Ray's workers, so that no other can come."""
-    groups = picture.groups.items()
-    if all(it.room and len(picture.nodes(*JOINED, group=name)) >= it.room for name, it in groups):
+    groups = cluster.groups.items()
+    if all(it.room and len(cluster.nodes(*JOINED, group=name)) >= it.room for name, it in groups):
         return True
-    if (spark := picture.spark_load) is None:
+    if (spark := cluster.spark_load) is None:
         return False
-    return picture.slots_held() >= (picture.settings.plan.max_slots or spark.total_slots)
+    return cluster.slots_held() >= (cluster.settings.plan.max_slots or spark.total_slots)
 
 
-def _starvation_warning(request: Request, picture: Picture, load: Load) -> str:
+def _starvation_warning(request: Request, cluster: ClusterState, load: Load) -> str:
     reserved = sum(map(_reserved, load.nodes.values()))
     total = round(sum(it.total.get("CPU", 0) for it in load.nodes.values()))
     growth = "give Spark more cores"
-    for name, group in picture.groups.items():
+    for name, group in cluster.groups.items():
         has_room = group.room is None or group.room > group.max_workers
-        if has_room and request.copies_on_shape(group.shape) and not _spark_is_full(picture):
-            which = f", group={name!r}" if len(picture.groups) > 1 else ""
+        if has_room and request.copies_on_shape(group.shape) and not _spark_is_full(cluster):
+            which = f", group={name!r}" if len(cluster.groups) > 1 else ""
             growth = f"add a worker with cluster.adapt(maximum={group.max_workers + 1}{which})"
     return (
         f"Placement groups, such as those of Ray Train's workers or Tune's trials, reserve "
