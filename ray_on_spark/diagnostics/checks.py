@@ -15,18 +15,15 @@ import contextlib
 import functools
 import json
 import logging
-import os
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from ray_on_spark_server.nodes import Cause, ExecutorName
+from ray_on_spark_server.nodes import Cause
 
 from ..api import map_in_ray, to_ray, to_spark
 from ..config.units import counted
 from ..node.host import ray_problem
-from ..sizing.spark_conf import manager_of
 from . import on_hosts
 from .report import Finding
 from .small_cluster import SmallCluster
@@ -197,72 +194,3 @@ def check_fallbacks(warnings: list[str], but: Collection[str]) -> Finding:
     if told := [f"- {it}" for it in dict.fromkeys(warnings) if it not in but]:
         return Finding("warning", "\n".join(told))
     return Finding("ok", "Nothing fell back, and nothing gave a warning.")
-
-
-_TRIES = 3  # Spark may run a task elsewhere than it was asked to
-_SECONDS_FOR_JOBS_TO_END = 10.0  # Spark's list of jobs lags behind its scheduler
-
-
-class Leftovers:
-    def __init__(self, spark: SparkSide, small: SmallCluster) -> None:
-        """Make it before the cluster starts."""
-        self._spark = spark
-        self._small = small
-        self._variables = dict(os.environ)
-        self._tasks_variables = self._variables_for_tasks()
-
-    def check(self) -> Finding:
-        small = self._small
-        question = functools.partial(on_hosts.remains, small.run_id, sorted(small.folders))
-        left = [f"Spark's job {it}" for it in self._spark_jobs()]
-        left += [f"On the driver: {it}" for it in json.loads(question())["left"]]
-        changed = [it for it in small.variables if os.environ.get(it) != self._variables.get(it)]
-        left += [f"In this process: the variable {it}" for it in sorted(changed)]
-        given = self._variables_for_tasks().items() - self._tasks_variables.items()
-        left += [f"In Spark's Python tasks: the variable {name}" for name, _ in sorted(given)]
-        answers = self._ask_executors(question)
-        left += [f"On {host}: {it}" for host, found in answers.items() for it in found]
-        if left:
-            return Finding("failed", "\n".join(left), "Remove these, and report it as a bug.")
-        # A start that failed tells of no folder, and Connect shows no job.
-        things = ["process", *["folder"] * bool(small.folders)]
-        things += ["Spark job"] * (not self._spark.is_connect)
-        hosts = ", ".join(sorted(answers))
-        detail = f"No {', '.join(things)} or variable, on the driver or the executors ({hosts})."
-        if missed := small.worker_hosts.keys() - answers.keys():
-            unseen = f"Spark ran no task on the worker's host, {', '.join(missed)}, to look there."
-            return Finding("warning", f"{detail}\n{unseen}")
-        return Finding("ok", detail)
-
-    def _spark_jobs(self) -> list[int]:
-        groups = [self._spark.job_group, *self._small.job_groups]
-        deadline = time.monotonic() + _SECONDS_FOR_JOBS_TO_END
-        while (jobs := self._spark.active_jobs(groups)) and time.monotonic() < deadline:
-            time.sleep(0.2)
-        return jobs
-
-    def _ask_executors(self, question: Any) -> dict[str, list[str]]:
-        """By host. It tries to include each that had a worker."""
-        answers = {it["host"]: it["left"] for it in self._spark.ask_executors(question)}
-        for name, address in self._small.worker_hosts.items():
-            for _ in range(_TRIES):
-                if name in answers:
-                    break
-                with contextlib.suppress(Exception):  # the host is then reported as not looked at
-                    found = self._spark.ask_executors(question, self._executor_on(name, address))
-                    answers |= {it["host"]: it["left"] for it in found}
-        return answers
-
-    def _executor_on(self, name: str, address: str) -> ExecutorName | None:
-        application = self._spark.application
-        if manager_of(application.conf) != "local":
-            for it in application.jobs.executors() or ():
-                is_there = it.host == address or it.host.split(".")[0] == name.split(".")[0]
-                if is_there and it.executor_id:
-                    return it.host, it.executor_id
-        return None
-
-    def _variables_for_tasks(self) -> dict[str, str]:
-        if self._spark.is_connect:
-            return {}
-        return dict(self._spark.session.sparkContext.environment)

@@ -17,7 +17,6 @@ from ..driver import patches
 from ..driver.application import session_or_active
 from ..errors import StartupError, with_short_tracebacks
 from .checks import (
-    Leftovers,
     Versions,
     check_fallbacks,
     check_map_in_ray,
@@ -25,8 +24,10 @@ from .checks import (
     check_round_trip,
     collected_warnings,
 )
+from .leftovers import Leftovers
 from .ports import check_doors
-from .report import DoctorReport, Finding, Redactor
+from .redaction import Redactor
+from .report import DoctorReport, Finding
 from .small_cluster import SmallCluster
 from .spark_side import SparkSide
 from .steps import Step, Steps, in_new_thread, in_this_thread

@@ -23,7 +23,8 @@ from ..node.spec import HEAD, join_address
 from ..reporting.status import NodeStatus
 from ..sizing.plan import ClusterPlan, GroupPlan
 from . import on_hosts
-from .report import Finding, Redactor
+from .redaction import Redactor
+from .report import Finding
 
 _SECONDS_TO_CONNECT = 5.0
 _VARIABLE = "RAY_ON_SPARK_DOCTORS_TASK"

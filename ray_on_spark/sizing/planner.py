@@ -13,7 +13,7 @@ from ray_on_spark_server.nodes import Claim, TaskShape
 from ..config.model import ClusterConfig, WorkerGroup
 from ..config.units import GIB, counted, format_size
 from ..errors import ConfigError
-from . import findings
+from . import recovery_mode
 from .container import Host, driver_container
 from .container_memory import ContainerMemory
 from .findings import warnings_from
@@ -149,9 +149,9 @@ class _Planner:
         slots, too_many = left_for_spark(config, grant, groups)
         head = self._head(is_global)
         workers, heads = self._workers_memory, self._heads_memory
-        narrowed = findings.findings(grant, groups.values())
+        narrowed = recovery_mode.findings(grant, groups.values())
         warnings = warnings_from([*workers.findings(), *heads.findings(), *narrowed]) + too_many
-        settings = findings.settings_against(grant, groups.values())
+        settings = recovery_mode.settings_against(grant, groups.values())
         slots += (f"While the cluster runs, {key} is {it}." for key, it in settings.items())
         return ClusterPlan(
             head=head,
@@ -260,7 +260,7 @@ class _Planner:
         if group.cpus:
             return group.cpus, group.gpus or 0
         # Under dynamic allocation, only a task of the default shape can use the executors there.
-        is_narrow = grant.dynamic or findings.is_in_force(grant)
+        is_narrow = grant.dynamic or recovery_mode.is_in_force(grant)
         if not grant.takes_profiles or grant.executors is None or is_narrow:
             cpus = max(1, int(grant.task_cpus))
             return cpus, int(grant.task_gpus) if group.gpus is None else group.gpus

@@ -21,7 +21,8 @@ from ray_on_spark.diagnostics.checks import (
     check_round_trip,
     collected_warnings,
 )
-from ray_on_spark.diagnostics.report import HIDDEN, Finding, Redactor
+from ray_on_spark.diagnostics.redaction import HIDDEN, Redactor
+from ray_on_spark.diagnostics.report import Finding
 from ray_on_spark.diagnostics.steps import OutOfTime, Steps, in_new_thread, in_this_thread
 
 
