@@ -26,8 +26,8 @@ from ..config.units import counted
 from ..node.host import ray_problem
 from . import on_hosts
 from .report import Finding
-from .small_cluster import SmallCluster
-from .spark_side import SparkSide
+from .spark_checks import SparkChecks
+from .trial_cluster import TrialCluster
 
 _HOSTS_SHOWN = 3
 
@@ -37,7 +37,7 @@ class Versions:
         self.driver: dict[str, Any] = json.loads(on_hosts.versions())
         self.executors: list[dict[str, Any]] = []
 
-    def check(self, spark: SparkSide) -> Finding:
+    def check(self, spark: SparkChecks) -> Finding:
         try:
             self.executors = spark.ask_executors(on_hosts.versions)
         except Exception as error:
@@ -75,7 +75,7 @@ class Versions:
             return Finding("warning", detail, fix)
         return Finding("ok", detail)
 
-    def lacking_for_data(self) -> str | None:
+    def missing_data_library(self) -> str | None:
         """What a transfer needs and does not have, in words."""
         for where, hosts in (("the driver", [self.driver]), ("an executor", self.executors)):
             for name in ("PyArrow", "pandas"):
@@ -95,19 +95,19 @@ _TASK_SECONDS = (2.0, 12.0)
 _RESERVE = "Leave Spark some slots, with max_workers or reserve_for_spark."
 
 
-def check_parking(spark: SparkSide, small: SmallCluster) -> Finding:
+def check_parking(spark: SparkChecks, trial: TrialCluster) -> Finding:
     if spark.is_connect:
         why = "Workers do not park over Spark Connect."
         return Finding("skipped", why, "Leave Spark some slots, with max_workers.")
-    if not small.config.lend_to_spark:
+    if not trial.config.lend_to_spark:
         return Finding("skipped", "lend_to_spark is off.")
-    if small.group.has_own_executors:
+    if trial.group.has_own_executors:
         return Finding("skipped", "Under dynamic allocation, this worker has its own executor.")
     task_gpus = float(spark.application.conf.get("spark.task.resource.gpu.amount", 0))
-    if task_gpus and not small.group.shape.gpus:
+    if task_gpus and not trial.group.shape.gpus:
         return Finding("skipped", "Spark's tasks each need a GPU, and this worker holds none.")
 
-    cluster, worker = small.cluster, small.worker()
+    cluster, worker = trial.cluster, trial.worker()
     parked_before = cluster.usage().parked_seconds
     for seconds in _TASK_SECONDS if worker.can_park else _TASK_SECONDS[-1:]:
         if not (slots := cluster.status().slots.total or 0):
@@ -124,7 +124,7 @@ def check_parking(spark: SparkSide, small: SmallCluster) -> Finding:
     if not (has_parked or ending):
         return Finding("failed", f"The worker kept its slots from {query}.\n{status}", _RESERVE)
 
-    ran_on = small.run_task()["ray_node_id"]
+    ran_on = trial.run_task()["ray_node_id"]
     if ending:
         return Finding(
             "warning",
@@ -143,18 +143,20 @@ def check_parking(spark: SparkSide, small: SmallCluster) -> Finding:
 _ROWS = 50_000
 
 
-def check_round_trip(session: Any, lacking: str | None) -> Finding:
-    return _check(session, lacking, lambda table: to_spark(to_ray(table)))
+def check_round_trip(session: Any, missing_library: str | None) -> Finding:
+    return _check(session, missing_library, lambda table: to_spark(to_ray(table)))
 
 
-def check_map_in_ray(session: Any, lacking: str | None) -> Finding:
-    return _check(session, lacking, lambda table: map_in_ray(table, lambda it: it, table.schema))
+def check_map_in_ray(session: Any, missing_library: str | None) -> Finding:
+    return _check(
+        session, missing_library, lambda table: map_in_ray(table, lambda it: it, table.schema)
+    )
 
 
-def _check(session: Any, lacking: str | None, through_ray: Callable[[Any], Any]) -> Finding:
-    if lacking:
+def _check(session: Any, missing_library: str | None, through_ray: Callable[[Any], Any]) -> Finding:
+    if missing_library:
         fix = "Run pip install 'ray-on-spark[data]' on the driver, and 'ray[data]' on executors."
-        return Finding("skipped", lacking, fix)
+        return Finding("skipped", missing_library, fix)
     table = session.range(0, _ROWS, 1, 1).selectExpr("id", "if(id % 2 = 0, null, 'odd') as word")
     found = tuple(through_ray(table).selectExpr("count(*)", "sum(id)", "count(word)").first())
     wanted = (_ROWS, sum(range(_ROWS)), _ROWS // 2)
@@ -190,7 +192,7 @@ def collected_warnings() -> Iterator[list[str]]:
         logger.disabled = was_disabled
 
 
-def check_fallbacks(warnings: list[str], but: Collection[str]) -> Finding:
-    if told := [f"- {it}" for it in dict.fromkeys(warnings) if it not in but]:
-        return Finding("warning", "\n".join(told))
+def check_fallbacks(warnings: list[str], ignored: Collection[str]) -> Finding:
+    if lines := [f"- {it}" for it in dict.fromkeys(warnings) if it not in ignored]:
+        return Finding("warning", "\n".join(lines))
     return Finding("ok", "Nothing fell back, and nothing gave a warning.")

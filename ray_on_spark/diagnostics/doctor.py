@@ -28,9 +28,9 @@ from .leftovers import Leftovers
 from .ports import check_doors
 from .redaction import Redactor
 from .report import DoctorReport, Finding
-from .small_cluster import SmallCluster
-from .spark_side import SparkSide
+from .spark_checks import SparkChecks
 from .steps import Step, Steps, in_new_thread, in_this_thread
+from .trial_cluster import TrialCluster
 
 _DEFAULTS = {"startup_timeout": 120}
 # A start that runs out of time says why, so it gets the time to do that and to roll back.
@@ -76,61 +76,69 @@ def doctor(
         # Without a terminal `update` skips lines, and the last one would name the wrong step.
         show = progress.update if is_possible() else progress.say
         steps = Steps(lambda name: show(f"Checking: {name}"))
-        return _Run(session, wanted, steps).report(warnings)
+        return _DoctorRun(session, wanted, steps).report(warnings)
 
 
-class _Run:
+class _DoctorRun:
     def __init__(self, session: Any, config: ClusterConfig, steps: Steps) -> None:
         run_id = secrets.token_hex(4)
         self._steps = steps
         self._seconds = config.startup_timeout
         self._redactor = Redactor()
         self._redactor.add(config.node_variables().values())
-        self._spark = SparkSide(session, config, run_id)
-        self._small = SmallCluster(session, config, run_id, self._redactor)
+        self._spark = SparkChecks(session, config, run_id)
+        self._trial = TrialCluster(session, config, run_id, self._redactor)
         self._threads: list[threading.Thread] = []
         self._leftovers: Leftovers | None = None
 
     def report(self, warnings: list[str]) -> DoctorReport:
-        steps, small, redact = self._steps, self._small, self._redactor
+        steps, trial, redact = self._steps, self._trial, self._redactor
         try:
             self._try_everything()
         except BaseException:
             self._close()
             raise
-        steps.run("nothing left behind", self._close_and_look, ["versions", "plan"])
+        steps.run("nothing left behind", self._close_and_check, ["versions", "plan"])
         # The small cluster's plan is not the user's, whose warnings have a check of their own.
-        steps.run("fallbacks", lambda: check_fallbacks(warnings, but=small.plan_warnings))
+        steps.run("fallbacks", lambda: check_fallbacks(warnings, ignored=trial.plan_warnings))
         redact.add_this_process()
-        events = small.cluster.events()[-_EVENTS_SHOWN:] if small.is_started else []
+        events = trial.cluster.events()[-_EVENTS_SHOWN:] if trial.is_started else []
         return DoctorReport(steps.checks(redact), tuple(redact(str(it)) for it in events))
 
     def _try_everything(self) -> None:
-        spark, small, versions = self._spark, self._small, Versions()
+        spark, trial, versions = self._spark, self._trial, Versions()
 
-        def here(name: str, step: Step, *needs: str) -> None:
+        def in_users_thread(name: str, step: Step, *needs: str) -> None:
             """In the user's thread, as `start_cluster` is: Databricks keeps its context there."""
             seconds = self._seconds + _SECONDS_TO_EXPLAIN
             self._steps.run(name, lambda: in_this_thread(step, seconds), needs)
 
-        def apart(name: str, step: Step, *needs: str) -> None:
+        def in_own_thread(name: str, step: Step, *needs: str) -> None:
             self._steps.run(name, lambda: self._in_own_thread(step), needs)
 
-        def lacking() -> str | None:
-            return versions.lacking_for_data()
+        def missing_library() -> str | None:
+            return versions.missing_data_library()
 
-        here("Spark", self._open_spark)
-        apart("versions", lambda: versions.check(spark), "Spark")
-        apart("executor to driver", spark.check_executors_reach_driver, "Spark")
-        here("plan", lambda: small.check_plan(spark.is_connect), "versions", "executor to driver")
-        here("start", self._start, "plan")
-        apart("ray.init", small.connect, "start")
-        apart("driver to worker", small.check_driver_reaches_worker, "ray.init")
-        apart("Ray task", small.check_task, "driver to worker")
-        apart("parking and return", lambda: check_parking(spark, small), "Ray task")
-        apart("to_ray and to_spark", lambda: check_round_trip(spark.session, lacking()), "Ray task")
-        apart("map_in_ray", lambda: check_map_in_ray(spark.session, lacking()), "Ray task")
-        apart("closed doors", lambda: check_doors(small), "ray.init")
+        in_users_thread("Spark", self._open_spark)
+        in_own_thread("versions", lambda: versions.check(spark), "Spark")
+        in_own_thread("executor to driver", spark.check_executors_reach_driver, "Spark")
+        in_users_thread(
+            "plan", lambda: trial.check_plan(spark.is_connect), "versions", "executor to driver"
+        )
+        in_users_thread("start", self._start, "plan")
+        in_own_thread("ray.init", trial.connect, "start")
+        in_own_thread("driver to worker", trial.check_driver_reaches_worker, "ray.init")
+        in_own_thread("Ray task", trial.check_task, "driver to worker")
+        in_own_thread("parking and return", lambda: check_parking(spark, trial), "Ray task")
+        in_own_thread(
+            "to_ray and to_spark",
+            lambda: check_round_trip(spark.session, missing_library()),
+            "Ray task",
+        )
+        in_own_thread(
+            "map_in_ray", lambda: check_map_in_ray(spark.session, missing_library()), "Ray task"
+        )
+        in_own_thread("closed doors", lambda: check_doors(trial), "ray.init")
 
     def _open_spark(self) -> Finding:
         finding = self._spark.open()
@@ -138,26 +146,26 @@ class _Run:
         return finding
 
     def _start(self) -> Finding:
-        self._leftovers = Leftovers(self._spark, self._small)
-        return self._small.start()
+        self._leftovers = Leftovers(self._spark, self._trial)
+        return self._trial.start()
 
-    def _close_and_look(self) -> Finding:
+    def _close_and_check(self) -> Finding:
         self._close()
         assert self._leftovers
         return self._in_own_thread(self._leftovers.check)
 
     def _close(self) -> None:
         """Closing also frees the steps that were given up on while they waited for Ray."""
-        in_this_thread(self._small.close, _SECONDS_TO_CLOSE)
+        in_this_thread(self._trial.close, _SECONDS_TO_CLOSE)
         deadline = time.monotonic() + _SECONDS_TO_CANCEL
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
-        in_this_thread(self._small.close, _SECONDS_TO_CLOSE)
+        in_this_thread(self._trial.close, _SECONDS_TO_CLOSE)
 
     def _in_own_thread(self, step: Step) -> Finding:
         def run() -> Finding:
             self._threads.append(threading.current_thread())
-            self._spark.adopt_this_thread()
+            self._spark.use_job_group()
             return step()
 
         earlier = len(self._threads)

@@ -14,27 +14,27 @@ from ray_on_spark_server.nodes import ExecutorName
 from ..sizing.spark_conf import manager_of
 from . import on_hosts
 from .report import Finding
-from .small_cluster import SmallCluster
-from .spark_side import SparkSide
+from .spark_checks import SparkChecks
+from .trial_cluster import TrialCluster
 
 _TRIES = 3  # Spark may run a task elsewhere than it was asked to
 _SECONDS_FOR_JOBS_TO_END = 10.0  # Spark's list of jobs lags behind its scheduler
 
 
 class Leftovers:
-    def __init__(self, spark: SparkSide, small: SmallCluster) -> None:
+    def __init__(self, spark: SparkChecks, trial: TrialCluster) -> None:
         """Make it before the cluster starts."""
         self._spark = spark
-        self._small = small
+        self._trial = trial
         self._variables = dict(os.environ)
         self._tasks_variables = self._variables_for_tasks()
 
     def check(self) -> Finding:
-        small = self._small
-        question = functools.partial(on_hosts.remains, small.run_id, sorted(small.folders))
+        trial = self._trial
+        question = functools.partial(on_hosts.remains, trial.run_id, sorted(trial.folders))
         left = [f"Spark's job {it}" for it in self._spark_jobs()]
         left += [f"On the driver: {it}" for it in json.loads(question())["left"]]
-        changed = [it for it in small.variables if os.environ.get(it) != self._variables.get(it)]
+        changed = [it for it in trial.variables if os.environ.get(it) != self._variables.get(it)]
         left += [f"In this process: the variable {it}" for it in sorted(changed)]
         given = self._variables_for_tasks().items() - self._tasks_variables.items()
         left += [f"In Spark's Python tasks: the variable {name}" for name, _ in sorted(given)]
@@ -43,17 +43,17 @@ class Leftovers:
         if left:
             return Finding("failed", "\n".join(left), "Remove these, and report it as a bug.")
         # A start that failed tells of no folder, and Connect shows no job.
-        things = ["process", *["folder"] * bool(small.folders)]
+        things = ["process", *["folder"] * bool(trial.folders)]
         things += ["Spark job"] * (not self._spark.is_connect)
         hosts = ", ".join(sorted(answers))
         detail = f"No {', '.join(things)} or variable, on the driver or the executors ({hosts})."
-        if missed := small.worker_hosts.keys() - answers.keys():
+        if missed := trial.worker_hosts.keys() - answers.keys():
             unseen = f"Spark ran no task on the worker's host, {', '.join(missed)}, to look there."
             return Finding("warning", f"{detail}\n{unseen}")
         return Finding("ok", detail)
 
     def _spark_jobs(self) -> list[int]:
-        groups = [self._spark.job_group, *self._small.job_groups]
+        groups = [self._spark.job_group, *self._trial.job_groups]
         deadline = time.monotonic() + _SECONDS_FOR_JOBS_TO_END
         while (jobs := self._spark.active_jobs(groups)) and time.monotonic() < deadline:
             time.sleep(0.2)
@@ -62,7 +62,7 @@ class Leftovers:
     def _ask_executors(self, question: Any) -> dict[str, list[str]]:
         """By host. It tries to include each that had a worker."""
         answers = {it["host"]: it["left"] for it in self._spark.ask_executors(question)}
-        for name, address in self._small.worker_hosts.items():
+        for name, address in self._trial.worker_hosts.items():
             for _ in range(_TRIES):
                 if name in answers:
                     break

@@ -16,7 +16,7 @@ from typing import Any
 
 # Every process of the doctor's cluster has this variable, with the id of the run.
 RUN_VARIABLE = "RAY_ON_SPARK_DOCTOR_RUN"
-_SECONDS_TO_GO = 10.0
+_SECONDS_TO_EXIT = 10.0
 
 
 def versions(task_facts: object = None) -> str:
@@ -65,7 +65,7 @@ def agent_port(run_id: str, ray_node_id: str) -> int | None:
 
 def remains(run_id: str, folders: list[str], task_facts: object = None) -> str:
     """As JSON: the run's processes on this host, and those of its folders that exist here."""
-    deadline = time.monotonic() + _SECONDS_TO_GO
+    deadline = time.monotonic() + _SECONDS_TO_EXIT
     while True:
         left = [f"folder {it}" for it in folders if os.path.lexists(it)]
         # Only the program's name, since its arguments may hold secrets.

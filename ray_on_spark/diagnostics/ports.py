@@ -23,7 +23,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..node.spec import HEAD, join_address
 from .on_hosts import agent_port  # by name, or the whole module would be pickled
 from .report import Finding
-from .small_cluster import SmallCluster
+from .trial_cluster import TrialCluster
 
 REFUSED, OPEN, UNKNOWN = "refused", "OPEN", "unknown"
 Answer = tuple[str, str]  # one of those three, and how it showed
@@ -43,9 +43,9 @@ _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\x04\0\0\0\0\0"
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
-def check_doors(small: SmallCluster) -> Finding:
-    cluster, worker = small.cluster, small.worker().node_id
-    nodes = small.ray_nodes()
+def check_doors(trial: TrialCluster) -> Finding:
+    cluster, worker = trial.cluster, trial.worker().node_id
+    nodes = trial.ray_nodes()
     raylet = nodes[worker]["NodeManagerAddress"], nodes[worker]["NodeManagerPort"]
     calls: dict[str, Callable[[], Answer]] = {
         "GCS": lambda: ask_grpc(*_split(cluster.address), _GCS_CALL),
@@ -53,19 +53,19 @@ def check_doors(small: SmallCluster) -> Finding:
         "Worker's raylet": lambda: ask_grpc(*raylet, _RAYLET_CALL),
         "Job server": lambda: _ask_job_server(cluster.job_server_url),
     }
-    if small.config.dashboard:
-        calls["Dashboard's Jobs API"] = lambda: _ask_dashboard(small)
-    answers = {door: _or_unknown(call) for door, call in calls.items()}
+    if trial.config.dashboard:
+        calls["Dashboard's Jobs API"] = lambda: _ask_dashboard(trial)
+    answers = {service: _or_unknown(call) for service, call in calls.items()}
     for whose, agents in (
-        ("Head's", ask_agents(small.run_id, nodes[HEAD])),
-        ("Worker's", _ask_agents_on_their_host(small.run_id, nodes[worker])),
+        ("Head's", ask_agents(trial.run_id, nodes[HEAD])),
+        ("Worker's", _ask_agents_on_their_host(trial.run_id, nodes[worker])),
     ):
-        answers |= {f"{whose} {door}": answer for door, answer in agents.items()}
-    return judge(answers, _opened_by(small))
+        answers |= {f"{whose} {service}": answer for service, answer in agents.items()}
+    return judge(answers, _opened_by(trial))
 
 
 def judge(answers: dict[str, Answer], opened_by: str | None) -> Finding:
-    detail = "\n".join(f"{door}: {state} ({how})" for door, (state, how) in answers.items())
+    detail = "\n".join(f"{service}: {state} ({how})" for service, (state, how) in answers.items())
     states = {state for state, _ in answers.values()}
     if OPEN in states and opened_by:
         return Finding(
@@ -136,14 +136,14 @@ def ask_agents(run_id: str, node: dict[str, Any]) -> dict[str, Answer]:
     """On the node's own host, where an agent that listens only on loopback can be reached too."""
     hosts = [node["NodeManagerAddress"], "127.0.0.1"]
     agent = node.get("DashboardAgentListenPort") or agent_port(run_id, node["NodeID"])
-    doors = {
+    services = {
         "agent": (agent, "/api/job_agent/jobs/"),
         "runtime environment agent": (node.get("RuntimeEnvAgentPort"), "/get_runtime_envs_info"),
         "metrics": (node.get("MetricsExportPort"), "/metrics"),
     }
     return {
-        door: ask_http(hosts, port, "GET", path) if port else (UNKNOWN, "its port was not found")
-        for door, (port, path) in doors.items()
+        service: ask_http(hosts, port, "GET", path) if port else (UNKNOWN, "its port was not found")
+        for service, (port, path) in services.items()
     }
 
 
@@ -161,19 +161,19 @@ def _ask_job_server(url: str) -> Answer:
     return ask_http([host], port, "POST", "/query_nodes", url.startswith("https://"))
 
 
-def _ask_dashboard(small: SmallCluster) -> Answer:
+def _ask_dashboard(trial: TrialCluster) -> Answer:
     # The link waits until the dashboard is up. It is not called, since it may lead to a proxy.
-    if not (small.cluster.dashboard_link and small.dashboard_url):
+    if not (trial.cluster.dashboard_link and trial.dashboard_url):
         return UNKNOWN, "the dashboard did not start"
-    host, port = _split(small.dashboard_url)
-    chosen = small.config.dashboard_host
+    host, port = _split(trial.dashboard_url)
+    chosen = trial.config.dashboard_host
     hosts = [chosen] if chosen and chosen not in ("0.0.0.0", "::") else [host, "127.0.0.1"]
     return ask_http(hosts, port, "GET", "/api/jobs/")
 
 
-def _opened_by(small: SmallCluster) -> str | None:
-    if small.config.authenticate is not None:  # it overrules the variable
-        return None if small.config.authenticate else "authenticate=False"
+def _opened_by(trial: TrialCluster) -> str | None:
+    if trial.config.authenticate is not None:  # it overrules the variable
+        return None if trial.config.authenticate else "authenticate=False"
     is_disabled = os.environ.get("RAY_AUTH_MODE", "").strip().lower() == "disabled"
     return "RAY_AUTH_MODE=disabled" if is_disabled else None
 

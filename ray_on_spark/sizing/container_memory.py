@@ -17,9 +17,9 @@ from .memory_request import (
     OBJECT_STORE_SHARE,
     USEFUL_MEMORY,
     USEFUL_STORE,
-    Wish,
+    MemoryRequest,
     goes_to_disk,
-    small_size,
+    small_size_warning,
     whole_mib,
 )
 
@@ -38,15 +38,20 @@ class Limit:
     store_copies: float
 
 
-class Room:
+class ContainerBudget:
     def __init__(
-        self, container: Container, wish: Wish, cores: int, host_cores: int, has_dashboard: bool
+        self,
+        container: Container,
+        request: MemoryRequest,
+        cores: int,
+        host_cores: int,
+        has_dashboard: bool,
     ) -> None:
         """`cores` are Spark's in the container."""
-        self._container, self._wish = container, wish
+        self._container, self._request = container, request
         is_head = container.role == "driver"
-        python = costs.of_sparks_python(container, cores)
-        node = costs.of_idle_node(is_head, has_dashboard)
+        python = costs.spark_python_cost(container, cores)
+        node = costs.idle_node_cost(is_head, has_dashboard)
 
         def limit(measure: Measure, per_byte: float) -> Limit:
             def counted(cost: Cost) -> float:
@@ -55,10 +60,10 @@ class Room:
             return Limit(
                 measure,
                 per_byte,
-                counted(costs.of_jvm(container, is_heap_full=True) + python),
-                counted(node + costs.of_work(is_head, wish.cpus)),
-                counted(costs.of_jvm(container, is_heap_full=False) + node + python * is_head),
-                costs.copies_of_store(measure, is_head, wish.cpus),
+                counted(costs.jvm_cost(container, is_heap_full=True) + python),
+                counted(node + costs.working_node_cost(is_head, request.cpus)),
+                counted(costs.jvm_cost(container, is_heap_full=False) + node + python * is_head),
+                costs.copies_of_store(measure, is_head, request.cpus),
             )
 
         self.limits = [limit("summed", 1) if container.sums_rss else limit("once", _RAY_KILLS_AT)]
@@ -67,7 +72,7 @@ class Room:
 
     def split(self, shared_memory: float) -> tuple[int, int]:
         """Task memory and object store. What the user gave stands."""
-        memory, store = self._wish.memory, self._wish.store
+        memory, store = self._request.memory, self._request.store
         if store is None:
             memory_per_store = 1 / OBJECT_STORE_SHARE - 1
             wanted = min(
@@ -78,10 +83,10 @@ class Room:
                 wanted = max(wanted, min(USEFUL_STORE, self._store_beside(USEFUL_MEMORY)))
             else:
                 wanted = min(wanted, self._store_beside(memory))
-            wanted = min(wanted, self._wish.largest_store(shared_memory))
+            wanted = min(wanted, self._request.largest_store(shared_memory))
             store = max(SMALLEST_OBJECT_STORE, whole_mib(wanted))
         left = min(self._left(it) - store * it.store_copies for it in self.limits)
-        return self._wish.task_memory(left), store
+        return self._request.task_memory(left), store
 
     def broken_limit(self, memory: int, store: int) -> Limit | None:
         """With the heap full, the store full and all of `memory` in use."""
@@ -92,7 +97,9 @@ class Room:
         return next((it for it in self.limits if it.at_rest > self.allowed(it)), None)
 
     def needed(self, limit: Limit, memory: int, store: int) -> float:
-        return limit.sparks + (limit.rays + memory + store * limit.store_copies) / self._wish.share
+        return (
+            limit.sparks + (limit.rays + memory + store * limit.store_copies) / self._request.share
+        )
 
     def allowed(self, limit: Limit) -> float:
         return self._container.size * limit.per_byte
@@ -105,7 +112,7 @@ class Room:
         return round(self.needed(limit, memory, store) / limit.per_byte)
 
     def _left(self, limit: Limit) -> float:
-        return (self.allowed(limit) - limit.sparks) * self._wish.share - limit.rays
+        return (self.allowed(limit) - limit.sparks) * self._request.share - limit.rays
 
     def _store_beside(self, memory: int) -> float:
         return min((self._left(it) - memory) / it.store_copies for it in self.limits)
@@ -126,10 +133,10 @@ class ContainerMemory:
         host: Host,
         *,
         cores: int = 0,
-        neighbours: int = 1,
+        containers_on_host: int = 1,
         has_dashboard: bool = False,
     ) -> None:
-        """`cores` are Spark's in it, and `neighbours` the containers on its host, with itself."""
+        """`cores` are Spark's in it, and `containers_on_host` the containers on its host, with itself."""
         self.arithmetic: list[str] = []
         if container.manager == "yarn" and not host.yarn:
             self.arithmetic.append(
@@ -142,43 +149,51 @@ class ContainerMemory:
         self._cores = cores
         self._has_dashboard = has_dashboard
         # A pod has /dev/shm to itself; YARN's containers share the host's.
-        self._shared = host.shared_memory / (neighbours if container.manager == "yarn" else 1)
+        self._shared = host.shared_memory / (
+            containers_on_host if container.manager == "yarn" else 1
+        )
         self._findings: list[Finding] = []
 
-    def size(self, wish: Wish) -> tuple[int, int, bool]:
+    def size(self, request: MemoryRequest) -> tuple[int, int, bool]:
         """Task memory, the object store, and whether that is on disk."""
-        room = Room(self._container, wish, self._cores, self._host.cores, self._has_dashboard)
-        shared = self._shared * wish.share * 0.95  # what Ray is willing to use of it
-        memory, store = room.split(shared)
-        if wish.runs_tasks and not self._container.is_enforced:  # so being too small helps no one
-            memory = wish.memory or max(memory, USEFUL_MEMORY)
-            store = wish.store or max(store, USEFUL_STORE)
-        self.arithmetic += [self._explain(wish, room, it) for it in room.limits]
-        if misfit := self._misfit(wish, room, memory, store):
-            self._findings.append(misfit)
-        elif wish.runs_tasks and (small := small_size(wish, memory, store)):
+        budget = ContainerBudget(
+            self._container, request, self._cores, self._host.cores, self._has_dashboard
+        )
+        shared = self._shared * request.share * 0.95  # what Ray is willing to use of it
+        memory, store = budget.split(shared)
+        if (
+            request.runs_tasks and not self._container.is_enforced
+        ):  # so being too small helps no one
+            memory = request.memory or max(memory, USEFUL_MEMORY)
+            store = request.store or max(store, USEFUL_STORE)
+        self.arithmetic += [self._explain(request, budget, it) for it in budget.limits]
+        if too_small := self._why_too_small(request, budget, memory, store):
+            self._findings.append(too_small)
+        elif request.runs_tasks and (small := small_size_warning(request, memory, store)):
             self._findings.append(Finding(small))
         if store > shared:
             self._findings.append(self._store_on_disk())
-        return memory, store, goes_to_disk(wish, store, shared, self._host.shared_memory * 0.95)
+        return memory, store, goes_to_disk(request, store, shared, self._host.shared_memory * 0.95)
 
     def findings(self) -> list[Finding]:
         return self._findings
 
-    def _explain(self, wish: Wish, room: Room, limit: Limit) -> str:
+    def _explain(self, request: MemoryRequest, budget: ContainerBudget, limit: Limit) -> str:
         copies = f"; its store counts {limit.store_copies:g} times" * (limit.store_copies > 1)
         return (
-            f"{wish.who}: the {self._container.role} may use {format_size(room.allowed(limit))} of "
+            f"{request.who}: the {self._container.role} may use {format_size(budget.allowed(limit))} of "
             f"{_MEASURES[limit.measure]}. Spark takes {format_size(limit.sparks)} with a full "
             f"heap, and the node's own processes {format_size(limit.rays)}{copies}."
         )
 
-    def _misfit(self, wish: Wish, room: Room, memory: int, store: int) -> Finding | None:
+    def _why_too_small(
+        self, request: MemoryRequest, budget: ContainerBudget, memory: int, store: int
+    ) -> Finding | None:
         container = self._container
-        ample = AMPLE_MEMORY if wish.runs_tasks else _IDLE_HEADS_AMPLE_MEMORY
-        overhead = room.overhead_for(wish.memory or ample, wish.store or USEFUL_STORE)
+        ample = AMPLE_MEMORY if request.runs_tasks else _IDLE_HEADS_AMPLE_MEMORY
+        overhead = budget.overhead_for(request.memory or ample, request.store or USEFUL_STORE)
         gets = ""
-        if wish.runs_tasks and not wish.memory and memory < USEFUL_MEMORY:
+        if request.runs_tasks and not request.memory and memory < USEFUL_MEMORY:
             gets, memory = f" Its tasks get only {format_size(memory)}.", USEFUL_MEMORY
         danger = (
             "which may be killed under load"
@@ -187,27 +202,27 @@ class ContainerMemory:
         )
         beside_heap = max(0, container.size - container.jvm)
         where = f"the {container.role}'s container"
-        if container.is_sparks and container.is_enforced and wish.given > beside_heap:
+        if container.is_sparks and container.is_enforced and request.given > beside_heap:
             is_fatal = True
             problem = (
-                f"{wish.who} asks for {format_size(wish.given)} of memory and object store, but "
+                f"{request.who} asks for {format_size(request.given)} of memory and object store, but "
                 f"would be killed above {format_size(beside_heap)}, which is what {where} has "
                 "beside the JVM's heap."
             )
-        elif limit := room.limit_broken_at_rest():
+        elif limit := budget.limit_broken_at_rest():
             is_fatal = container.is_enforced or limit.measure == "mapped"
             problem = (
-                f"{wish.who} does not fit in {where}. With no work at all, it and the JVM take "
+                f"{request.who} does not fit in {where}. With no work at all, it and the JVM take "
                 f"{format_size(limit.at_rest)} of {_MEASURES[limit.measure]}, and the limit is "
-                f"{format_size(room.allowed(limit))}."
+                f"{format_size(budget.allowed(limit))}."
             )
-        elif limit := room.broken_limit(memory, store):
+        elif limit := budget.broken_limit(memory, store):
             is_fatal = False
             problem = (
-                f"{wish.who} has too little room in {where}, {danger}.{gets} With "
+                f"{request.who} has too little room in {where}, {danger}.{gets} With "
                 f"a full heap, {format_size(memory)} for tasks and a {format_size(store)} store, "
-                f"it takes {format_size(room.needed(limit, memory, store))} of "
-                f"{_MEASURES[limit.measure]}, and the limit is {format_size(room.allowed(limit))}."
+                f"it takes {format_size(budget.needed(limit, memory, store))} of "
+                f"{_MEASURES[limit.measure]}, and the limit is {format_size(budget.allowed(limit))}."
             )
         else:
             return None

@@ -64,24 +64,24 @@ def spill_workers(cpus: int) -> int:
     return min(4, 1 + cpus // 8)
 
 
-def of_jvm(container: Container, is_heap_full: bool) -> Cost:
+def jvm_cost(container: Container, is_heap_full: bool) -> Cost:
     least = (300 if container.role == "executor" else 384) * MIB
     used = container.jvm + max(least, container.jvm * _JVM_SHARE) if is_heap_full else least
     mapped = container.jvm_mapped + 64 * MIB if container.jvm_mapped else container.jvm + 7 * least
     return Cost(used, used, mapped)
 
 
-def of_sparks_python(container: Container, cores: int) -> Cost:
+def spark_python_cost(container: Container, cores: int) -> Cost:
     if container.role == "driver":
         return _DRIVERS_PYTHON
     return _SPARKS_DAEMONS + _PROBE * (cores > 1) + _ARROW_TASK * cores
 
 
-def of_idle_node(is_head: bool, has_dashboard: bool) -> Cost:
+def idle_node_cost(is_head: bool, has_dashboard: bool) -> Cost:
     return _HEAD + _DASHBOARD * has_dashboard if is_head else _NODE
 
 
-def of_work(is_head: bool, cpus: int) -> Cost:
+def working_node_cost(is_head: bool, cpus: int) -> Cost:
     """The processes that a node gains when it is used."""
     actors = _PYTHON_WORKER * 2 if is_head else _TRANSFER  # Ray Data keeps two on the head
     return _PYTHON_WORKER * cpus + _BARE_WORKER * _bare_workers(cpus) + actors

@@ -69,8 +69,8 @@ def read_grant(
     dynamic = not local and is_on(conf, "spark.dynamicAllocation.enabled")
     cores = host.told_cores or _executor_cores(conf, executors, manager, host)
     heap = size_in(conf, "spark.driver.memory" if local else "spark.executor.memory", GIB)
-    promised = _promised(conf, cores, dynamic)
-    count = None if executors is None else max(len(executors), promised)
+    requested = _requested_executors(conf, cores, dynamic)
+    count = None if executors is None else max(len(executors), requested)
     most, idle_timeout = count, None
     if dynamic:
         most = int(conf.get("spark.dynamicAllocation.maxExecutors") or 0) or None
@@ -85,7 +85,7 @@ def read_grant(
         host=host,
         executors=count,
         max_executors=most,
-        may_outgrow_maximum=not (local or grows or promised or _is_capped(conf, count, cores)),
+        may_outgrow_maximum=not (local or grows or requested or _is_capped(conf, count, cores)),
         executors_per_host=_executors_per_host(conf, executors),
         cores=cores,
         gpus=int(gpus) if host.told_gpus is None else host.told_gpus,
@@ -127,7 +127,7 @@ def _executor_cores(
     return int(conf.get("spark.executor.cores", host.cores if manager == "standalone" else 1))
 
 
-def _promised(conf: Mapping[str, str], cores: int, dynamic: bool) -> int:
+def _requested_executors(conf: Mapping[str, str], cores: int, dynamic: bool) -> int:
     """Executors that Spark has asked for, some of which may still be starting."""
     if dynamic:
         return 0

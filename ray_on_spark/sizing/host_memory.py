@@ -13,9 +13,9 @@ from .grant import Grant
 from .memory_request import (
     OBJECT_STORE_SHARE,
     USEFUL_MEMORY,
-    Wish,
+    MemoryRequest,
     goes_to_disk,
-    small_size,
+    small_size_warning,
     too_little_memory,
     whole_mib,
 )
@@ -40,14 +40,16 @@ class Budget:
         usable = int(self.usable * fraction)
         return replace(self, memory=memory, shared_memory=shared, usable=usable)
 
-    def split(self, wish: Wish) -> tuple[int, int]:
+    def split(self, request: MemoryRequest) -> tuple[int, int]:
         """Task memory and object store. What the user gave stands."""
-        if (store := wish.store) is None:
-            wanted = min(self.memory * OBJECT_STORE_SHARE, wish.largest_store(self.shared_memory))
-            if wish.memory is not None:
-                wanted = min(wanted, max(self.memory, self.usable) - wish.memory)
+        if (store := request.store) is None:
+            wanted = min(
+                self.memory * OBJECT_STORE_SHARE, request.largest_store(self.shared_memory)
+            )
+            if request.memory is not None:
+                wanted = min(wanted, max(self.memory, self.usable) - request.memory)
             store = max(SMALLEST_OBJECT_STORE, whole_mib(wanted))
-        return wish.task_memory(self.memory - store), store
+        return request.task_memory(self.memory - store), store
 
 
 class HostMemory:
@@ -65,25 +67,25 @@ class HostMemory:
         self._warnings: list[str] = []
         self._most_beside_an_executor = 0
 
-    def size(self, wish: Wish) -> tuple[int, int, bool]:
+    def size(self, request: MemoryRequest) -> tuple[int, int, bool]:
         """Task memory, the object store, and whether that is on disk."""
-        budget = self._budget.share(wish.share)
-        memory, store = budget.split(wish)
-        self._check_memory(wish, budget, store)
+        budget = self._budget.share(request.share)
+        memory, store = budget.split(request)
+        self._check_memory(request, budget, store)
         if self._grant:
-            self._check_usefulness(wish, budget, memory, store)
-            beside = round((memory + store) / wish.share)
+            self._check_usefulness(request, budget, memory, store)
+            beside = round((memory + store) / request.share)
             self._most_beside_an_executor = max(self._most_beside_an_executor, beside)
-        its_part = self._budget.shared_memory * wish.share
-        return memory, store, goes_to_disk(wish, store, its_part, float("inf"))
+        its_part = self._budget.shared_memory * request.share
+        return memory, store, goes_to_disk(request, store, its_part, float("inf"))
 
     def findings(self) -> list[Finding]:
         grant, rays = self._grant, self._most_beside_an_executor
         overlap = grant and _overlap_with_heap(grant, self._budget, rays)
         return [Finding(it) for it in (*self._warnings, overlap) if it]
 
-    def _check_memory(self, wish: Wish, budget: Budget, store: int) -> None:
-        who, given = wish.who, wish.given
+    def _check_memory(self, request: MemoryRequest, budget: Budget, store: int) -> None:
+        who, given = request.who, request.given
         if budget.hard_limit is not None and given > budget.hard_limit:
             raise ConfigError(
                 f"{who} asks for {format_size(given)} of memory and object store, but would be "
@@ -102,12 +104,14 @@ class HostMemory:
                 "which is slow. Enlarge /dev/shm."
             )
 
-    def _check_usefulness(self, wish: Wish, budget: Budget, memory: int, store: int) -> None:
-        by_default, _ = budget.split(replace(wish, memory=None, store=None))
-        if not wish.memory and max(memory, by_default) < USEFUL_MEMORY:
+    def _check_usefulness(
+        self, request: MemoryRequest, budget: Budget, memory: int, store: int
+    ) -> None:
+        by_default, _ = budget.split(replace(request, memory=None, store=None))
+        if not request.memory and max(memory, by_default) < USEFUL_MEMORY:
             fix = f"Use fewer and wider workers, or {budget.setting}"
-            self._warnings.append(too_little_memory(wish, memory, fix))
-        elif warning := small_size(wish, memory, store):
+            self._warnings.append(too_little_memory(request, memory, fix))
+        elif warning := small_size_warning(request, memory, store):
             self._warnings.append(warning)
 
 

@@ -16,7 +16,7 @@ _IDLE_HEAD_MEMORY = GIB  # for a head that runs no tasks, and for its object sto
 
 
 @dataclass(frozen=True)
-class Wish:
+class MemoryRequest:
     who: str
     cpus: int
     gpus: int
@@ -46,37 +46,37 @@ class Wish:
         return most if self.runs_tasks else min(most, _IDLE_HEAD_MEMORY)
 
 
-def goes_to_disk(wish: Wish, store: int, its_part: float, shared_memory: float) -> bool:
+def goes_to_disk(request: MemoryRequest, store: int, its_part: float, shared_memory: float) -> bool:
     """Ray would put each store in /dev/shm that fits there alone, and together they fill it."""
-    return store > (shared_memory if wish.store else its_part)
+    return store > (shared_memory if request.store else its_part)
 
 
-def small_size(wish: Wish, memory: int, store: int) -> str | None:
+def small_size_warning(request: MemoryRequest, memory: int, store: int) -> str | None:
     """The warning for a worker that has room, but that the user's sizes leave of little use."""
     if memory < USEFUL_MEMORY:
         return too_little_memory(
-            wish, memory, "Raise memory=" if wish.memory else "Lower object_store_memory="
+            request, memory, "Raise memory=" if request.memory else "Lower object_store_memory="
         )
-    if wish.memory and not wish.store and store == SMALLEST_OBJECT_STORE:
+    if request.memory and not request.store and store == SMALLEST_OBJECT_STORE:
         return (
-            f"{wish.who} has only {format_size(store)} left for its object store, so most objects "
+            f"{request.who} has only {format_size(store)} left for its object store, so most objects "
             "will go to disk. Lower memory=, or give object_store_memory=."
         )
     return None
 
 
-def slow_store_on_macos(wish: Wish) -> str | None:
-    if not (wish.is_on_macos and wish.store and wish.store > _LARGEST_STORE_ON_MACOS):
+def slow_store_on_macos(request: MemoryRequest) -> str | None:
+    if not (request.is_on_macos and request.store and request.store > _LARGEST_STORE_ON_MACOS):
         return None
     return (
-        f"{wish.who} has a {format_size(wish.store)} object store, and on macOS Ray is slow with "
+        f"{request.who} has a {format_size(request.store)} object store, and on macOS Ray is slow with "
         f"one above {format_size(_LARGEST_STORE_ON_MACOS)}. Ask for less."
     )
 
 
-def too_little_memory(wish: Wish, memory: int, fix: str) -> str:
+def too_little_memory(request: MemoryRequest, memory: int, fix: str) -> str:
     return (
-        f"{wish.who} has only {format_size(memory)} of memory for its tasks, and a Python "
+        f"{request.who} has only {format_size(memory)} of memory for its tasks, and a Python "
         f"process that loads a few libraries takes more. {fix}."
     )
 

@@ -19,14 +19,14 @@ from .container_memory import ContainerMemory
 from .findings import warnings_from
 from .grant import Grant
 from .host_memory import HostMemory, driver_budget, executor_budget
-from .memory_request import Wish, slow_store_on_macos
+from .memory_request import MemoryRequest, slow_store_on_macos
 from .plan import ClusterPlan, GroupPlan, NodeShape
 
 # Where Spark sets no bound. Without any, one large Ray job would queue thousands of Spark jobs.
 DEFAULT_MAXIMUM = 100
 
 
-def bounds(
+def worker_bounds(
     config: ClusterConfig, grant: Grant, group: WorkerGroup, per_executor: int, slots: int
 ) -> tuple[int, int]:
     low, high = group.min_workers, group.max_workers
@@ -36,24 +36,26 @@ def bounds(
         raise ConfigError(
             "Spark Connect does not show how many slots Spark has. Pass max_workers=."
         )
-    now = fitting(config, grant, grant.executors, per_executor, slots)
+    now = workers_that_fit(config, grant, grant.executors, per_executor, slots)
     if grant.max_executors is None:
         high = max(low or 0, now, DEFAULT_MAXIMUM)
     else:
-        high = max(low or 0, fitting(config, grant, grant.max_executors, per_executor, slots))
+        high = max(
+            low or 0, workers_that_fit(config, grant, grant.max_executors, per_executor, slots)
+        )
     if low is None:
         low = 0 if len(config.groups) > 1 else min(high, now)
     return low, high
 
 
-def fitting(
+def workers_that_fit(
     config: ClusterConfig, grant: Grant, executors: int, per_executor: int, slots: int
 ) -> int:
     free = executors * (grant.cores // grant.task_cpus) - config.reserve_for_spark
     return max(0, min(executors * per_executor, free // slots))
 
 
-def left_for_spark(
+def slots_left_for_spark(
     config: ClusterConfig, grant: Grant, groups: dict[str, GroupPlan]
 ) -> tuple[list[str], list[str]]:
     """The plan's arithmetic, and its warnings."""
@@ -109,7 +111,10 @@ class _Planner:
         self._drivers_container = None if is_connect else driver_container(grant.conf, driver)
         self._workers_memory: _Memory = (
             ContainerMemory(
-                grant.container, grant.host, cores=grant.cores, neighbours=grant.executors_per_host
+                grant.container,
+                grant.host,
+                cores=grant.cores,
+                containers_on_host=grant.executors_per_host,
             )
             if grant.container
             else HostMemory(executor_budget(grant), grant)
@@ -146,7 +151,7 @@ class _Planner:
                 f"The groups' minimums add up to {least}, above max_workers={cap}. "
                 "Lower them, or raise max_workers."
             )
-        slots, too_many = left_for_spark(config, grant, groups)
+        slots, too_many = slots_left_for_spark(config, grant, groups)
         head = self._head(is_global)
         workers, heads = self._workers_memory, self._heads_memory
         narrowed = recovery_mode.findings(grant, groups.values())
@@ -178,7 +183,9 @@ class _Planner:
         if gpus is None:
             gpus = driver.gpus if is_global else 0
         memory, store, on_disk = self._size(
-            Wish("The head", cpus, gpus, config.head_memory, config.head_object_store_memory),
+            MemoryRequest(
+                "The head", cpus, gpus, config.head_memory, config.head_object_store_memory
+            ),
             self._heads_memory,
             driver,
         )
@@ -186,11 +193,11 @@ class _Planner:
             cpus, gpus, memory, store, config.head_resources, config.head_labels, on_disk
         )
 
-    def _size(self, wish: Wish, memory: _Memory, host: Host) -> tuple[int, int, bool]:
-        wish = replace(wish, is_on_macos=host.system == "darwin")
-        if warning := slow_store_on_macos(wish):
+    def _size(self, request: MemoryRequest, memory: _Memory, host: Host) -> tuple[int, int, bool]:
+        request = replace(request, is_on_macos=host.system == "darwin")
+        if warning := slow_store_on_macos(request):
             self._warnings.append(warning)
-        return memory.size(wish)
+        return memory.size(request)
 
     def _drivers_cores(self) -> int:
         """A container sees all of its host's."""
@@ -216,7 +223,7 @@ class _Planner:
             per_executor = min(grant.cores // cpus, grant.gpus // gpus if gpus else grant.cores)
         share = cpus / grant.cores if self._config.groups else 1 / per_executor
         memory, store, on_disk = self._size(
-            Wish(who, cpus, gpus, group.memory, group.object_store_memory, share),
+            MemoryRequest(who, cpus, gpus, group.memory, group.object_store_memory, share),
             self._workers_memory,
             grant.host,
         )
@@ -226,7 +233,7 @@ class _Planner:
             f"{counted(slots, 'task slot')}"
             f"{', through a resource profile' if task_shape else ''}."
         )
-        low, high = bounds(self._config, grant, group, per_executor, slots)
+        low, high = worker_bounds(self._config, grant, group, per_executor, slots)
         cores = cpus if grant.takes_profiles else float(slots * grant.task_cpus)
         ceiling = None if grant.may_outgrow_maximum else grant.max_executors
         return GroupPlan(
@@ -237,7 +244,7 @@ class _Planner:
             slots,
             tasks,
             task_shape,
-            ceiling and fitting(self._config, grant, ceiling, per_executor, slots),
+            ceiling and workers_that_fit(self._config, grant, ceiling, per_executor, slots),
             footprint=(share, cores / grant.cores, gpus / grant.gpus if gpus and grant.gpus else 0),
             # A later task may be given other GPUs, unless the worker has all of its executor's.
             outlives_task=grant.executors is not None and gpus in (0, grant.gpus),

@@ -18,7 +18,7 @@ from ..node.packaging import portable
 from ..node.spec import family_of
 from .container import Host
 
-_PATIENCE = 5.0
+_SECONDS_BEFORE_PROGRESS = 5.0
 _SECONDS_TO_END_THE_JOB = 10.0
 
 
@@ -73,9 +73,9 @@ def run_short_job(spark: SparkJobs, job: Job, timeout: float, say: Callable[[str
     thread = threading.Thread(target=submit, name="ray-on-spark probe", daemon=True)
     thread.start()
     try:
-        if not wait([answer], min(_PATIENCE, timeout)).done:
+        if not wait([answer], min(_SECONDS_BEFORE_PROGRESS, timeout)).done:
             say("Waiting for Spark to run a short task that sizes its executors")
-            if not wait([answer], max(0, timeout - _PATIENCE)).done:
+            if not wait([answer], max(0, timeout - _SECONDS_BEFORE_PROGRESS)).done:
                 raise StartupError(
                     f"Spark ran no task within {timeout:g} s: it has no executor, or other jobs "
                     "hold every slot. Free a slot, or raise startup_timeout."

@@ -129,9 +129,9 @@ def test_one_executor_that_differs_is_enough(changes, outcome, told):
 @pytest.mark.parametrize("check", [check_round_trip, check_map_in_ray])
 def test_without_the_data_extra_a_transfer_is_skipped_with_the_fix(check):
     versions = Versions()
-    assert versions.lacking_for_data() is None
+    assert versions.missing_data_library() is None
     versions.driver["versions"]["PyArrow"] = None
-    finding = check(None, versions.lacking_for_data())
+    finding = check(None, versions.missing_data_library())
     assert (finding.outcome, finding.detail) == (
         "skipped",
         "PyArrow is not installed on the driver.",

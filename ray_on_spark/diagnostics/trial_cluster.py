@@ -32,7 +32,7 @@ _VARIABLE = "RAY_ON_SPARK_DOCTORS_TASK"
 ray.cloudpickle.register_pickle_by_value(on_hosts)
 
 
-class SmallCluster:
+class TrialCluster:
     """Its methods are steps, in their order. Each notes what the last step must look for."""
 
     cluster: RayCluster  # from `start` on
@@ -56,7 +56,7 @@ class SmallCluster:
         if needs_maximum and not self.config.groups and self.config.max_workers is None:
             changes["max_workers"] = self.config.min_workers or 1
         plan = plan_only(self._session, self.config.model_copy(update=changes))
-        self.config = cut_down(self.config, plan, self.run_id)
+        self.config = trial_config(self.config, plan, self.run_id)
         return Finding("warning" if plan.warnings else "ok", str(plan).replace("\n\n", "\n"))
 
     def start(self) -> Finding:
@@ -153,7 +153,7 @@ class SmallCluster:
         return nodes
 
 
-def cut_down(config: ClusterConfig, plan: ClusterPlan, run_id: str) -> ClusterConfig:
+def trial_config(config: ClusterConfig, plan: ClusterPlan, run_id: str) -> ClusterConfig:
     """One worker of the smallest group, and nothing that another cluster of the user's may use."""
     name, planned = min(plan.groups.items(), key=lambda it: (it[1].shape.gpus, it[1].shape.cpus))
     group = config.worker_groups()[name]

@@ -34,7 +34,7 @@ _MOST_EXECUTORS_ASKED = 16
 pyspark.cloudpickle.register_pickle_by_value(on_hosts)
 
 
-class SparkSide:
+class SparkChecks:
     application: Application  # from `open` on
 
     def __init__(self, session: Any, config: ClusterConfig, run_id: str) -> None:
@@ -64,7 +64,7 @@ class SparkSide:
         system = f"{platform.system()} {platform.machine()}"
         return Finding("ok", f"ray-on-spark {_own_version()} on {system}\n{', '.join(facts)}")
 
-    def adopt_this_thread(self) -> None:
+    def use_job_group(self) -> None:
         """Its jobs then queue as the user's do, and `cancel` ends them."""
         if self.is_connect:
             self.session.addTag(self.job_group)
