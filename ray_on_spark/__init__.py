@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from .reporting.usage import ClusterUsage
     from .sizing.plan import ClusterPlan
 
+__version__ = "0.1.0"
+
 # Loaded on first use, so that importing the package costs nothing.
 _HOMES = {
     "attached": "AttachedCluster attach",

@@ -84,7 +84,7 @@ def run(config: str | None, master: str | None, script: str, args: tuple[str, ..
         try:
             runpy.run_path(script, run_name="__main__")
         except Exception:
-            # Here, because click would take some errors, such as EOFError, for its own.
+            # Printed here, because click would mistake some errors, such as EOFError, for its own.
             sys.excepthook(*sys.exc_info())
             sys.exit(1)
 
@@ -195,7 +195,7 @@ def down(name: str | None) -> None:
     cluster = ray_on_spark.attach(name)
     cluster.close()
     click.echo(f"Closed {cluster.name}.")
-    with contextlib.suppress(ClusterClosedError):  # one of an older release does not tell
+    with contextlib.suppress(ClusterClosedError):  # it had already closed by itself
         click.echo(cluster.usage())
 
 
@@ -204,6 +204,6 @@ def _spark(master: str | None, config: str | None, **settings: Any) -> Iterator[
     from .config.sources import load_config
     from .driver.embedded_spark import embedded_spark
 
-    load_config(settings, config)  # a mistake is told now, not after Spark has started
+    load_config(settings, config)  # reports a mistake now, not after Spark has started
     with embedded_spark(master) as spark:
         yield spark

@@ -236,7 +236,7 @@ def _check(settings: dict[str, Any]) -> None:
     if most is not None and least > most:
         raise ConfigError(
             f"min_worker_nodes={least} is above max_worker_nodes={most}. "
-            "Lower the one or raise the other."
+            "Lower the minimum, or raise the maximum."
         )
 
 

@@ -25,9 +25,9 @@ _OPTIONS = {
 }
 _FIXTURES = {"ray_cluster", "ray_cluster_factory"}
 _LOG_LINES = 40
-# How a log's record begins, in Ray's Python and in its C++, and where the next file does.
+# The start of a record in Ray's Python or C++ logs, or the line that begins another log file.
 _RECORD = re.compile(r"\[?\d{4}-\d\d-\d\d [\d:,]+\s+(?P<level>[A-Z])|--- \S+\.(?P<kind>\w+)$")
-_ALWAYS_THERE = re.compile(  # without a dashboard or a network
+_HARMLESS = re.compile(  # Ray logs these whenever there is no dashboard or network
     "Dropping the empty legacy field|Failed to determine local IP|Get dashboard http address failed"
 )
 
@@ -85,7 +85,7 @@ def _ray_cluster_spark(request: pytest.FixtureRequest) -> Iterator[Any]:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
-    """Without the shared cluster, Ray would quietly start a local one."""
+    """Fails a test whose shared cluster was closed, which Ray would replace with a local one."""
     shared = getattr(item, "funcargs", {}).get("ray_cluster")  # it may be the project's own
     if type(shared).__module__ == "ray_on_spark.cluster" and shared and shared.is_shutdown:
         pytest.fail(
@@ -97,29 +97,30 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    """Adds Ray's logs to the report of a failed test."""
     report = (yield).get_result()
     uses_ray = _FIXTURES.intersection(getattr(item, "fixturenames", ()))
     if report.failed and report.when == "call" and uses_ray:
         cluster = ray_on_spark.active_cluster()
         for name, text in cluster.get_logs().items() if cluster else ():
             is_whole = item.config.getoption("verbose") >= 2
-            lines = text.splitlines() if is_whole else list(_troubles(text))
+            lines = text.splitlines() if is_whole else list(_problem_lines(text))
             shown = "\n".join(line[:300] for line in lines[-_LOG_LINES:])
             section = printable(shown) or "No warnings. -vv shows the other lines."
             report.sections.append((f"Captured Ray log {name}", section))
 
 
-def _troubles(log: str) -> Iterator[str]:
-    """Its warnings and errors with the lines that continue them, and any crash."""
-    is_trouble = is_usual = False
+def _problem_lines(log: str) -> Iterator[str]:
+    """A log's warnings, errors and crashes, with the lines that continue them."""
+    is_problem = is_harmless = False
     for line in log.splitlines():
         if (record := _RECORD.match(line)) and record["kind"]:
-            is_trouble, is_usual = record["kind"] == "err", False
+            is_problem, is_harmless = record["kind"] == "err", False
             continue
         if record:
-            is_trouble, is_usual = record["level"] in "WEFC", bool(_ALWAYS_THERE.search(line))
-        is_trouble |= line.startswith("Traceback")
-        if is_trouble and not is_usual:
+            is_problem, is_harmless = record["level"] in "WEFC", bool(_HARMLESS.search(line))
+        is_problem |= line.startswith("Traceback")
+        if is_problem and not is_harmless:
             yield line
 
 

@@ -1,4 +1,4 @@
-"""The one model that keywords, files and the drop-in functions fill."""
+"""A cluster's settings and their checks. Keywords, variables and files all fill this model."""
 
 from __future__ import annotations
 
@@ -62,6 +62,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    """Raises `ConfigError` for the first unknown name, and suggests the closest known one."""
     known = list(known)
     for name in given:
         if name not in known:
@@ -177,7 +178,7 @@ class _WorkerSettings(BaseModel):
         if self.max_workers is not None and (self.min_workers or 0) > self.max_workers:
             raise ValueError(
                 f"min_workers={self.min_workers} is above max_workers={self.max_workers}. "
-                "Lower the one or raise the other"
+                "Lower the minimum, or raise the maximum"
             )
         return self
 
@@ -214,7 +215,11 @@ class WorkerGroup(_WorkerSettings):
 
 
 class ClusterConfig(_WorkerSettings):
-    """Beside `groups`, a worker setting is each group's default, and `max_workers` caps the sum."""
+    """All settings of `start_cluster`, checked and converted.
+
+    If `groups` is given, each worker setting is a default for the groups, and `max_workers` limits
+    their sum.
+    """
 
     name: Name | None = None
     groups: dict[Name, WorkerGroup] = {}
@@ -269,7 +274,7 @@ class ClusterConfig(_WorkerSettings):
     @field_validator("groups", mode="before")
     @classmethod
     def _first_bad_group(cls, groups: object) -> object:
-        """Stops there, since each mistake costs a search for what was meant."""
+        """Keeps only the first group with an unknown key, since suggestions are slow to find."""
         for name, group in groups.items() if isinstance(groups, dict) else ():
             if isinstance(group, dict):
                 try:
@@ -310,6 +315,7 @@ class ClusterConfig(_WorkerSettings):
         return self
 
     def worker_groups(self) -> dict[str, WorkerGroup]:
+        """Each group's settings, with the cluster's own as defaults."""
         shared = {name: getattr(self, name) for name in WorkerGroup.model_fields}
         if not self.groups:
             return {DEFAULT_GROUP: WorkerGroup(**shared)}

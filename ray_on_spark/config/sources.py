@@ -22,26 +22,26 @@ def load_config(
     file: str | os.PathLike[str] | None = None,
     defaults: Mapping[str, Any] | None = None,
 ) -> ClusterConfig:
-    """Each source is first checked alone, so that an error says where the value is."""
+    """Merges the sources. Each is first checked alone, so that an error can name its source."""
     sources: dict[str, dict[str, Any]] = {}
     if file := file or os.environ.get(_PREFIX + "CONFIG"):
-        with _blaming(os.fspath(file)):
+        with _naming_source(os.fspath(file)):
             sources[os.fspath(file)] = _read_file(Path(os.path.expanduser(file)))
     for name in ClusterConfig.model_fields:
         variable = variable_for(name)
         if text := os.environ.get(variable, "").strip():
-            with _blaming(variable):
+            with _naming_source(variable):
                 value = parse(os.fsencode(text), (name,)) if name in _MAPPINGS else text
                 sources[variable] = {name: value}
     merged = dict(defaults or {})
     for source, settings in sources.items():
-        with _blaming(source):
+        with _naming_source(source):
             ClusterConfig(**settings)
         merged |= settings
     known = ClusterConfig.model_fields
     given = {name: it for name, it in arguments.items() if it is not None or name not in known}
     ClusterConfig(**given)
-    with _blaming(" with ".join([*sources, *(["the arguments"] if given else [])])):
+    with _naming_source(" with ".join([*sources, *(["the arguments"] if given else [])])):
         return ClusterConfig(**merged | given)
 
 
@@ -50,7 +50,7 @@ def variable_for(setting: str) -> str:
 
 
 @contextlib.contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def _naming_source(source: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:

@@ -15,7 +15,7 @@ _MAX_BRACKETS = 20  # merge keys nest in the text, and not in the settings
 _MAX_VALUES = 50_000
 _MAX_CHARACTERS = 4 << 20
 _LONGEST_NUMBER = 100
-# PyYAML's own parser explains mistakes best, but needs seconds for a large text.
+# PyYAML's Python parser explains mistakes best, but is slow, so a larger text gets the C parser.
 _LARGE = 8 << 10
 _NULL, _TEXT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
 
@@ -23,6 +23,7 @@ Place = tuple[str, ...]
 
 
 def parse(text: bytes, place: Place) -> Any:
+    """Reads a file or a variable. `place` is the path of keys under which the text belongs."""
     kind = yaml.SafeLoader if len(text) <= _LARGE else yaml.CSafeLoader
     try:
         _check_size(text, kind)
@@ -45,7 +46,7 @@ def parse(text: bytes, place: Place) -> Any:
 
 
 def _check_size(text: bytes, kind: Any) -> None:
-    """Counts what the text would grow to, before anything is built from it."""
+    """Measures the text with its aliases written out, before anything is built from it."""
     values = characters = 0
     opened: list[tuple[str | None, int, int]] = []
     anchors: dict[str | None, tuple[int, int]] = {}
@@ -79,7 +80,10 @@ def _too_deep(where: str) -> ConfigError:
 
 
 def _plain(loader: yaml.SafeLoader, node: yaml.Node, place: Place) -> Any:
-    """Values stay text for the model to read, since YAML would make 1.1 of 1.10 and 8 of 010."""
+    """Converts a node to lists, dicts and text, which the model then checks.
+
+    Values stay text, because YAML's own types would turn 1.10 into 1.1 and 010 into 8.
+    """
     if len(place) > _MAX_DEPTH:
         raise _too_deep(".".join(place))
     if isinstance(node, yaml.SequenceNode):
@@ -91,7 +95,7 @@ def _plain(loader: yaml.SafeLoader, node: yaml.Node, place: Place) -> Any:
     _check_keys(node, place)
     loader.flatten_mapping(node)  # type: ignore[arg-type]
     pairs = dict(zip((str(key.value) for key, _ in node.value), node.value, strict=True))
-    node.value = list(pairs.values())  # an alias comes here again, and must find no duplicate
+    node.value = list(pairs.values())  # an alias revisits this node, and must find no duplicate
     items = {key: _plain(loader, value, (*place, key)) for key, (_, value) in pairs.items()}
     if place == ("groups",):
         return {key: value or {} for key, value in items.items()}
@@ -101,7 +105,7 @@ def _plain(loader: yaml.SafeLoader, node: yaml.Node, place: Place) -> Any:
 
 
 def _option(loader: yaml.SafeLoader, node: yaml.ScalarNode, place: Place) -> Any:
-    """No model says what type an option of `ray start` has, so here YAML does."""
+    """Lets YAML choose the type, since no model knows the types of `ray start` options."""
     try:
         if node.tag != _TEXT and len(node.value) > _LONGEST_NUMBER:
             raise ValueError(f"it has over {_LONGEST_NUMBER} characters")
@@ -109,7 +113,7 @@ def _option(loader: yaml.SafeLoader, node: yaml.ScalarNode, place: Place) -> Any
     except (ValueError, LookupError, AttributeError) as error:
         raise ConfigError(
             f"line {node.start_mark.line + 1}: {'.'.join(place)} looks like a YAML "
-            f"{node.tag.rpartition(':')[2]}, but is none ({error}). Put it in quotes."
+            f"{node.tag.rpartition(':')[2]}, but is not a valid one ({error}). Put it in quotes."
         ) from None
     return value if isinstance(value, int | float) else node.value
 

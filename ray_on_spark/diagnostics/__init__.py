@@ -1,1 +1,1 @@
-"""The doctor, which tries on the user's own Spark each thing that this package assumes."""
+"""Self-checks for users: the doctor, which tests their Spark application, and the demo."""

@@ -1,13 +1,4 @@
-"""Looks for what the doctor's cluster has left behind, once it has closed.
-
-Collects the warnings by which this package says what it is doing without.
-
-Moves a small table through Ray, and compares what comes back.
-
-Makes Spark need the worker's slots, and then Ray need them back.
-
-Compares what is installed on the driver and on the executors.
-"""
+"""The doctor's checks of versions, parking, transfers and fallbacks. Each returns a `Finding`."""
 
 from __future__ import annotations
 
@@ -30,9 +21,18 @@ from .spark_checks import SparkChecks
 from .trial_cluster import TrialCluster
 
 _HOSTS_SHOWN = 3
+# How long each task of the parking check lasts. If the worker is slow to park, Spark finishes the
+# query on its other slots, so a second try has longer tasks. A worker that cannot park always waits
+# some seconds before it gives its slots up, so it gets only the longer try.
+_TASK_SECONDS = (2.0, 12.0)
+_RESERVE = "Leave Spark some slots, with max_workers or reserve_for_spark."
+# Enough that the block goes straight to the worker. One under 100 KB would pass through the driver.
+_ROWS = 50_000
 
 
 class Versions:
+    """Compares what is installed on the driver and on the executors."""
+
     def __init__(self) -> None:
         self.driver: dict[str, Any] = json.loads(on_hosts.versions())
         self.executors: list[dict[str, Any]] = []
@@ -76,7 +76,7 @@ class Versions:
         return Finding("ok", detail)
 
     def missing_data_library(self) -> str | None:
-        """What a transfer needs and does not have, in words."""
+        """A sentence that names a library which transfers need and a host lacks, or None."""
         for where, hosts in (("the driver", [self.driver]), ("an executor", self.executors)):
             for name in ("PyArrow", "pandas"):
                 if any(not it["versions"][name] for it in hosts):
@@ -89,13 +89,8 @@ def _listed(host: dict[str, Any]) -> str:
     return ", ".join(f"{name} {it}" if it else f"no {name}" for name, it in versions)
 
 
-# How long each of the query's tasks lasts. If the worker is slow to notice, the last task gets the
-# slot of another, so there is a longer try. A worker that cannot park waits some seconds by design.
-_TASK_SECONDS = (2.0, 12.0)
-_RESERVE = "Leave Spark some slots, with max_workers or reserve_for_spark."
-
-
 def check_parking(spark: SparkChecks, trial: TrialCluster) -> Finding:
+    """Makes Spark need the worker's slots, and then makes Ray need them back."""
     if spark.is_connect:
         why = "Workers do not park over Spark Connect."
         return Finding("skipped", why, "Leave Spark some slots, with max_workers.")
@@ -139,10 +134,6 @@ def check_parking(spark: SparkChecks, trial: TrialCluster) -> Finding:
     )
 
 
-# Enough that the block goes straight to the worker. One under 100 KB would pass through the driver.
-_ROWS = 50_000
-
-
 def check_round_trip(session: Any, missing_library: str | None) -> Finding:
     return _check(session, missing_library, lambda table: to_spark(to_ray(table)))
 
@@ -154,6 +145,7 @@ def check_map_in_ray(session: Any, missing_library: str | None) -> Finding:
 
 
 def _check(session: Any, missing_library: str | None, through_ray: Callable[[Any], Any]) -> Finding:
+    """Moves a small table through Ray, and compares what comes back."""
     if missing_library:
         fix = "Run pip install 'ray-on-spark[data]' on the driver, and 'ray[data]' on executors."
         return Finding("skipped", missing_library, fix)
@@ -177,7 +169,7 @@ class _Collector(logging.Handler):
 
 @contextlib.contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """Also where the user has turned them off. Events that are bad news are among them."""
+    """Collects this package's warnings, even if the user has turned its logger off."""
     logger, collector = logging.getLogger("ray_on_spark"), _Collector()
     level, was_disabled = logger.level, logger.disabled
     if logger.getEffectiveLevel() > logging.WARNING:
@@ -193,6 +185,7 @@ def collected_warnings() -> Iterator[list[str]]:
 
 
 def check_fallbacks(warnings: list[str], ignored: Collection[str]) -> Finding:
+    """Lists the warnings by which the package said what it was doing without."""
     if lines := [f"- {it}" for it in dict.fromkeys(warnings) if it not in ignored]:
         return Finding("warning", "\n".join(lines))
     return Finding("ok", "Nothing fell back, and nothing gave a warning.")

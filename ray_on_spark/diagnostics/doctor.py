@@ -33,7 +33,7 @@ from .steps import Step, Steps, in_new_thread, in_this_thread
 from .trial_cluster import TrialCluster
 
 _DEFAULTS = {"startup_timeout": 120}
-# A start that runs out of time says why, so it gets the time to do that and to roll back.
+# A start that times out explains why and rolls back, so its step gets this much more time.
 _SECONDS_TO_EXPLAIN = 60.0
 _SECONDS_TO_CLOSE = 120.0
 _SECONDS_TO_CANCEL = 10.0
@@ -73,13 +73,15 @@ def doctor(
         )
     session = session_or_active(spark)
     with Progress(wanted.progress) as progress, collected_warnings() as warnings:
-        # Without a terminal `update` skips lines, and the last one would name the wrong step.
+        # Without a terminal, `update` skips lines, so the last line could name the wrong step.
         show = progress.update if is_possible() else progress.say
         steps = Steps(lambda name: show(f"Checking: {name}"))
         return _DoctorRun(session, wanted, steps).report(warnings)
 
 
 class _DoctorRun:
+    """One run of the doctor. It closes its cluster however the run ends."""
+
     def __init__(self, session: Any, config: ClusterConfig, steps: Steps) -> None:
         run_id = secrets.token_hex(4)
         self._steps = steps
@@ -99,7 +101,7 @@ class _DoctorRun:
             self._close()
             raise
         steps.run("nothing left behind", self._close_and_check, ["versions", "plan"])
-        # The small cluster's plan is not the user's, whose warnings have a check of their own.
+        # The trial cluster's plan is not the user's, whose warnings have a check of their own.
         steps.run("fallbacks", lambda: check_fallbacks(warnings, ignored=trial.plan_warnings))
         redact.add_this_process()
         events = trial.cluster.events()[-_EVENTS_SHOWN:] if trial.is_started else []
@@ -109,7 +111,7 @@ class _DoctorRun:
         spark, trial, versions = self._spark, self._trial, Versions()
 
         def in_users_thread(name: str, step: Step, *needs: str) -> None:
-            """In the user's thread, as `start_cluster` is: Databricks keeps its context there."""
+            """Databricks keeps a notebook's context in the thread that runs the cell."""
             seconds = self._seconds + _SECONDS_TO_EXPLAIN
             self._steps.run(name, lambda: in_this_thread(step, seconds), needs)
 
@@ -155,7 +157,7 @@ class _DoctorRun:
         return self._in_own_thread(self._leftovers.check)
 
     def _close(self) -> None:
-        """Closing also frees the steps that were given up on while they waited for Ray."""
+        """Closes twice: the first close ends steps that timed out, which may have connected Ray."""
         in_this_thread(self._trial.close, _SECONDS_TO_CLOSE)
         deadline = time.monotonic() + _SECONDS_TO_CANCEL
         for thread in self._threads:
@@ -177,7 +179,7 @@ class _DoctorRun:
             raise
 
     def _cancel_jobs_of(self, thread: threading.Thread) -> None:
-        """Again and again, since Spark ignores a cancel that comes before its job."""
+        """Repeats the cancel, since Spark ignores one that comes before its job."""
         deadline = time.monotonic() + _SECONDS_TO_CANCEL
         while thread.is_alive() and time.monotonic() < deadline:
             with contextlib.suppress(Exception):  # Spark itself may be what does not answer

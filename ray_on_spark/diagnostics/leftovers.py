@@ -23,7 +23,7 @@ _SECONDS_FOR_JOBS_TO_END = 10.0  # Spark's list of jobs lags behind its schedule
 
 class Leftovers:
     def __init__(self, spark: SparkChecks, trial: TrialCluster) -> None:
-        """Make it before the cluster starts."""
+        """Create this before the cluster starts, since it records the variables from before."""
         self._spark = spark
         self._trial = trial
         self._variables = dict(os.environ)
@@ -42,7 +42,7 @@ class Leftovers:
         left += [f"On {host}: {it}" for host, found in answers.items() for it in found]
         if left:
             return Finding("failed", "\n".join(left), "Remove these, and report it as a bug.")
-        # A start that failed tells of no folder, and Connect shows no job.
+        # After a failed start no folder is known, and Spark Connect cannot list jobs.
         things = ["process", *["folder"] * bool(trial.folders)]
         things += ["Spark job"] * (not self._spark.is_connect)
         hosts = ", ".join(sorted(answers))
@@ -60,7 +60,7 @@ class Leftovers:
         return jobs
 
     def _ask_executors(self, question: Any) -> dict[str, list[str]]:
-        """By host. It tries to include each that had a worker."""
+        """The answers by host. It tries to reach each host that had a worker."""
         answers = {it["host"]: it["left"] for it in self._spark.ask_executors(question)}
         for name, address in self._trial.worker_hosts.items():
             for _ in range(_TRIES):

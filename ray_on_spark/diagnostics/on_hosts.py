@@ -1,4 +1,7 @@
-"""Questions for one host. They are pickled by value, so they use nothing else of this package."""
+"""Functions that the doctor runs on executors and Ray nodes.
+
+They are pickled by value for hosts that lack this package, so they use nothing else of it.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ _SECONDS_TO_EXIT = 10.0
 
 
 def versions(task_facts: object = None) -> str:
-    """As JSON, with null for what is not installed."""
+    """This host's versions as JSON, with null for what is not installed."""
     import pyspark
 
     def installed(name: str) -> str | None:
@@ -54,7 +57,10 @@ def where_this_task_runs(folder_variable: str) -> dict[str, Any]:
 
 
 def agent_port(run_id: str, ray_node_id: str) -> int | None:
-    """Of a node on this host. Older releases of Ray have it only in the raylet's command line."""
+    """The dashboard agent's port of a node on this host, from its raylet's command line.
+
+    This is for the releases whose `ray.nodes()` has no `DashboardAgentListenPort`, such as 2.37.
+    """
     for _, words in _processes_of(run_id):
         if f"--node_id={ray_node_id}" in words:
             for word in words:

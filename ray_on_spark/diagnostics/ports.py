@@ -34,8 +34,8 @@ _GCS_CALL = "/ray.rpc.NodeInfoGcsService/GetAllNodeInfo"
 _RAYLET_CALL = "/ray.rpc.NodeManagerService/GetResourceLoad"
 _CLIENT_CALL = "/ray.rpc.RayletDriver/ClusterInfo"
 _CLIENT_PING = b"\x08\x06"  # the request of that call whose type is PING
-# Where Ray has no guard of its own, ours lets in the owner's programs on the same host, of which
-# the doctor is one. A request that says it is made for someone else does not have that right.
+# Our HTTP guard admits the owner's own programs on the same host, and the doctor is one of those.
+# It does not admit a forwarded request, so this header makes the doctor look like another user.
 _HEADERS = {"User-Agent": "ray-on-spark doctor", "Forwarded": "for=unknown"}
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\x04\0\0\0\0\0"
 
@@ -65,6 +65,7 @@ def check_doors(trial: TrialCluster) -> Finding:
 
 
 def judge(answers: dict[str, Answer], opened_by: str | None) -> Finding:
+    """Sums up the answers. `opened_by` names the setting that turned authentication off."""
     detail = "\n".join(f"{service}: {state} ({how})" for service, (state, how) in answers.items())
     states = {state for state, _ in answers.values()}
     if OPEN in states and opened_by:
@@ -96,7 +97,7 @@ def ask_grpc(host: str, port: int, method: str, request: bytes = b"") -> Answer:
         return UNKNOWN, f"nothing listens at {address}"
     code = code_of(grpc.insecure_channel(address, options))
     if code == "UNAVAILABLE":
-        # It takes no plain text. But TLS alone keeps nobody out.
+        # The port refuses plain text. It is closed only if it also demands a client certificate.
         if (certificate := _certificate_if_let_in(host, port)) is None:
             return REFUSED, "in plain text, and in TLS without a certificate"
         authority = os.environ.get("RAY_TLS_CA_CERT")
@@ -110,7 +111,7 @@ def ask_grpc(host: str, port: int, method: str, request: bytes = b"") -> Answer:
 
 
 def ask_http(hosts: list[str], port: int, method: str, path: str, is_tls: bool = False) -> Answer:
-    """Of the first host that listens. It goes through no proxy, and follows no redirect."""
+    """Calls the first of `hosts` that listens, with no proxy and no redirect."""
     if not (host := _first_to_listen(hosts, port)):
         return UNKNOWN, f"nothing listens on port {port}"
     connection = (
@@ -133,7 +134,7 @@ def ask_http(hosts: list[str], port: int, method: str, path: str, is_tls: bool =
 
 
 def ask_agents(run_id: str, node: dict[str, Any]) -> dict[str, Answer]:
-    """On the node's own host, where an agent that listens only on loopback can be reached too."""
+    """Calls the ports of Ray's agents. Run it on the node's host: some listen only on loopback."""
     hosts = [node["NodeManagerAddress"], "127.0.0.1"]
     agent = node.get("DashboardAgentListenPort") or agent_port(run_id, node["NodeID"])
     services = {
@@ -205,7 +206,7 @@ def _first_to_listen(hosts: list[str], port: int) -> str | None:
 
 
 def _certificate_if_let_in(host: str, port: int) -> bytes | None:
-    """The server's, if it goes on talking to a TLS client that shows none."""
+    """The server's certificate, if the server keeps talking to a TLS client that has none."""
     context = _trusting_any_server()
     context.set_alpn_protocols(["h2"])
     with socket.create_connection((host, port), _SECONDS_FOR_AN_ANSWER) as plain:

@@ -27,6 +27,8 @@ _PATTERNS = (
 
 
 class Redactor:
+    """Replaces secrets in a text: the values that were added, and whatever looks like a secret."""
+
     def __init__(self) -> None:
         self._values: set[str] = set()
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib.metadata
 import json
 import os
 import platform
@@ -16,6 +14,7 @@ import pyspark.cloudpickle
 from ray_on_spark_server.nodes import ExecutorName
 from ray_on_spark_server.spark.jobs import Job, is_connect
 
+from .. import __version__
 from ..config.model import ClusterConfig
 from ..config.units import counted
 from ..driver.application import Application
@@ -35,6 +34,8 @@ pyspark.cloudpickle.register_pickle_by_value(on_hosts)
 
 
 class SparkChecks:
+    """Runs the doctor's Spark jobs, all in one job group so that they can be cancelled."""
+
     application: Application  # from `open` on
 
     def __init__(self, session: Any, config: ClusterConfig, run_id: str) -> None:
@@ -62,10 +63,10 @@ class SparkChecks:
         if runtime := os.environ.get("DATABRICKS_RUNTIME_VERSION"):
             facts.append(f"Databricks {runtime}")
         system = f"{platform.system()} {platform.machine()}"
-        return Finding("ok", f"ray-on-spark {_own_version()} on {system}\n{', '.join(facts)}")
+        return Finding("ok", f"ray-on-spark {__version__} on {system}\n{', '.join(facts)}")
 
     def use_job_group(self) -> None:
-        """Its jobs then queue as the user's do, and `cancel` ends them."""
+        """Puts this thread's jobs in the user's scheduler pool, and in the doctor's job group."""
         if self.is_connect:
             self.session.addTag(self.job_group)
             return
@@ -80,7 +81,7 @@ class SparkChecks:
             self.session.sparkContext.cancelJobGroup(self.job_group)
 
     def active_jobs(self, groups: list[str]) -> list[int]:
-        """Connect shows none."""
+        """The running jobs of these job groups. Spark Connect cannot list any."""
         if self.is_connect:
             return []
         tracker = self.session.sparkContext.statusTracker()
@@ -96,7 +97,7 @@ class SparkChecks:
     def ask_executors(
         self, question: Callable[[Any], str], executor: ExecutorName | None = None
     ) -> list[dict[str, Any]]:
-        """The different answers, each of which is a JSON object."""
+        """Runs `question` on the executors, and returns the distinct JSON objects that it gave."""
         # Spark deals a stage's tasks out to its executors in turn.
         count = min(_MOST_EXECUTORS_ASKED, len(self.application.jobs.executors() or ()))
         text = self.run(lambda facts: question(facts) + "\n", count or 1, executor)
@@ -117,9 +118,3 @@ class SparkChecks:
             return Finding("failed", "\n".join(dict.fromkeys(problems)))
         hosts = counted(len({it["host"] for it in answers}), "host")
         return Finding("ok", f"Executors on {hosts} reached a port of {head_host}.")
-
-
-def _own_version() -> str:
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version("ray-on-spark")
-    return "(not installed)"

@@ -1,7 +1,4 @@
-"""Runs the doctor's steps in turn, and keeps what each found.
-
-Two ways to give up on a call that does not return.
-"""
+"""Runs the doctor's steps in turn, each with a time limit, and keeps what they found."""
 
 from __future__ import annotations
 
@@ -16,18 +13,24 @@ from ..errors import RayOnSparkError
 from .report import DoctorCheck, Finding
 
 _Result = TypeVar("_Result")
+_MOST_LINES = 40
+_LONGEST_LINE = 5000  # one warning lists all the calls that a Spark lacks
+Step = Callable[[], Finding]
 
 
 class OutOfTime(Exception):
-    pass
+    """A step did not finish within its time limit."""
 
 
 class _Interruption(KeyboardInterrupt):
-    """A kind of Ctrl-C, which a start, a close and Py4J all know how to clean up after."""
+    """A `KeyboardInterrupt`, because a start, a close and Py4J all clean up after those."""
 
 
 def in_new_thread(call: Callable[[], _Result], seconds: float) -> _Result:
-    """If the time runs out, the thread goes on. The caller must end what it waits for."""
+    """Runs `call` in a thread, and raises `OutOfTime` after `seconds`.
+
+    The thread then goes on, so the caller must end whatever it waits for.
+    """
     answer: Future[_Result] = Future()
 
     def run() -> None:
@@ -45,7 +48,11 @@ def in_new_thread(call: Callable[[], _Result], seconds: float) -> _Result:
 
 
 def in_this_thread(call: Callable[[], _Result], seconds: float) -> _Result:
-    """For a call that depends on its thread. Only the main thread can be interrupted."""
+    """Runs `call` here, and interrupts it with a signal after `seconds`.
+
+    This is for a call that depends on its thread. Python delivers signals only to the main thread,
+    so in any other there is no limit.
+    """
     # Python could not put back a handler that it did not install.
     is_possible = signal.getsignal(signal.SIGUSR2) is not None
     if threading.current_thread() is not threading.main_thread() or not is_possible:
@@ -71,17 +78,11 @@ def in_this_thread(call: Callable[[], _Result], seconds: float) -> _Result:
         signal.signal(signal.SIGUSR2, usual)
 
 
-_MOST_LINES = 40
-_LONGEST_LINE = 5000  # one warning lists all the calls that a Spark lacks
-
-Step = Callable[[], Finding]
-
-
 class Steps:
     def __init__(self, announce: Callable[[str], None]) -> None:
         self._announce = announce
         self._results: dict[str, tuple[Finding, float]] = {}
-        self._causes: dict[str, str] = {}  # for each step that did not pass, the one to blame
+        self._causes: dict[str, str] = {}  # for each step that did not pass, the first that failed
 
     def run(self, name: str, step: Step, needs: Sequence[str] = ()) -> None:
         """An error fails the step, and the steps that name it in `needs` are skipped."""

@@ -33,7 +33,11 @@ ray.cloudpickle.register_pickle_by_value(on_hosts)
 
 
 class TrialCluster:
-    """Its methods are steps, in their order. Each notes what the last step must look for."""
+    """The doctor's cluster. Its public methods are the doctor's steps, in their order.
+
+    Each step records the folders, jobs and variables that it caused, so that `Leftovers` can look
+    for them after the close.
+    """
 
     cluster: RayCluster  # from `start` on
 
@@ -51,7 +55,7 @@ class TrialCluster:
         self._redactor = redactor
 
     def check_plan(self, needs_maximum: bool) -> Finding:
-        """The plan is that of the user's settings as they are, at their full size."""
+        """Checks the plan for the user's settings at full size, and then cuts them down."""
         changes: dict[str, Any] = {"progress": False}
         if needs_maximum and not self.config.groups and self.config.max_workers is None:
             changes["max_workers"] = self.config.min_workers or 1
@@ -114,7 +118,7 @@ class TrialCluster:
         return Finding("ok", f"It ran on {self.worker().node_id}{seen}.")
 
     def run_task(self) -> dict[str, Any]:
-        """One that needs the worker's slots. Returns where it ran."""
+        """Runs a task that needs the worker's slots, and returns where it ran."""
         task = ray.remote(num_cpus=1, num_gpus=self.group.shape.gpus)(on_hosts.where_this_task_runs)
         place: dict[str, Any] = ray.get(task.remote(MARKER))
         self.folders.add(place["folder"])
@@ -132,7 +136,7 @@ class TrialCluster:
         return group
 
     def worker(self) -> NodeStatus:
-        """The running one. This waits for it, if it is being replaced."""
+        """Returns the running worker. If it is being replaced, this waits for the new one."""
         while True:
             self.cluster.wait_for_workers(1, self.config.startup_timeout)
             workers = [it for it in self.cluster.status().nodes if it.group != HEAD]
@@ -154,12 +158,12 @@ class TrialCluster:
 
 
 def trial_config(config: ClusterConfig, plan: ClusterPlan, run_id: str) -> ClusterConfig:
-    """One worker of the smallest group, and nothing that another cluster of the user's may use."""
+    """The user's settings with one worker of the smallest group, and no shared log or folder."""
     name, planned = min(plan.groups.items(), key=lambda it: (it[1].shape.gpus, it[1].shape.cpus))
     group = config.worker_groups()[name]
     changes = {field: getattr(group, field) for field in WorkerGroup.model_fields}
-    # Two tasks wide, a worker still needs a resource profile, as one that fills an executor does.
-    # It keeps its width where its GPUs or a container's memory go with that.
+    # A worker that is two tasks wide is enough to test resource profiles. But it keeps its width if
+    # its GPUs or its share of a container's memory depend on that.
     if planned.slots > 2 and not (group.cpus or planned.shape.gpus or plan.executors_container):
         changes["cpus"] = max(2, 2 * planned.shape.cpus // planned.slots)
     changes |= {

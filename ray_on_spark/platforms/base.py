@@ -11,7 +11,7 @@ from ..sizing.spark_conf import manager_of
 
 
 class Platform:
-    """Plain Spark, which needs nothing special."""
+    """The hooks, with the defaults for plain Spark. A platform overrides those that it needs."""
 
     dashboard_needs_all_interfaces: bool = False
 
@@ -35,7 +35,7 @@ class Platform:
         return None
 
     def shared_storage(self, conf: Mapping[str, str]) -> str:
-        """In words, where to keep files that every host must see."""
+        """Says in words where to keep files that every host must see."""
         bucket = "a bucket, as 's3://bucket/ray_results'"
         return {
             "yarn": f"a folder in HDFS, as 'hdfs://namenode:8020/ray_results', or {bucket}",
@@ -51,16 +51,16 @@ class Platform:
         return None
 
     def on_head(self, cluster_id: str, client_port: int, temp_dir: str) -> None:
-        """The head is up."""
+        """Called when the head is up."""
 
     def on_dashboard(self, port: int, key_path: str = "") -> None:
-        """The head is up, and will have a dashboard on this port, under this path if any."""
+        """Called when the head is up and will have a dashboard, at this port and path."""
 
     def on_spark_job(self, job_group_id: str) -> None:
-        """A worker's Spark job is about to be submitted."""
+        """Called before a worker's Spark job is submitted."""
 
     def on_started(self, cluster: Any) -> None:
-        """The cluster is about to be handed to the user."""
+        """Called before the cluster is returned to the user."""
 
     def idle_limit(self) -> float | None:
         """Seconds without user or Ray activity after which the cluster closes; None for never."""

@@ -47,7 +47,10 @@ def is_databricks(spark: Any) -> bool:
 
 
 def is_databricks_connect(spark: Any) -> bool:
-    """From a notebook or from outside. It asks the server nothing, since that may be asleep."""
+    """Whether this is a Spark Connect session on Databricks, in a notebook or from outside.
+
+    It does not call the server, which may be stopped.
+    """
     if not is_connect(spark):
         return False
     has_its_client = "databricks.connect" in sys.modules  # for a workspace with a private name
@@ -55,7 +58,7 @@ def is_databricks_connect(spark: Any) -> bool:
 
 
 class Databricks(Platform):
-    """Most runtime calls here are private, so each feature is given up alone if its call fails."""
+    """Most of these calls to the runtime are private. If one fails, only its feature is lost."""
 
     dashboard_needs_all_interfaces = True
 
@@ -92,9 +95,9 @@ class Databricks(Platform):
         if not self._preempts():
             return []
         harms = []
-        if mortal := [repr(name) for name, it in plan.groups.items() if not it.outlives_task]:
+        if names := [repr(name) for name, it in plan.groups.items() if not it.outlives_task]:
             harms.append(
-                f"a worker of group {' or '.join(mortal)} cannot park, so it ends with its task "
+                f"a worker of group {' or '.join(names)} cannot park, so it ends with its task "
                 "and loses its actors and objects"
             )
         if not lend_to_spark:
@@ -183,7 +186,9 @@ class Databricks(Platform):
 
     def _preempts(self) -> bool:
         with contextlib.suppress(ValueError):
-            if float(self._conf(f"{_PREEMPTION}.threshold") or "") == 0:  # no job is owed a share
+            if (
+                float(self._conf(f"{_PREEMPTION}.threshold") or "") == 0
+            ):  # this turns preemption off
                 return False
         return (self._conf(f"{_PREEMPTION}.enabled") or "").strip().lower() == "true"
 
@@ -214,6 +219,7 @@ class Databricks(Platform):
 
     @contextlib.contextmanager
     def _optional(self, loss: str) -> Iterator[None]:
+        """If the block fails, warns once of `loss`, the feature that the user goes without."""
         try:
             yield
         except Exception as error:

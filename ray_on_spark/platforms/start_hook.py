@@ -1,4 +1,4 @@
-"""A class named by RAY_ON_SPARK_START_HOOK, written for `ray.util.spark`, as a platform."""
+"""Runs the hook class that RAY_ON_SPARK_START_HOOK names, as `ray.util.spark` would."""
 
 from __future__ import annotations
 

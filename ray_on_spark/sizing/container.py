@@ -1,7 +1,4 @@
-"""The container that a cluster manager gives an executor or the driver, and how it is counted.
-
-What a host has, as a plan sees it.
-"""
+"""The host that an executor or the driver runs on, and the container that limits its memory."""
 
 from __future__ import annotations
 
@@ -15,7 +12,7 @@ from .spark_conf import WITH_CONTAINERS, is_on, jvm_memory, manager_of, size_in
 
 @dataclass(frozen=True)
 class Host:
-    """As `node.host.facts` reports it."""
+    """What a host has, as `node.host.facts` reports it. Sizes are in bytes."""
 
     host: str
     cores: int
@@ -25,11 +22,12 @@ class Host:
     python: str = ""
     system: str = "linux"  # as `sys.platform` has it
     ray_version: str | None = None
+    # What the user says an executor has, through RAY_ON_SPARK_WORKER_CPU_CORES and _GPU_NUM.
     told_cores: int | None = None
     told_gpus: int | None = None
     cgroup_limit: int | None = None
     address_space_limit: int | None = None
-    yarn: dict[str, Any] | None = None  # what its node manager says of this container
+    yarn: dict[str, Any] | None = None  # fields of `Container`, from YARN's node manager
 
 
 Role = Literal["executor", "driver"]
@@ -37,19 +35,21 @@ Role = Literal["executor", "driver"]
 
 @dataclass(frozen=True)
 class Container:
+    """The YARN container or Kubernetes pod of an executor or the driver. Sizes are in bytes."""
+
     role: Role
     manager: str
     size: int
-    jvm: int  # its heap and off-heap
-    is_sparks: bool = True  # False: a notebook's pod, say, whose size no Spark setting changes
-    is_enforced: bool = True
-    sums_rss: bool = False  # a page then counts once for each process that has touched it
-    virtual_ratio: float | None = None
-    jvm_mapped: int = 0  # where it was measured
+    jvm: int  # the JVM's heap and off-heap memory
+    is_sparks: bool = True  # False if no Spark setting changes its size, as for a notebook's pod
+    is_enforced: bool = True  # whether it is killed above its size
+    sums_rss: bool = False  # YARN's way: a shared page counts once for each process that uses it
+    virtual_ratio: float | None = None  # YARN may also limit address space, to this times the size
+    jvm_mapped: int = 0  # the JVM's address space, or 0 if that was not measured
 
     @property
     def advice(self) -> str:
-        """For when something was killed in it."""
+        """What to tell the user when a process in this container was killed for memory."""
         kind = "pod" if self.manager == "kubernetes" else "container"
         what = f"spark.{self.role}.memoryOverhead" if self.is_sparks else f"the {kind}'s memory"
         return (
@@ -65,7 +65,7 @@ def executor_container(conf: Mapping[str, str], host: Host) -> Container | None:
 
 
 def driver_container(conf: Mapping[str, str], host: Host) -> Container | None:
-    """Of a driver whose JVM runs beside this process."""
+    """The driver's container, if it has one. The driver's JVM must run beside this process."""
     if (manager := manager_of(conf)) not in WITH_CONTAINERS:
         return None
     # A driver pod runs spark-submit once more, in client mode.
@@ -94,7 +94,8 @@ def _overhead(conf: Mapping[str, str], role: Role) -> int:
     for key in (f"spark.{role}.memoryOverhead", f"spark.yarn.{role}.memoryOverhead"):
         if key in conf:
             return size_in(conf, key, 0)
-    # In cluster mode Spark writes its 0.4 for Python into Kubernetes' setting. YARN's is EMR's.
+    # In cluster mode on Kubernetes, Spark writes its default for Python, 0.4, into the first of
+    # these settings. Amazon EMR sets the second.
     platforms = {
         "kubernetes": "spark.kubernetes.memoryOverheadFactor",
         "yarn": f"spark.yarn.{role}.memoryOverheadFactor",

@@ -1,7 +1,4 @@
-"""Sizes nodes for a container that is killed past its limit, and says how to cure a misfit.
-
-The arithmetic of one node in a container, under each limit that the container has.
-"""
+"""Sizes nodes for a container that is killed above its limit, and says if it is too small."""
 
 from __future__ import annotations
 
@@ -26,19 +23,29 @@ from .memory_request import (
 AMPLE_MEMORY = GIB
 _RAY_KILLS_AT = 0.95  # of a cgroup's limit
 _STEP = 256 * MIB
+_IDLE_HEADS_AMPLE_MEMORY = 256 * MIB  # it runs no tasks, so this is for the driver to grow into
+_MEASURES = {
+    "once": "memory",
+    "summed": "memory as YARN counts it, a shared page once for each process",
+    "mapped": "virtual memory, which this YARN checks",
+}
 
 
 @dataclass(frozen=True)
 class Limit:
+    """One limit of a container, and what counts against it, in bytes."""
+
     measure: Measure
-    per_byte: float  # of the container's size
+    per_byte: float  # what is allowed for each byte of the container's size
     sparks: float  # what the JVM and Spark's Python take, with the heap full
-    rays: float  # what the node's own processes take, at work
+    rays: float  # what the node's own processes take while it runs tasks
     at_rest: float  # both, with an empty heap and no work
     store_copies: float
 
 
 class ContainerBudget:
+    """What one node can have of a container, under each of the container's limits."""
+
     def __init__(
         self,
         container: Container,
@@ -47,7 +54,7 @@ class ContainerBudget:
         host_cores: int,
         has_dashboard: bool,
     ) -> None:
-        """`cores` are Spark's in the container."""
+        """`cores` is the number of cores that Spark has in the container."""
         self._container, self._request = container, request
         is_head = container.role == "driver"
         python = costs.spark_python_cost(container, cores)
@@ -71,14 +78,14 @@ class ContainerBudget:
             self.limits.append(limit("mapped", container.virtual_ratio))
 
     def split(self, shared_memory: float) -> tuple[int, int]:
-        """Task memory and object store. What the user gave stands."""
+        """Returns task memory and object store size. A size that the user gave is kept."""
         memory, store = self._request.memory, self._request.store
         if store is None:
             memory_per_store = 1 / OBJECT_STORE_SHARE - 1
             wanted = min(
                 self._left(it) / (it.store_copies + memory_per_store) for it in self.limits
             )
-            if memory is None:  # a small node gets a useful store, and then ample memory
+            if memory is None:  # a small node first gets a useful store, and then ample memory
                 wanted = min(wanted, max(USEFUL_STORE, self._store_beside(AMPLE_MEMORY)))
                 wanted = max(wanted, min(USEFUL_STORE, self._store_beside(USEFUL_MEMORY)))
             else:
@@ -89,7 +96,7 @@ class ContainerBudget:
         return self._request.task_memory(left), store
 
     def broken_limit(self, memory: int, store: int) -> Limit | None:
-        """With the heap full, the store full and all of `memory` in use."""
+        """The limit that a full heap, a full store and all of `memory` would exceed, if any."""
         limit = max(self.limits, key=lambda it: self._size_for(it, memory, store))
         return limit if self._size_for(limit, memory, store) > self._container.size else None
 
@@ -105,6 +112,7 @@ class ContainerBudget:
         return self._container.size * limit.per_byte
 
     def overhead_for(self, memory: int, store: int) -> int:
+        """The `memoryOverhead` that a node of this size needs, rounded up with some to spare."""
         size = max(self._size_for(it, memory, store) for it in self.limits)
         return (int(size - self._container.jvm + _STEP / 4) // _STEP + 1) * _STEP
 
@@ -118,15 +126,9 @@ class ContainerBudget:
         return min((self._left(it) - memory) / it.store_copies for it in self.limits)
 
 
-_IDLE_HEADS_AMPLE_MEMORY = 256 * MIB  # it runs no tasks, so this is the driver's to grow into
-_MEASURES = {
-    "once": "memory",
-    "summed": "memory as YARN counts it, a shared page once for each process",
-    "mapped": "virtual memory, which this YARN checks",
-}
-
-
 class ContainerMemory:
+    """Sizes the nodes of one kind of container, and collects the reasons and the problems."""
+
     def __init__(
         self,
         container: Container,
@@ -136,7 +138,7 @@ class ContainerMemory:
         containers_on_host: int = 1,
         has_dashboard: bool = False,
     ) -> None:
-        """`cores` are Spark's in it, and `containers_on_host` the containers on its host, with itself."""
+        """`cores` is the number of cores that Spark has in the container."""
         self.arithmetic: list[str] = []
         if container.manager == "yarn" and not host.yarn:
             self.arithmetic.append(
@@ -155,15 +157,13 @@ class ContainerMemory:
         self._findings: list[Finding] = []
 
     def size(self, request: MemoryRequest) -> tuple[int, int, bool]:
-        """Task memory, the object store, and whether that is on disk."""
+        """Returns task memory, object store size, and whether the store is on disk."""
         budget = ContainerBudget(
             self._container, request, self._cores, self._host.cores, self._has_dashboard
         )
         shared = self._shared * request.share * 0.95  # what Ray is willing to use of it
         memory, store = budget.split(shared)
-        if (
-            request.runs_tasks and not self._container.is_enforced
-        ):  # so being too small helps no one
+        if request.runs_tasks and not self._container.is_enforced:  # so it may as well be useful
             memory = request.memory or max(memory, USEFUL_MEMORY)
             store = request.store or max(store, USEFUL_STORE)
         self.arithmetic += [self._explain(request, budget, it) for it in budget.limits]
@@ -181,8 +181,9 @@ class ContainerMemory:
     def _explain(self, request: MemoryRequest, budget: ContainerBudget, limit: Limit) -> str:
         copies = f"; its store counts {limit.store_copies:g} times" * (limit.store_copies > 1)
         return (
-            f"{request.who}: the {self._container.role} may use {format_size(budget.allowed(limit))} of "
-            f"{_MEASURES[limit.measure]}. Spark takes {format_size(limit.sparks)} with a full "
+            f"{request.who}: the {self._container.role} may use "
+            f"{format_size(budget.allowed(limit))} of {_MEASURES[limit.measure]}. "
+            f"Spark takes {format_size(limit.sparks)} with a full "
             f"heap, and the node's own processes {format_size(limit.rays)}{copies}."
         )
 
@@ -205,9 +206,9 @@ class ContainerMemory:
         if container.is_sparks and container.is_enforced and request.given > beside_heap:
             is_fatal = True
             problem = (
-                f"{request.who} asks for {format_size(request.given)} of memory and object store, but "
-                f"would be killed above {format_size(beside_heap)}, which is what {where} has "
-                "beside the JVM's heap."
+                f"{request.who} asks for {format_size(request.given)} of memory and object "
+                f"store, but would be killed above {format_size(beside_heap)}, which is what "
+                f"{where} has beside the JVM's heap."
             )
         elif limit := budget.limit_broken_at_rest():
             is_fatal = container.is_enforced or limit.measure == "mapped"
@@ -222,7 +223,8 @@ class ContainerMemory:
                 f"{request.who} has too little room in {where}, {danger}.{gets} With "
                 f"a full heap, {format_size(memory)} for tasks and a {format_size(store)} store, "
                 f"it takes {format_size(budget.needed(limit, memory, store))} of "
-                f"{_MEASURES[limit.measure]}, and the limit is {format_size(budget.allowed(limit))}."
+                f"{_MEASURES[limit.measure]}, and the limit is "
+                f"{format_size(budget.allowed(limit))}."
             )
         else:
             return None

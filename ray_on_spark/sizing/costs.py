@@ -1,6 +1,7 @@
-"""What processes take beside the memory that Ray advertises.
+"""The memory that processes take, beyond what Ray offers to tasks and objects.
 
-Measured with Ray 2.61, Spark 4.3 and Python 3.11, and rounded up. The platform tests hold them.
+The figures were measured with Ray 2.61, Spark 4.3 and Python 3.11, and rounded up. The platform
+tests check them against real containers.
 """
 
 from __future__ import annotations
@@ -22,12 +23,12 @@ _JVM_SHARE = 0.1  # Spark's own allowance for what a JVM has beside its heap
 
 @dataclass(frozen=True)
 class Cost:
-    """Bytes, in each way that a platform counts."""
+    """Memory in bytes, in each of the three ways that a cluster manager may count it."""
 
-    once: float = 0  # pages that are not files', as a cgroup counts them
+    once: float = 0  # each page once, without file caches, as a cgroup counts
     summed: float = 0  # RSS, added up over processes
     mapped: float = 0  # address space
-    processes: float = 0  # of Ray's, which have more threads on a host with more cores
+    processes: float = 0  # how many are Ray's, which start more threads on a host with more cores
 
     def __add__(self, other: Cost) -> Cost:
         return Cost(*map(operator.add, astuple(self), astuple(other)))
@@ -46,7 +47,7 @@ def _mib(once: int, summed: int, mapped: int, processes: int = 0) -> Cost:
     return Cost(once * MIB, summed * MIB, mapped * MIB, processes)
 
 
-# Its Spark task, keeper, supervisor, log monitor, raylet, two agents, and some to spare.
+# A worker's Spark task, node agent, supervisor, log monitor, raylet and Ray's two agents.
 _NODE = _mib(340, 502, 1750, processes=4)
 _HEAD = _mib(460, 820, 2400, processes=9)  # with the process that reports usage
 _DASHBOARD = _mib(260, 980, 3500, processes=9)
@@ -55,12 +56,13 @@ _BARE_WORKER = _mib(45, 80, 285, processes=1)  # it spills, restores, or fills i
 _TRANSFER = _mib(65, 135, 555, processes=1)  # the task that receives or sends blocks
 _DRIVERS_PYTHON = _mib(160, 260, 2200, processes=1)
 _SPARKS_DAEMONS = _mib(64, 92, 100)
-_PROBE = _mib(86, 112, 125)  # a worker of another shape does not reuse its process or its daemon
-_ARROW_TASK = _mib(85, 132, 420)  # its process stays for a minute after it
+# The Python process of the sizing task, which a worker's task of another shape does not reuse.
+_PROBE = _mib(86, 112, 125)
+_ARROW_TASK = _mib(85, 132, 420)  # Spark keeps its process for a minute after the task
 
 
 def spill_workers(cpus: int) -> int:
-    """The most that a node may have, and as many that restore. Ray's own is four."""
+    """How many processes may spill a node's objects; as many may restore. Ray's default is 4."""
     return min(4, 1 + cpus // 8)
 
 
@@ -82,15 +84,16 @@ def idle_node_cost(is_head: bool, has_dashboard: bool) -> Cost:
 
 
 def working_node_cost(is_head: bool, cpus: int) -> Cost:
-    """The processes that a node gains when it is used."""
+    """The further processes that a node starts when it runs tasks and transfers."""
     actors = _PYTHON_WORKER * 2 if is_head else _TRANSFER  # Ray Data keeps two on the head
     return _PYTHON_WORKER * cpus + _BARE_WORKER * _bare_workers(cpus) + actors
 
 
 def copies_of_store(measure: Measure, is_head: bool, cpus: int) -> float:
-    if measure == "mapped":  # whole, by each Python process and three times by the raylet
+    """How many times a node's object store counts against the container's limit."""
+    if measure == "mapped":  # each Python process maps it once, and the raylet three times
         return 3 + cpus + _bare_workers(cpus) + (3 if is_head else 1)
-    if measure == "summed":  # the raylet's, the driver's, and pages that are not yet shed
+    if measure == "summed":  # by the raylet, the driver, and workers yet to release its pages
         return 1.5 + is_head
     return 1
 

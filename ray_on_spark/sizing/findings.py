@@ -1,4 +1,4 @@
-"""What is wrong with a plan, and the Spark settings that cure it."""
+"""Problems with a plan, and the Spark settings that solve them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,19 @@ from ..errors import ConfigError
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem with a plan. A fatal one stops the start; the others become warnings."""
+
     problem: str
-    settings: Mapping[str, int | str] = field(default_factory=dict)  # a number is a least size
+    settings: Mapping[str, int | str] = field(default_factory=dict)  # that solve it
     is_fatal: bool = False
 
 
 def warnings_from(findings: Sequence[Finding]) -> list[str]:
-    """Raises for a fatal one. All that settings cure is told as one, so that one paste will do."""
+    """Turns findings into warnings, or raises `ConfigError` if one is fatal.
+
+    All findings that Spark settings can solve share one message, so that the user pastes one list
+    of settings. A number among those settings is a minimum size in bytes.
+    """
     fixable = [it for it in findings if it.settings or it.is_fatal]
     lines = list(dict.fromkeys(it.problem for it in fixable))
     settings_by_size = sorted(
@@ -33,7 +39,7 @@ def warnings_from(findings: Sequence[Finding]) -> list[str]:
 
 
 def _in_order(settings: tuple[str, int | str]) -> tuple[str, int]:
-    """The largest of a setting's sizes comes last, and so stands."""
+    """Sorts the largest size of each setting last, so that it overrides the smaller ones."""
     key, value = settings
     return key, value if isinstance(value, int) else 0
 

@@ -20,11 +20,13 @@ class Growth:
     """A platform's own autoscaling: it adds machines while Spark has tasks waiting."""
 
     max_executors: int
-    idle_timeout: float  # after which it takes away one that has no task
+    idle_timeout: float  # seconds after which it removes an executor that has no task
 
 
 @dataclass(frozen=True)
 class Grant:
+    """The executors, cores, GPUs and memory that a Spark application has, or may grow to."""
+
     conf: Mapping[str, str] = field(repr=False)
     manager: str  # local, standalone, yarn, kubernetes or custom
     host: Host
@@ -32,16 +34,16 @@ class Grant:
     max_executors: int | None  # None where there is no known bound
     may_outgrow_maximum: bool  # a standalone master gives an application each worker that joins
     executors_per_host: int
-    cores: int  # of one executor, as are the rest
+    cores: int  # of one executor, as are `gpus`, `heap`, `off_heap` and `container`
     gpus: int
-    task_cpus: Fraction  # Spark 4.3 takes parts of a core
+    task_cpus: Fraction  # Spark 4.3 allows a fraction of a core
     task_gpus: float
     heap: int
     off_heap: int
     container: Container | None
-    dynamic: bool
+    dynamic: bool  # whether dynamic allocation is on
     grows: bool  # by dynamic allocation, or by the platform
-    idle_kill: tuple[str, str] | None = None  # the settings by which Spark kills a quiet task
+    idle_kill: tuple[str, str] | None = None  # the settings that make Spark kill a silent task
     executor_idle_timeout: float | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""Sizes nodes for a host that they share with Spark, where no container is theirs."""
+"""Sizes nodes that share a host with Spark, where no container limits their memory."""
 
 from __future__ import annotations
 
@@ -21,19 +21,21 @@ from .memory_request import (
 )
 
 USABLE = 0.8  # the rest is for the OS, Ray's own processes and Spark's Python workers
-# A heap is a ceiling, and seldom full. Where it leaves Ray under half, Ray takes this much anyway.
+# A JVM seldom fills its heap. If the heap would leave Ray less than half, Ray takes this share.
 _SHARE_BESIDE_A_LARGE_HEAP = 0.55
 _SMALLEST_HEAP = 512 * MIB
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The memory that Ray may use beside one executor or the driver, in bytes."""
+
     memory: int  # what Ray is given by default
     shared_memory: int
     hard_limit: int | None  # above this the kernel kills the executor
-    arithmetic: str
-    setting: str  # how to get more
-    usable: int = 0  # with the JVM's part, where Ray counts on some of that; else 0
+    arithmetic: str  # how `memory` was worked out, in words
+    setting: str  # how to get more, in words
+    usable: int = 0  # all usable memory, if Ray's part overlaps the JVM's heap; otherwise 0
 
     def share(self, fraction: float) -> Budget:
         memory, shared = int(self.memory * fraction), int(self.shared_memory * fraction)
@@ -41,7 +43,7 @@ class Budget:
         return replace(self, memory=memory, shared_memory=shared, usable=usable)
 
     def split(self, request: MemoryRequest) -> tuple[int, int]:
-        """Task memory and object store. What the user gave stands."""
+        """Returns task memory and object store size. A size that the user gave is kept."""
         if (store := request.store) is None:
             wanted = min(
                 self.memory * OBJECT_STORE_SHARE, request.largest_store(self.shared_memory)
@@ -68,7 +70,7 @@ class HostMemory:
         self._most_beside_an_executor = 0
 
     def size(self, request: MemoryRequest) -> tuple[int, int, bool]:
-        """Task memory, the object store, and whether that is on disk."""
+        """Returns task memory, object store size, and whether the store is on disk."""
         budget = self._budget.share(request.share)
         memory, store = budget.split(request)
         self._check_memory(request, budget, store)
@@ -91,7 +93,7 @@ class HostMemory:
                 f"{who} asks for {format_size(given)} of memory and object store, but would be "
                 f"killed above {format_size(budget.hard_limit)}. Ask for less, or {budget.setting}."
             )
-        if given > budget.memory and not budget.usable:  # that has a warning for all groups
+        if given > budget.memory and not budget.usable:  # an overlap has its own warning
             self._warnings.append(
                 f"{who} asks for {format_size(given)} of memory and object store; its share is "
                 f"{format_size(budget.memory)}. Under load its host may run out: ask for less, "
@@ -137,7 +139,7 @@ def executor_budget(grant: Grant) -> Budget:
 
 
 def _overlap_with_heap(grant: Grant, budget: Budget, rays: int) -> str | None:
-    """The warning for workers that take `rays` of each executor's `budget`, if the JVM may too."""
+    """A warning if Ray's workers, with `rays` bytes, and a full JVM do not both fit the budget."""
     jvm = grant.heap + grant.off_heap
     if not budget.usable or rays + jvm <= budget.usable:
         return None

@@ -1,4 +1,4 @@
-"""The variables that keep processes in a container within what `costs` allows them."""
+"""Environment variables that keep a container's processes within the memory that `costs` counts."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from .plan import NodeShape
 
 
 def for_node(container: Container | None, shape: NodeShape, but: Collection[str]) -> dict[str, str]:
-    """`but` names those that the user has set."""
+    """The variables for a Ray node, without those in `but`, which the user has set."""
     if container is None:
         return {}
     variables = {"RAY_max_io_workers": str(spill_workers(shape.cpus))}
     if container.sums_rss:
         variables[STORE_SIZE] = str(shape.object_store_memory)
     if container.virtual_ratio:
-        variables["MALLOC_ARENA_MAX"] = "1"  # each further one maps 64 MiB
+        variables["MALLOC_ARENA_MAX"] = "1"  # each further arena maps 64 MiB
     variables |= for_sparks_python(container)
     return {name: value for name, value in variables.items() if name not in but}
 

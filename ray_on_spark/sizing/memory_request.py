@@ -1,4 +1,4 @@
-"""What a node asks of memory, and the amounts that hold wherever it runs."""
+"""What one node asks for in memory, and the rules that apply with or without a container."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ _IDLE_HEAD_MEMORY = GIB  # for a head that runs no tasks, and for its object sto
 
 @dataclass(frozen=True)
 class MemoryRequest:
-    who: str
+    """One node's size as the user gave it. Sizes are in bytes."""
+
+    who: str  # the subject of a message, such as "The head"
     cpus: int
     gpus: int
-    memory: int | None  # None where the user left it to us
+    memory: int | None  # None if the user gave no size
     store: int | None
-    share: float = 1.0  # of its executor
+    share: float = 1.0  # the fraction of its executor that this node has
     is_on_macos: bool = False
 
     @property
@@ -39,7 +41,11 @@ class MemoryRequest:
         return self.memory or (memory if self.runs_tasks else min(memory, _IDLE_HEAD_MEMORY))
 
     def largest_store(self, shared_memory: float) -> float:
-        """By default. A store on disk is better than one that a container's /dev/shm can hold."""
+        """The upper bound for a store whose size the user did not give.
+
+        A store should fit in /dev/shm. But where that is tiny, as in many containers, a useful
+        store on disk is better.
+        """
         most = shared_memory if shared_memory >= USEFUL_STORE else float("inf")
         if self.is_on_macos:
             most = min(most, _LARGEST_STORE_ON_MACOS)
@@ -47,20 +53,23 @@ class MemoryRequest:
 
 
 def goes_to_disk(request: MemoryRequest, store: int, its_part: float, shared_memory: float) -> bool:
-    """Ray would put each store in /dev/shm that fits there alone, and together they fill it."""
+    """Whether a store must go on disk, where `its_part` is this node's share of /dev/shm.
+
+    Ray checks each store against /dev/shm alone, so the stores of several nodes could overfill it.
+    """
     return store > (shared_memory if request.store else its_part)
 
 
 def small_size_warning(request: MemoryRequest, memory: int, store: int) -> str | None:
-    """The warning for a worker that has room, but that the user's sizes leave of little use."""
+    """The warning for a worker that fits, but that the user's sizes make too small to be useful."""
     if memory < USEFUL_MEMORY:
         return too_little_memory(
             request, memory, "Raise memory=" if request.memory else "Lower object_store_memory="
         )
     if request.memory and not request.store and store == SMALLEST_OBJECT_STORE:
         return (
-            f"{request.who} has only {format_size(store)} left for its object store, so most objects "
-            "will go to disk. Lower memory=, or give object_store_memory=."
+            f"{request.who} has only {format_size(store)} left for its object store, so most "
+            "objects will go to disk. Lower memory=, or give object_store_memory=."
         )
     return None
 
@@ -69,8 +78,8 @@ def slow_store_on_macos(request: MemoryRequest) -> str | None:
     if not (request.is_on_macos and request.store and request.store > _LARGEST_STORE_ON_MACOS):
         return None
     return (
-        f"{request.who} has a {format_size(request.store)} object store, and on macOS Ray is slow with "
-        f"one above {format_size(_LARGEST_STORE_ON_MACOS)}. Ask for less."
+        f"{request.who} has a {format_size(request.store)} object store, and on macOS Ray is "
+        f"slow with one above {format_size(_LARGEST_STORE_ON_MACOS)}. Ask for less."
     )
 
 

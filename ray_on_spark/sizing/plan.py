@@ -11,8 +11,9 @@ from ..config.units import counted, format_size
 from ..console.text import printable
 from .container import Container
 
-# Ray cannot be asked for "any worker, but not the head" without a CPU, which needs a Spark slot.
-# So a node with CPUs has this resource: some for each CPU, and one for what takes only a crumb.
+# Ray has no way to ask for "any worker, but not the head" other than a CPU, which needs a Spark
+# slot. So each node with CPUs has this custom resource: two units for each CPU, and one more for
+# the helper tasks that ask for a tiny fraction.
 ON_WORKER, ON_WORKER_PER_CPU = "ray_on_spark_worker", 2
 
 

@@ -1,7 +1,4 @@
-"""Fits the user's settings to Spark's grant.
-
-How many workers a group has, and what that leaves of Spark's slots.
-"""
+"""Fits the user's settings to what Spark has granted: each node's shape, and how many there are."""
 
 from __future__ import annotations
 
@@ -22,84 +19,18 @@ from .host_memory import HostMemory, driver_budget, executor_budget
 from .memory_request import MemoryRequest, slow_store_on_macos
 from .plan import ClusterPlan, GroupPlan, NodeShape
 
-# Where Spark sets no bound. Without any, one large Ray job would queue thousands of Spark jobs.
+# A group's maximum if Spark sets none. Otherwise one Ray job could queue thousands of Spark jobs.
 DEFAULT_MAXIMUM = 100
-
-
-def worker_bounds(
-    config: ClusterConfig, grant: Grant, group: WorkerGroup, per_executor: int, slots: int
-) -> tuple[int, int]:
-    low, high = group.min_workers, group.max_workers
-    if high is not None:
-        return high if low is None else low, high
-    if grant.executors is None:
-        raise ConfigError(
-            "Spark Connect does not show how many slots Spark has. Pass max_workers=."
-        )
-    now = workers_that_fit(config, grant, grant.executors, per_executor, slots)
-    if grant.max_executors is None:
-        high = max(low or 0, now, DEFAULT_MAXIMUM)
-    else:
-        high = max(
-            low or 0, workers_that_fit(config, grant, grant.max_executors, per_executor, slots)
-        )
-    if low is None:
-        low = 0 if len(config.groups) > 1 else min(high, now)
-    return low, high
-
-
-def workers_that_fit(
-    config: ClusterConfig, grant: Grant, executors: int, per_executor: int, slots: int
-) -> int:
-    free = executors * (grant.cores // grant.task_cpus) - config.reserve_for_spark
-    return max(0, min(executors * per_executor, free // slots))
-
-
-def slots_left_for_spark(
-    config: ClusterConfig, grant: Grant, groups: dict[str, GroupPlan]
-) -> tuple[list[str], list[str]]:
-    """The plan's arithmetic, and its warnings."""
-    reserved = config.reserve_for_spark
-    if grant.executors is None:
-        if reserved:
-            raise ConfigError(
-                "reserve_for_spark cannot work over Spark Connect, which does not show "
-                "Spark's slots. Lower max_workers instead."
-            )
-        return [], []
-    if grant.max_executors is None:
-        return [
-            "Spark adds executors as Ray and its own jobs need them. It sets no bound, so a group "
-            f"without max_workers grows to {DEFAULT_MAXIMUM}."
-        ], []
-    total = grant.max_executors * (grant.cores // grant.task_cpus)
-    if reserved and reserved >= total:
-        raise ConfigError(
-            f"reserve_for_spark={reserved} leaves Ray none of Spark's {total} slots. Lower it."
-        )
-    least = sum(group.min_workers * group.slots for group in groups.values())
-    most = sum(group.max_workers * group.slots for group in groups.values())
-    arithmetic = (
-        f"Of {counted(total, 'slot')}, Spark keeps {max(reserved, total - least)} at Ray's "
-        f"minimum and {max(reserved, total - most)} at its maximum"
-        f"{'; workers lend theirs when it waits' if config.lend_to_spark else ''}."
-    )
-    too_many = (
-        f"The minimum workers need {least} slots, and Spark has {total - reserved} for "
-        "Ray now. Lower min_workers, or give Spark more executors."
-    )
-    return [arithmetic], [too_many] if least > total - reserved else []
 
 
 DEFAULT_IDLE_TIMEOUT = 60.0
 _RAYS_ADDRESS_SPACE = 32 * GIB  # mapped by each Ray process, most of it never used
+_Memory = HostMemory | ContainerMemory
 
 
 def make_plan(config: ClusterConfig, grant: Grant, driver: Host, is_global: bool) -> ClusterPlan:
+    """Raises `ConfigError` if the settings cannot work on this application."""
     return _Planner(config, grant, driver).plan(is_global)
-
-
-_Memory = HostMemory | ContainerMemory
 
 
 class _Planner:
@@ -200,7 +131,7 @@ class _Planner:
         return memory.size(request)
 
     def _drivers_cores(self) -> int:
-        """A container sees all of its host's."""
+        """A container sees all of its host's cores, so there Spark's setting is used."""
         if self._drivers_container and self._drivers_container.is_sparks:
             return int(self._grant.conf.get("spark.driver.cores", 1))
         return self._driver.cores
@@ -213,11 +144,11 @@ class _Planner:
             self._check_one_task_holds(who, cpus, gpus)
         slots = math.ceil(cpus / grant.task_cpus)
         if not grant.takes_profiles:
-            # In local mode, further tasks stand in the slots that a wide worker uses.
+            # Without resource profiles, a wide worker holds its slots with one task for each.
             tasks, task_shape = slots, None
             per_executor = grant.slots_per_executor // slots
         else:
-            slots = min(slots, grant.cores // grant.task_cpus)  # the rest is of no use to Spark
+            slots = min(slots, grant.cores // grant.task_cpus)  # Spark cannot use what is left
             is_default = (cpus, gpus) == (grant.task_cpus, grant.task_gpus)
             tasks, task_shape = 1, None if is_default else TaskShape(cpus, gpus)
             per_executor = min(grant.cores // cpus, grant.gpus // gpus if gpus else grant.cores)
@@ -253,6 +184,7 @@ class _Planner:
         )
 
     def _narrow_claim(self, cpus: int, gpus: int) -> Claim | None:
+        """A wide worker's slots, as tasks of a shape that Spark's own tasks can run beside."""
         grant = self._grant
         if grant.dynamic:
             return None
@@ -320,3 +252,69 @@ class _Planner:
                 "far more than it uses, so it would crash. Unset spark.executor.pyspark.memory "
                 "and add the same amount to spark.executor.memoryOverhead."
             )
+
+
+def worker_bounds(
+    config: ClusterConfig, grant: Grant, group: WorkerGroup, per_executor: int, slots: int
+) -> tuple[int, int]:
+    """A group's minimum and maximum, with defaults for those that the user did not give."""
+    low, high = group.min_workers, group.max_workers
+    if high is not None:
+        return high if low is None else low, high
+    if grant.executors is None:
+        raise ConfigError(
+            "Spark Connect does not show how many slots Spark has. Pass max_workers=."
+        )
+    now = workers_that_fit(config, grant, grant.executors, per_executor, slots)
+    if grant.max_executors is None:
+        high = max(low or 0, now, DEFAULT_MAXIMUM)
+    else:
+        high = max(
+            low or 0, workers_that_fit(config, grant, grant.max_executors, per_executor, slots)
+        )
+    if low is None:
+        low = 0 if len(config.groups) > 1 else min(high, now)
+    return low, high
+
+
+def workers_that_fit(
+    config: ClusterConfig, grant: Grant, executors: int, per_executor: int, slots: int
+) -> int:
+    free = executors * (grant.cores // grant.task_cpus) - config.reserve_for_spark
+    return max(0, min(executors * per_executor, free // slots))
+
+
+def slots_left_for_spark(
+    config: ClusterConfig, grant: Grant, groups: dict[str, GroupPlan]
+) -> tuple[list[str], list[str]]:
+    """Returns the plan's lines on how Spark's slots are divided, and any warning about that."""
+    reserved = config.reserve_for_spark
+    if grant.executors is None:
+        if reserved:
+            raise ConfigError(
+                "reserve_for_spark cannot work over Spark Connect, which does not show "
+                "Spark's slots. Lower max_workers instead."
+            )
+        return [], []
+    if grant.max_executors is None:
+        return [
+            "Spark adds executors as Ray and its own jobs need them. It sets no bound, so a group "
+            f"without max_workers grows to {DEFAULT_MAXIMUM}."
+        ], []
+    total = grant.max_executors * (grant.cores // grant.task_cpus)
+    if reserved and reserved >= total:
+        raise ConfigError(
+            f"reserve_for_spark={reserved} leaves Ray none of Spark's {total} slots. Lower it."
+        )
+    least = sum(group.min_workers * group.slots for group in groups.values())
+    most = sum(group.max_workers * group.slots for group in groups.values())
+    arithmetic = (
+        f"Of {counted(total, 'slot')}, Spark keeps {max(reserved, total - least)} at Ray's "
+        f"minimum and {max(reserved, total - most)} at its maximum"
+        f"{'; workers lend theirs when it waits' if config.lend_to_spark else ''}."
+    )
+    too_many = (
+        f"The minimum workers need {least} slots, and Spark has {total - reserved} for "
+        "Ray now. Lower min_workers, or give Spark more executors."
+    )
+    return [arithmetic], [too_many] if least > total - reserved else []

@@ -34,7 +34,7 @@ def probe_executor(
     say: Callable[[str], None],
     port_range: tuple[int, int] | None = None,
 ) -> Host:
-    """Also refuses executors that could never run a worker."""
+    """Describes one executor's host, or raises `ConfigError` if it could never run a worker."""
     family = family_of(bind_host)
     listener = socket.socket(family)
     try:
@@ -62,6 +62,7 @@ def probe_executor(
 
 
 def run_short_job(spark: SparkJobs, job: Job, timeout: float, say: Callable[[str], None]) -> str:
+    """Returns the job's result. If time runs out or the user interrupts, it cancels the job."""
     answer: Future[str] = Future()
 
     def submit() -> None:

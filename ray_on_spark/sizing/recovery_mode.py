@@ -18,7 +18,7 @@ _SETTING = "spark.kubernetes.allocation.recoveryMode.enabled"
 
 
 def is_in_force(grant: Grant) -> bool:
-    """By the user's setting, or since a kill."""
+    """Whether recovery mode is on, because the user set it or because a pod was killed."""
     return grant.manager == "kubernetes" and is_on(grant.conf, _SETTING)
 
 
@@ -32,7 +32,7 @@ def findings(grant: Grant, groups: Iterable[GroupPlan]) -> list[Finding]:
 
 
 def settings_against(grant: Grant, groups: Iterable[GroupPlan]) -> dict[str, str]:
-    """Spark turns it on only where it is not set."""
+    """The setting that keeps recovery mode off. Spark turns it on only while it is unset."""
     is_undecided = grant.manager == "kubernetes" and _SETTING not in grant.conf
     return {_SETTING: "false"} if is_undecided and _are_wide(grant, groups) else {}
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 
 from ..config.units import GIB, parse_size
 
-# Spark refuses resource profiles under any other.
+# Spark refuses resource profiles under any other cluster manager.
 WITH_PROFILES = ("standalone", "yarn", "kubernetes")
 WITH_CONTAINERS = ("yarn", "kubernetes", "custom")
 
 
 def manager_of(conf: Mapping[str, str]) -> str:
-    """One that Spark does not bring, such as EMR Serverless's, is "custom"."""
+    """The cluster manager's name. One from outside Spark, as on EMR Serverless, is `custom`."""
     master = conf.get("spark.master", "")
     if re.fullmatch(r"local(\[.*\])?", master):
         return "local"
@@ -38,5 +38,5 @@ def off_heap(conf: Mapping[str, str]) -> int:
 
 
 def jvm_memory(conf: Mapping[str, str], role: str) -> int:
-    """The heap of an executor or of a driver that runs no tasks, with its off-heap."""
+    """The JVM's heap, plus the off-heap memory that only an executor uses."""
     return size_in(conf, f"spark.{role}.memory", GIB) + off_heap(conf) * (role == "executor")

@@ -1,4 +1,4 @@
-from ray_on_spark.pytest_plugin import _troubles
+from ray_on_spark.pytest_plugin import _problem_lines
 
 LOG = """\
 s, cut off at its start
@@ -23,7 +23,7 @@ OSError: No space left
 
 
 def test_a_report_has_a_logs_troubles_and_none_of_its_chatter():
-    assert [it.rpartition(" ")[2] for it in _troubles(LOG)] == [
+    assert [it.rpartition(" ")[2] for it in _problem_lines(LOG)] == [
         "exception",
         "killed",
         "memory.",
