@@ -9,7 +9,8 @@ JOBS ?= auto
 # The tests start thousands of Python processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow models test-platforms test-ray test-databricks unit simulate lint docs bench soak
+.PHONY: demo test test-slow test-all models install-platforms test-platforms test-ray test-databricks
+.PHONY: unit simulate lint docs bench soak
 
 demo: $(VENV)/.runtime
 	@$(BIN)/ray-on-spark demo
@@ -20,19 +21,24 @@ test: $(VENV)/.dev $(CLASSES)
 test-slow: $(VENV)/.dev $(CLASSES) models
 	$(BIN)/pytest -n $(JOBS) -m slow $(ARGS)
 
+test-all: $(VENV)/.dev $(CLASSES) models
+	$(BIN)/pytest -n $(JOBS) -m "not platform" --durations=20 $(ARGS)
+
 models: $(MODELS)/.all-MiniLM-L6-v2
 
-test-platforms: $(VENV)/.dev $(BIN)/uv
+install-platforms: $(VENV)/.dev $(BIN)/uv
 	.ci/install-platforms $(BIN)
+
+test-platforms: install-platforms
 	.ci/isolated $(BIN)/pytest -m platform tests/platforms $(ARGS)
 
 test-ray: $(BIN)/uv
 	$(if $(RAY),,$(error Name a release, as in: make test-ray RAY=2.49 SPARK=3.5))
-	.ci/test-ray $(BIN)/uv '$(PYTHON)' '$(PACKAGE)' '$(RAY)' '$(SPARK)' $(ARGS)
+	.ci/test-ray $(BIN)/uv '$(PYTHON)' '$(PACKAGE)' '$(RAY)' '$(SPARK)' -n $(JOBS) $(ARGS)
 
 test-databricks: $(BIN)/uv
 	$(if $(wildcard .ci/databricks/$(RUNTIME).txt),,$(error Name a runtime: RUNTIME=16.4 or RUNTIME=19))
-	.ci/test-ray $(BIN)/uv '$(PYTHON)' '$(PACKAGE)' '.ci/databricks/$(RUNTIME).txt' '' $(ARGS)
+	.ci/test-ray $(BIN)/uv '$(PYTHON)' '$(PACKAGE)' '.ci/databricks/$(RUNTIME).txt' '' -n $(JOBS) $(ARGS)
 
 unit: $(VENV)/.dev
 	$(BIN)/pytest -m "not slow" tests/unit $(ARGS)
