@@ -10,9 +10,10 @@ from collections.abc import Iterator
 
 from pydantic import TypeAdapter
 
-from ray_on_spark_server.http.client import JobServerClient, JobServerError, UnknownRoute
+from ray_on_spark_server.http.client import JobServerClient, JobServerError
 from ray_on_spark_server.wire import Adapt
 
+from . import __version__
 from .config.model import WorkerGroup, check_wait
 from .driver import patches
 from .driver.auth import variables
@@ -33,11 +34,13 @@ def attach(name: str | None = None) -> AttachedCluster:
         name: The cluster's name or id. It is needed only if several clusters are running.
 
     Raises:
-        ConfigError: No running cluster matches, or several do.
+        ConfigError: No running cluster matches, several do, or another release of this package
+            started the one that does.
     """
     records = find_records()
     found = [it for it in records if name in (None, it[0].name, it[0].cluster_id)]
     if len(found) == 1:
+        _require_same_release(found[0][0])
         return AttachedCluster(*found[0])
     choices = ", ".join(f"{record.name} (id {record.cluster_id})" for record, _ in found or records)
     if found:
@@ -45,6 +48,16 @@ def attach(name: str | None = None) -> AttachedCluster:
     if records:
         raise ConfigError(f"No running cluster is named {name!r}. Running: {choices}.")
     raise ConfigError("You have no cluster running on this host. `ray-on-spark up` starts one.")
+
+
+def _require_same_release(record: Record) -> None:
+    """What the job server answers may change from one release to the next."""
+    if record.release != __version__:
+        raise ConfigError(
+            f"Ray cluster {record.name} was started by another release of ray-on-spark "
+            f"({record.release or 'an earlier one'}; this is {__version__}). Use that release, or "
+            f"end the cluster's driver, process {record.pid}, and start it again with this one."
+        )
 
 
 class AttachedCluster:
@@ -144,7 +157,7 @@ class AttachedCluster:
 
     def close(self) -> None:
         """Close the cluster itself, also for its owner, and return when its nodes are gone."""
-        with contextlib.suppress(RayOnSparkError):  # no one can be asked afterwards
+        with contextlib.suppress(RayOnSparkError):  # the figures cannot be fetched later
             self._last_usage = dataclasses.replace(self.usage(), state="closed")
         with contextlib.suppress(ClusterClosedError), self._calling():
             self._server.ask("close")
@@ -159,20 +172,17 @@ class AttachedCluster:
         return f"<AttachedCluster {self.name} at {self._address}>"
 
     def _let_ray_in(self) -> None:
-        # A process has one set of variables, and a cluster of its own or a connection needs them.
+        # A process has one set of Ray's variables. They stay as they are if it runs a cluster of
+        # its own, or is connected to one.
         owns_one = any(record.pid == os.getpid() for record, _ in find_records())
         if not owns_one and not patches.is_connected():
             variables.adopt(self._folder)
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
+        """Turns the job server's errors into this package's own."""
         try:
             yield
-        except UnknownRoute:
-            raise RayOnSparkError(
-                f"Ray cluster {self.name} was started by an older ray-on-spark, which cannot "
-                "answer that. Start it again with this one."
-            ) from None
         except JobServerError as error:
             if not self._folder.record.exists():
                 raise ClusterClosedError(f"Ray cluster {self.name} has closed.") from None

@@ -14,6 +14,7 @@ from ..node.folder import NodeFolder, live_folders
 
 class Record(BaseModel):
     format: int = 1
+    release: str | None = None  # of this package; format 1 does not require it
     name: str
     cluster_id: str
     address: str

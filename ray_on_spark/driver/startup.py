@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .. import __version__
 from ..config.model import ClusterConfig
 from ..config.units import counted
 from ..console.progress import Progress
@@ -162,6 +163,7 @@ def _hand_over(
         dashboard=operations.dashboard_link,
     )
     Record(
+        release=__version__,
         name=name,
         cluster_id=spec.cluster_id,
         address=address,

@@ -80,13 +80,13 @@ class NodeStatus:
     age_seconds: float
     idle_seconds: float | None
     resources: dict[str, Usage]
-    spilled_bytes: int = 0
-    spill_folder: str = ""
-    parked: bool = False
-    can_park: bool = False
-    kept_by: str = ""
-    stays_for: str = ""
-    holds: Holdings | None = None
+    spilled_bytes: int
+    spill_folder: str
+    parked: bool
+    can_park: bool
+    kept_by: str
+    stays_for: str
+    holds: Holdings | None
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class GroupStatus:
     running: int
     resources: dict[str, int]
     labels: dict[str, str]
-    parked: int = 0
+    parked: int
 
     def __str__(self) -> str:
         bounds = f"{self.min_workers} to {self.max_workers} allowed"
@@ -169,7 +169,7 @@ class Demand:
     bundles: list[Bundle]
     verdict: Verdict
     reason: str
-    strategy: str | None = None
+    strategy: str | None
 
     @property
     def count(self) -> int:
@@ -242,9 +242,9 @@ class ClusterStatus:
     slots: Slots
     lend_to_spark: bool
     lending: bool
-    dashboard_link: str | None = None
-    spilled_bytes: int = 0
-    problems: list[str] = dataclasses.field(default_factory=list)
+    dashboard_link: str | None
+    spilled_bytes: int
+    problems: list[str]
 
     @property
     def infeasible(self) -> list[Demand]:

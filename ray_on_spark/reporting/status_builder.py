@@ -137,6 +137,7 @@ def status_of(cluster: ClusterState, tallies: Tallies | None = None) -> ClusterS
         slots=spark_slots,
         lend_to_spark=settings.lend_to_spark and cluster.spark.load.value is not None,
         lending=any(it.is_parked for it in everyone) or any(map(cluster.has_lent, cluster.groups)),
+        dashboard_link=None,  # the driver knows it, and fills it in
         spilled_bytes=sum(node.spilled_bytes for node in everyone),
         problems=[*problems_of_nodes(cluster), *problems_of_readings(cluster).values()],
     )

@@ -92,7 +92,7 @@ class ClusterUsage(_Figures):
     state: str
     seconds: float
     groups: dict[str, GroupUsage]
-    advice: list[str] = dataclasses.field(default_factory=list)
+    advice: list[str]
 
     def __repr__(self) -> str:
         lines = [self._title()]

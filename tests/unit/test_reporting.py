@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pydantic import TypeAdapter
 
-from ray_on_spark import ClusterStatus, ConfigError
+from ray_on_spark import ClusterStatus, ConfigError, attach
 from ray_on_spark.autoscaler import ray_config
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control.load import Load, RayNode
@@ -116,11 +116,13 @@ def test_an_event_log_that_takes_no_more_is_one_warning(caplog):
     assert len(log.all()) == 3
 
 
-def test_a_record_of_format_1_opens_and_a_stale_one_is_removed():
+def test_a_record_of_an_earlier_release_opens_is_not_attached_to_and_goes_when_stale():
     folder = NodeFolder.create(None)
     folder.write(folder.record, RECORD_FORMAT_1)
     (record,) = [it for it, _ in find_records() if it.name == "old"]
     assert json.loads(RECORD_FORMAT_1).items() <= record.model_dump().items()
+    with pytest.raises(ConfigError, match=rf"another release .* driver, process {record.pid},"):
+        attach("old")
     folder._lock.close()  # as when its owner dies
     assert "old" not in [it.name for it, _ in find_records()]
     assert not folder.path.exists()

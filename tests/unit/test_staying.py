@@ -210,9 +210,3 @@ def test_names_stay_text_everywhere(name, as_text, as_html):
     assert (page.count(as_html), status._repr_html_().count(as_html)) == (2, 2)
     read = TypeAdapter(ClusterStatus).validate_json(json.dumps(status.to_dict()))
     assert read.nodes[0].holds == Holdings({name: 1}, placement_groups=[name])
-
-
-def test_the_status_of_a_cluster_that_takes_no_census_is_read():
-    plain = status_of(state_of(worker(State.RUNNING), load=load_of(5))).to_dict()
-    del plain["nodes"][0]["stays_for"], plain["nodes"][0]["holds"]
-    assert "stays for" not in str(TypeAdapter(ClusterStatus).validate_python(plain))

@@ -8,9 +8,8 @@ from unittest import mock
 
 import pytest
 from pydantic import TypeAdapter
-from werkzeug.exceptions import NotFound
 
-from ray_on_spark import ClusterClosedError, RayOnSparkError, WorkerGroup
+from ray_on_spark import ClusterClosedError, WorkerGroup
 from ray_on_spark.attached import AttachedCluster
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control.load import Load, RayNode
@@ -282,16 +281,12 @@ def test_a_cluster_without_workers_reads_well():
     assert "CPU time: none held. Workers: 0 at the peak" in on_one_line(Cluster().usage())
 
 
-def test_an_attached_cluster_says_why_it_has_no_usage(tmp_path):
+def test_an_attached_cluster_that_has_closed_says_so(tmp_path):
     folder = NodeFolder(tmp_path)
     folder.secret.write_text(SECRET)
     with job_server() as server:
         facts = {"name": "old", "cluster_id": "id", "address": "", "status_page_link": ""}
         record = Record(**facts, job_server_url=server.url, dashboard_link=None)
         cluster = AttachedCluster(record, folder)
-        server.control.usage.side_effect = NotFound()
-        with pytest.raises(RayOnSparkError, match="older ray-on-spark"):
-            cluster.usage()
-    cluster._folder = NodeFolder(tmp_path / "gone")
     with pytest.raises(ClusterClosedError, match="has closed"):
         cluster.usage()

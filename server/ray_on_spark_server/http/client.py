@@ -20,10 +20,6 @@ class JobServerError(Exception):
         self.refused = refused
 
 
-class UnknownRoute(JobServerError):
-    """The server is of an older release."""
-
-
 class JobServerClient:
     def __init__(
         self, url: str, secret: str, timeout: float = 10.0, authority: str | None = None
@@ -70,7 +66,7 @@ class JobServerClient:
         if response.status_code == 409:
             raise JobServerError(response.json()["error"], refused=True)
         if not response.ok:
-            raise (UnknownRoute if response.status_code == 404 else JobServerError)(
+            raise JobServerError(
                 f"The job server answered /{route} with {response.status_code}: "
                 f"{response.text.strip()}"
             )
