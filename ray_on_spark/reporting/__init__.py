@@ -1,1 +1,1 @@
-"""Turns a cluster's state into its status and its events. It changes nothing."""
+"""Turns the cluster state into its status, usage and events. It changes nothing."""

@@ -64,7 +64,7 @@ class Event:
 
 class EventLog:
     def __init__(self, cluster: str, paths: list[Path], users_log: Path | None = None) -> None:
-        """A failure to write is told only of `users_log`: a head takes its own copy with it."""
+        """Only a failure to write `users_log` gets a warning: `paths` go when the head does."""
         self._cluster = cluster
         self._paths = paths
         self._users_log = users_log

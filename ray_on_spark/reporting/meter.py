@@ -1,8 +1,7 @@
-"""Adds up what the workers cost: time held from each change of a node, and use from each reading.
+"""Measures what the workers cost, and gives advice where they mostly sat unused.
 
-It keeps a sum for each group and a record for each live worker, however long the cluster runs.
-
-What to change in a group whose workers mostly held their slots for nothing.
+Time held comes from each change of a node, and time used from each reading of Ray's load. The meter
+keeps one sum for each group and one record for each live worker, so it does not grow with time.
 """
 
 from __future__ import annotations
@@ -22,61 +21,30 @@ from ..sizing.plan import ClusterPlan, GroupPlan
 from .stay_reasons import Floor, kept_by_floors
 from .usage import ClusterUsage, GroupUsage, format_span
 
-_SECONDS_WORTH_ADVICE = 60.0  # of the cluster's life, and of its workers' time lost
+_SECONDS_BEFORE_ADVICE = 60.0  # of both the cluster's life and its workers' unused time
 _SHORT_IDLE_TIMEOUT = 10.0  # a shorter one saves less than the next launch costs
-_SHARE_WORTH_NAMING = 0.25
+_SHARE_FOR_A_CAUSE = 0.25  # advice names each cause of at least this share of the unused time
 
 
-class Slack(Enum):
-    """What kept a worker that had none of its CPUs or GPUs reserved."""
+class Unused(Enum):
+    """Why a worker stayed while none of its CPUs or GPUs was reserved."""
 
-    MINIMUM = auto()
-    REQUEST = auto()
-    TIMER = auto()
-    HOLDINGS = auto()  # with this one alone, it was not idle
-
-
-def advice_for(
-    usage: GroupUsage, slack: Mapping[Slack, float], group: GroupPlan, lived: float, is_alone: bool
-) -> str | None:
-    """`slack` is in seconds, and `group` has the settings that the cluster started with."""
-    held, lost = usage.worker_seconds - usage.parked_seconds, sum(slack.values())
-    if min(lived, lost) < _SECONDS_WORTH_ADVICE or lost <= held / 2:
-        return None
-    causes = {cause for cause, seconds in slack.items() if seconds >= lost * _SHARE_WORTH_NAMING}
-    if causes & {Slack.MINIMUM, Slack.REQUEST} and group.idle_timeout > lived / 2:
-        causes.add(Slack.TIMER)  # which would keep them in the floor's place
-    if group.idle_timeout <= _SHORT_IDLE_TIMEOUT:
-        causes.discard(Slack.TIMER)
-    if not causes:
-        return None
-    who = "Workers" if is_alone else f"Workers of group {usage.name!r}"
-    cures = " ".join(_cure(cause, group) for cause in Slack if cause in causes)
-    return f"{who} had no CPU or GPU in use for {lost / held:.0%} of the time held. {cures}"
+    MINIMUM = auto()  # `min_workers`
+    REQUEST = auto()  # `request_resources`
+    TIMER = auto()  # the idle timeout
+    HOLDINGS = auto()  # objects or actors; Ray does not count such a worker as idle
 
 
-def _cure(cause: Slack, group: GroupPlan) -> str:
-    match cause:
-        case Slack.MINIMUM if group.min_workers:
-            return "Pass min_workers=0 to let idle ones go."
-        case Slack.MINIMUM:
-            return "Call cluster.adapt(minimum=0) after a resize, to let idle ones go."
-        case Slack.REQUEST:
-            return "Call request_resources(bundles=[]) once the work is done."
-        case Slack.TIMER:
-            return f"Pass a shorter idle_timeout= than {format_span(group.idle_timeout)}."
-        case Slack.HOLDINGS:
-            return "Drop the objects and actors that you no longer need: the status names them."
-
-
-_KEPT_BY = {Floor.MINIMUM: Slack.MINIMUM, Floor.REQUEST: Slack.REQUEST, None: Slack.TIMER}
+_KEPT_BY = {Floor.MINIMUM: Unused.MINIMUM, Floor.REQUEST: Unused.REQUEST, None: Unused.TIMER}
 
 
 @dataclass(frozen=True)
 class _Use:
+    """What a worker had in use at the last reading of Ray's load."""
+
     cpus: float = 0.0
     gpus: float = 0.0
-    slack: Slack | None = None
+    unused: Unused | None = None
 
 
 @dataclass
@@ -89,6 +57,8 @@ class _Worker:
 
 
 class Meter:
+    """Adds up a cluster's `ClusterUsage`. Any thread may call it."""
+
     def __init__(self, name: str, plan: ClusterPlan, clock: Callable[[], float]) -> None:
         self._name = name
         self._groups = plan.groups
@@ -99,7 +69,7 @@ class Meter:
         self._reading_id: float | None = None
         self._workers: dict[str, _Worker] = {}
         self._seconds = {it: defaultdict[str, float](float) for it in plan.groups}
-        self._slack = {it: defaultdict[Slack, float](float) for it in plan.groups}
+        self._unused = {it: defaultdict[Unused, float](float) for it in plan.groups}
         self._launches: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
         self._joined: Counter[str] = Counter()
@@ -107,7 +77,7 @@ class Meter:
         self._peak = 0
 
     def note(self, node: Node) -> None:
-        """Of a new state, or of slots that changed hands. Called under the registry's lock."""
+        """Takes in a node's new state or slot state. Called under the registry's lock."""
         with self._lock:
             if self._ended_at is not None:
                 return
@@ -128,7 +98,7 @@ class Meter:
                 del self._workers[node.node_id]
 
     def read(self, cluster: ClusterState) -> None:
-        """What a new reading of Ray shows counts until the next."""
+        """Takes in a new reading of Ray's load, whose use counts until the next reading."""
         load = cluster.ray_load
         if load is None or cluster.ray.load.at == self._reading_id:
             return
@@ -152,7 +122,7 @@ class Meter:
             lived = self._catch_up() - self._began_at
             groups = {name: self._group_usage(name) for name in self._groups}
             advice = [
-                advice_for(groups[name], self._slack[name], plan, lived, len(groups) == 1)
+                advice_for(groups[name], self._unused[name], plan, lived, len(groups) == 1)
                 for name, plan in self._groups.items()
             ]
             totals: defaultdict[str, float] = defaultdict(float)
@@ -205,9 +175,9 @@ class Meter:
         seconds["gpu_seconds_used"] += use.gpus * measured
         if node.state in JOINED:  # one that starts or stops is known to be unused
             seconds["unmeasured_seconds"] += passed - measured
-        if use.slack:
-            self._slack[node.group][use.slack] += measured
-            seconds["idle_seconds"] += measured * (use.slack is not Slack.HOLDINGS)
+        if use.unused:
+            self._unused[node.group][use.unused] += measured
+            seconds["idle_seconds"] += measured * (use.unused is not Unused.HOLDINGS)
 
     def _add_counts(self, worker: _Worker, node: Node) -> None:
         group = node.group
@@ -227,8 +197,48 @@ def _use_of(node: RayNode, floor: Floor | None) -> _Use:
             node.total.get(it, 0) - max(0, node.available.get(it, 0)) for it in ("CPU", "GPU")
         )
         return _Use(cpus, gpus)
-    return _Use(slack=_KEPT_BY[floor] if node.idle_seconds else Slack.HOLDINGS)
+    return _Use(unused=_KEPT_BY[floor] if node.idle_seconds else Unused.HOLDINGS)
 
 
 def _rounded(seconds: Mapping[str, float]) -> dict[str, Any]:
     return {figure: round(amount, 3) for figure, amount in seconds.items()}
+
+
+def advice_for(
+    usage: GroupUsage,
+    unused: Mapping[Unused, float],
+    group: GroupPlan,
+    lived: float,
+    is_alone: bool,
+) -> str | None:
+    """What to change in a group whose workers were unused for most of the time that they held.
+
+    `unused` is in seconds, and `group` has the settings that the cluster started with.
+    """
+    held, lost = usage.worker_seconds - usage.parked_seconds, sum(unused.values())
+    if min(lived, lost) < _SECONDS_BEFORE_ADVICE or lost <= held / 2:
+        return None
+    causes = {cause for cause, seconds in unused.items() if seconds >= lost * _SHARE_FOR_A_CAUSE}
+    if causes & {Unused.MINIMUM, Unused.REQUEST} and group.idle_timeout > lived / 2:
+        causes.add(Unused.TIMER)  # without the floor, the idle timeout would still keep them
+    if group.idle_timeout <= _SHORT_IDLE_TIMEOUT:
+        causes.discard(Unused.TIMER)
+    if not causes:
+        return None
+    who = "Workers" if is_alone else f"Workers of group {usage.name!r}"
+    fixes = " ".join(_fix_for(cause, group) for cause in Unused if cause in causes)
+    return f"{who} had no CPU or GPU in use for {lost / held:.0%} of the time held. {fixes}"
+
+
+def _fix_for(cause: Unused, group: GroupPlan) -> str:
+    match cause:
+        case Unused.MINIMUM if group.min_workers:
+            return "Pass min_workers=0 to let idle ones go."
+        case Unused.MINIMUM:
+            return "Call cluster.adapt(minimum=0) after a resize, to let idle ones go."
+        case Unused.REQUEST:
+            return "Call request_resources(bundles=[]) once the work is done."
+        case Unused.TIMER:
+            return f"Pass a shorter idle_timeout= than {format_span(group.idle_timeout)}."
+        case Unused.HOLDINGS:
+            return "Drop the objects and actors that you no longer need: the status names them."

@@ -1,10 +1,7 @@
-"""The loop's last step: the events, and the samples for the status page's chart.
+"""Writes a cluster's events, and keeps the samples for the status page's chart.
 
-Writes the events for slots that change hands: the first of each kind, and then a count.
-
-Writes the events for conditions that last: each once, even if it lets up briefly.
-
-Writes the events that follow from nodes changing state.
+Events come from three sources: nodes that change state, conditions that last, and slots that pass
+between Ray and Spark. `Reporter` runs all three, in a thread of its own.
 """
 
 from __future__ import annotations
@@ -28,8 +25,23 @@ from .status_builder import (
     why_in_its_state,
 )
 
+# How long a condition of each kind must last before it gets an event.
+_SECONDS_BEFORE_EVENT = {
+    "infeasible": 1.0,
+    "at_maximum": 3.0,
+    "waiting": 3.0,
+    "degraded": 0.0,
+}
+_SECONDS_TO_FORGET = 60.0  # a condition that was gone for this long gets a new event
+SECONDS_BETWEEN_COUNTS = 600.0
+_SAMPLES = 1000
+# An event's kind, and what it is about.
+_Key = tuple[str, str]
+
 
 class NodeEvents:
+    """Records workers that were added, removed or failed, and the cluster's new size."""
+
     def __init__(self, events: EventLog, plan: ClusterPlan) -> None:
         self._events = events
         self._plan = plan
@@ -38,10 +50,10 @@ class NodeEvents:
         self._lock = threading.Lock()
 
     def note(self, node: Node) -> None:
-        """Called under the registry's lock, so it only remembers."""
+        """Called under the registry's lock, so it only queues the change."""
         self._changes.append(node)
 
-    def tell_changes(self) -> None:
+    def flush(self) -> None:
         with self._lock:
             if not self._changes:
                 return
@@ -60,7 +72,7 @@ class NodeEvents:
                 message = f"Added {counted(count, 'worker')} to group {group!r}."
                 self._events.record("added", message, group=group, count=count)
             for node in ended:
-                self._tell_ending(node)
+                self._record_ending(node)
             if (size := self._size()) != size_before:
                 parts = (
                     counted(amount, name)
@@ -69,7 +81,7 @@ class NodeEvents:
                 )
                 self._events.record("resized", f"Resized to {', '.join(parts)}.", **size)
 
-    def _tell_ending(self, node: Node) -> None:
+    def _record_ending(self, node: Node) -> None:
         ending = node.ending
         assert ending
         where = f" on {node.host}" if node.host else ""
@@ -88,38 +100,25 @@ class NodeEvents:
         return {name: sum(it.get(name, 0) for it in shapes) for name in ("CPU", "GPU", "TPU")}
 
 
-_SECONDS_TO_COUNT_AS_STANDING = {
-    "infeasible": 1.0,
-    "at_maximum": 3.0,
-    "waiting": 3.0,
-    "degraded": 0.0,
-}
-_SECONDS_TO_FORGET = 60.0
-
-# An event's kind, and what it is about.
-_Key = tuple[str, str]
-
-
 class ConditionEvents:
+    """Records a lasting condition, such as infeasible demand, once even if it lets up briefly."""
+
     def __init__(self, events: EventLog) -> None:
         self._events = events
         self._first_seen: dict[_Key, float] = {}
-        self._told_and_last_seen: dict[_Key, float] = {}
+        self._recorded: dict[_Key, float] = {}  # when each was last seen
 
-    def tell(self, cluster: ClusterState, demand: Sequence[Demand]) -> None:
+    def update(self, cluster: ClusterState, demand: Sequence[Demand]) -> None:
         now, present = cluster.now, _conditions(cluster, demand)
         self._first_seen = {key: self._first_seen.get(key, now) for key in present}
-        told = self._told_and_last_seen = {
+        recorded = self._recorded = {
             key: now if key in present else seen
-            for key, seen in self._told_and_last_seen.items()
+            for key, seen in self._recorded.items()
             if key in present or now - seen < _SECONDS_TO_FORGET
         }
         for key, message in present.items():
-            if (
-                key not in told
-                and now - self._first_seen[key] >= _SECONDS_TO_COUNT_AS_STANDING[key[0]]
-            ):
-                told[key] = now
+            if key not in recorded and now - self._first_seen[key] >= _SECONDS_BEFORE_EVENT[key[0]]:
+                recorded[key] = now
                 self._events.record(key[0], message)
 
 
@@ -136,26 +135,31 @@ def _conditions(cluster: ClusterState, demand: Sequence[Demand]) -> dict[_Key, s
     return present | {("degraded", key): it for key, it in problems_of_readings(cluster).items()}
 
 
-SECONDS_BETWEEN_COUNTS = 600.0
-
-
 class HandoverEvents:
+    """Records workers that park and return.
+
+    That can happen every few seconds, so only the first of each kind in ten minutes gets an event.
+    The rest are counted in one event at the end of that time.
+    """
+
     def __init__(self, events: EventLog) -> None:
         self._events = events
         self._changes: deque[Node] = deque()
         self._since: float | None = None
-        self._counts: Counter[Reason | None] = Counter()  # None: returns
+        self._counts: Counter[Reason | None] = (
+            Counter()
+        )  # by reason for parking; None counts returns
 
     def note(self, before: Node, node: Node) -> None:
-        """Called under the registry's lock, so it only remembers."""
+        """Called under the registry's lock, so it only queues the change."""
         if before.is_parked != node.is_parked:
             self._changes.append(node)
 
-    def tell(self, now: float | None) -> None:
-        """Without `now`, a count is not yet due."""
+    def flush(self, now: float | None) -> None:
+        """Records the queued changes. With `now`, also records the count if it is due."""
         while self._changes:
             node = self._changes.popleft()
-            self._tell_count_if_due(node.slot_since)
+            self._record_count_if_due(node.slot_since)
             reason = node.reason if node.slot is Slot.PARKED else None
             self._since = node.slot_since if self._since is None else self._since
             self._counts[reason] += 1
@@ -168,9 +172,9 @@ class HandoverEvents:
                 message = f"Ray worker {node.node_id} has its Spark slots back."
                 self._events.record("returning", message, node_id=node.node_id)
         if now is not None:
-            self._tell_count_if_due(now)
+            self._record_count_if_due(now)
 
-    def _tell_count_if_due(self, now: float) -> None:
+    def _record_count_if_due(self, now: float) -> None:
         if self._since is None or now - self._since < SECONDS_BETWEEN_COUNTS:
             return
         counts, self._counts, self._since = self._counts, Counter(), None
@@ -187,11 +191,11 @@ class HandoverEvents:
             )
 
 
-_SAMPLES = 1000
-
-
 class Reporter:
-    """The loop only hands over, with `show` and `tell`: the user's log may be on a slow mount."""
+    """Takes states and messages from the loop, and writes the events in another thread.
+
+    The loop never writes an event itself, since the user's event log may be on a slow mount.
+    """
 
     def __init__(
         self, events: EventLog, node_events: NodeEvents, handovers: HandoverEvents
@@ -203,16 +207,17 @@ class Reporter:
         self._handovers = handovers
         self._conditions = ConditionEvents(events)
         self._cluster: ClusterState | None = None
-        self._untold: deque[tuple[str, str]] = deque()
-        self._telling = threading.Lock()
+        self._queued: deque[tuple[str, str]] = deque()
+        self._flushing = threading.Lock()
 
     def show(self, cluster: ClusterState) -> None:
+        """Gives the reporter the state that its next `report` works from."""
         self._cluster = cluster
 
     def tell(self, kind: str, message: str) -> None:
-        """What goes wrong because the cluster is closing is no news."""
+        """Queues an event, unless the cluster is closing and such trouble is to be expected."""
         if not (self._cluster and self._cluster.phase is Phase.CLOSING):
-            self._untold.append((kind, message))
+            self._queued.append((kind, message))
 
     def report(self) -> None:
         cluster = self._cluster
@@ -220,18 +225,18 @@ class Reporter:
             return
         self.flush()
         demand = [it for kind in pending_demand(cluster) for it in kind[:DEMAND_LIMIT]]
-        self._conditions.tell(cluster, demand)
+        self._conditions.update(cluster, demand)
         pending = sum(it.count for it in demand if it.verdict != "met")
         sample = (len(cluster.nodes(State.RUNNING)), pending)
         if not self.samples or self.samples[-1][1:] != sample:
             self.samples.append((cluster.now, *sample))
 
     def flush(self) -> None:
-        with self._telling:
-            while self._untold:
-                self._events.record(*self._untold.popleft())
-            self._handovers.tell(self._cluster.now if self._cluster else None)
-        self._node_events.tell_changes()
+        with self._flushing:
+            while self._queued:
+                self._events.record(*self._queued.popleft())
+            self._handovers.flush(self._cluster.now if self._cluster else None)
+        self._node_events.flush()
 
     def events(self) -> list[Event]:
         self.flush()

@@ -1,11 +1,4 @@
-"""From a cluster state to a status.
-
-What is amiss in a cluster that still runs.
-
-Ray's pending demand, as the status lists it.
-
-How much of each resource is in use now.
-"""
+"""Builds a `ClusterStatus` from the cluster state."""
 
 from __future__ import annotations
 
@@ -35,7 +28,38 @@ from .status import (
 from .stay_reasons import StayExplainer
 
 
+def status_of(cluster: ClusterState, tallies: Tallies | None = None) -> ClusterStatus:
+    settings, head, load = cluster.settings, cluster.head.node, cluster.ray_load or Load()
+    everyone = [head, *cluster.nodes()] if head else cluster.nodes()
+    heard = sorted((it.heard_at, it.node_id) for it in everyone if it.heard_at is not None)
+    spark_slots, demand = slots(cluster), pending_demand(cluster)
+    stays = StayExplainer(cluster, tallies or {})
+    listed = [kind[:DEMAND_LIMIT] for kind in demand]
+    return ClusterStatus(
+        name=settings.name,
+        state="running",
+        failure=None,
+        autoscaler=settings.autoscaler,
+        resources=resources_of_cluster(load, head),
+        groups=[_group_status(name, cluster) for name in cluster.groups],
+        nodes=[_node_status(node, cluster, load, spark_slots, stays) for node in everyone],
+        seconds_since_heard={node_id: cluster.now - heard_at for heard_at, node_id in heard},
+        ended_nodes=[_ended_node(node, cluster.now) for node in cluster.registry.history],
+        demand=listed[0],
+        placement_groups=listed[1],
+        constraints=listed[2],
+        demand_omitted=sum(max(0, len(kind) - DEMAND_LIMIT) for kind in demand),
+        slots=spark_slots,
+        lend_to_spark=settings.lend_to_spark and cluster.spark.load.value is not None,
+        lending=any(it.is_parked for it in everyone) or any(map(cluster.has_lent, cluster.groups)),
+        dashboard_link=None,  # the driver knows it, and fills it in
+        spilled_bytes=sum(node.spilled_bytes for node in everyone),
+        problems=[*problems_of_nodes(cluster), *problems_of_readings(cluster).values()],
+    )
+
+
 def resources_of(nodes: Iterable[RayNode]) -> dict[str, Usage]:
+    """Adds up the nodes' resources, without the internal ones that users never ask for."""
     sums: dict[str, Usage] = {}
     for node in nodes:
         for name, total in node.total.items():
@@ -57,7 +81,7 @@ def resources_of_cluster(load: Load, head: Node | None) -> dict[str, Usage]:
 
 
 def pending_demand(cluster: ClusterState) -> tuple[list[Demand], list[Demand], list[Demand]]:
-    """Tasks and actors, placement groups, and constraints."""
+    """Ray's pending demand, in three lists: tasks and actors, placement groups, and constraints."""
     if (load := cluster.ray_load) is None:
         return [], [], []
     explainer = DemandExplainer(cluster, load)
@@ -91,6 +115,7 @@ def _demand(text: str, requests: Requests, why: Explanation, strategy: str | Non
 
 
 def problems_of_nodes(cluster: ClusterState) -> list[str]:
+    """What has gone wrong on nodes that still run."""
     found = []
     if head := cluster.head.node:
         parts = cluster.ray.broken_parts.items()
@@ -100,7 +125,7 @@ def problems_of_nodes(cluster: ClusterState) -> list[str]:
 
 
 def problems_of_readings(cluster: ClusterState) -> dict[str, str]:
-    """By engine."""
+    """For each engine whose load cannot be read, what follows from that."""
     readings: dict[str, Reading[Any]] = {"Ray": cluster.ray.load, "Spark": cluster.spark.load}
     losses = {
         "Ray": "its usage and demand are unknown, and no worker counts as idle",
@@ -113,36 +138,6 @@ def problems_of_readings(cluster: ClusterState) -> dict[str, str]:
     }
 
 
-def status_of(cluster: ClusterState, tallies: Tallies | None = None) -> ClusterStatus:
-    settings, head, load = cluster.settings, cluster.head.node, cluster.ray_load or Load()
-    everyone = [head, *cluster.nodes()] if head else cluster.nodes()
-    heard = sorted((it.heard_at, it.node_id) for it in everyone if it.heard_at is not None)
-    spark_slots, demand = slots(cluster), pending_demand(cluster)
-    stays = StayExplainer(cluster, tallies or {})
-    listed = [kind[:DEMAND_LIMIT] for kind in demand]
-    return ClusterStatus(
-        name=settings.name,
-        state="running",
-        failure=None,
-        autoscaler=settings.autoscaler,
-        resources=resources_of_cluster(load, head),
-        groups=[_group_status(name, cluster) for name in cluster.groups],
-        nodes=[_node_status(node, cluster, load, spark_slots, stays) for node in everyone],
-        seconds_since_heard={node_id: cluster.now - heard_at for heard_at, node_id in heard},
-        ended_nodes=[_ended_node(node, cluster.now) for node in cluster.registry.history],
-        demand=listed[0],
-        placement_groups=listed[1],
-        constraints=listed[2],
-        demand_omitted=sum(max(0, len(kind) - DEMAND_LIMIT) for kind in demand),
-        slots=spark_slots,
-        lend_to_spark=settings.lend_to_spark and cluster.spark.load.value is not None,
-        lending=any(it.is_parked for it in everyone) or any(map(cluster.has_lent, cluster.groups)),
-        dashboard_link=None,  # the driver knows it, and fills it in
-        spilled_bytes=sum(node.spilled_bytes for node in everyone),
-        problems=[*problems_of_nodes(cluster), *problems_of_readings(cluster).values()],
-    )
-
-
 def slots(cluster: ClusterState) -> Slots:
     if (spark := cluster.spark_load) is None:
         return Slots()
@@ -152,6 +147,7 @@ def slots(cluster: ClusterState) -> Slots:
 
 
 def why_in_its_state(node: Node, cluster: ClusterState, spark_slots: Slots) -> str:
+    """The `reason` of a node's status."""
     if node.unexplained:
         return "removed by Ray"
     if node.ending:
@@ -178,7 +174,7 @@ def why_in_its_state(node: Node, cluster: ClusterState, spark_slots: Slots) -> s
 
 
 def _kept_by(node: Node, cluster: ClusterState) -> str:
-    """It is looked at again only while Spark waits."""
+    """A node's `kept_by` is updated only while Spark waits, so at other times it is stale."""
     return node.kept_by if cluster.spark_load and cluster.spark_load.waiting_tasks else ""
 
 

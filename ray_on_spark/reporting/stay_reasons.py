@@ -1,7 +1,4 @@
-"""Says why each worker is still here.
-
-Which workers a group's floor keeps, whatever the idle timer says.
-"""
+"""Says what keeps each worker in the cluster: its work, a minimum, or the idle timeout."""
 
 from __future__ import annotations
 
@@ -18,12 +15,17 @@ from .status import STORE, Holdings
 
 
 class Floor(Enum):
+    """A lower bound on a group's size, which keeps workers even when they are idle."""
+
     MINIMUM = auto()
     REQUEST = auto()  # `request_resources`
 
 
 def kept_by_floors(cluster: ClusterState, load: Load) -> dict[str, Floor]:
-    """By node id. Those that have been idle the longest go first, so the others are the floor."""
+    """The ids of the workers that a floor keeps, and which floor that is.
+
+    The workers that have been idle longest are removed first, so a floor keeps the others.
+    """
     kept: dict[str, Floor] = {}
     for name, group in cluster.groups.items():
         running = cluster.nodes(State.RUNNING, group=name)
@@ -40,6 +42,8 @@ def kept_by_floors(cluster: ClusterState, load: Load) -> dict[str, Floor]:
 
 
 class StayExplainer:
+    """Gives each node's `stays_for` and `holds`, for one cluster state."""
+
     def __init__(self, cluster: ClusterState, tallies: Tallies) -> None:
         self._groups = cluster.groups
         self._tallies = tallies
@@ -98,7 +102,7 @@ class StayExplainer:
 
 
 def _object_bytes(node: RayNode | None) -> int:
-    """Ray counts the originals that it must keep, and one byte if they are all on disk."""
+    """Ray counts the primary copies in a store, and reports one byte if all are spilled."""
     used = round(node.total.get(STORE, 0) - node.available.get(STORE, 0)) if node else 0
     return used if used > 1 else 0
 

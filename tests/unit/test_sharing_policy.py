@@ -263,7 +263,7 @@ def test_an_hour_of_hand_overs_every_second_makes_eighteen_events():
     for second in range(3600):
         after = node(1, Slot.HOLDING if second % 2 else Slot.PARKED, slot_since=second)
         handovers.note(before, after)
-        handovers.tell(now=second + 1)
+        handovers.flush(now=second + 1)
         before = after
     assert Counter(it.kind for it in log.all()) == {"lending": 6, "returning": 6, "handovers": 6}
     assert log.all()[-1].details == {"parked": 300, "returned": 300}
