@@ -220,7 +220,7 @@ def advice_for(
         return None
     causes = {cause for cause, seconds in unused.items() if seconds >= lost * _SHARE_FOR_A_CAUSE}
     if causes & {Unused.MINIMUM, Unused.REQUEST} and group.idle_timeout > lived / 2:
-        causes.add(Unused.TIMER)  # without the floor, the idle timeout would still keep them
+        causes.add(Unused.TIMER)  # the idle timeout would keep them anyway
     if group.idle_timeout <= _SHORT_IDLE_TIMEOUT:
         causes.discard(Unused.TIMER)
     if not causes:

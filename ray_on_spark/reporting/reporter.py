@@ -101,7 +101,7 @@ class NodeEvents:
 
 
 class ConditionEvents:
-    """Records a lasting condition, such as infeasible demand, once even if it lets up briefly."""
+    """Records a lasting condition, such as infeasible demand, once even if it pauses."""
 
     def __init__(self, events: EventLog) -> None:
         self._events = events
@@ -146,9 +146,7 @@ class HandoverEvents:
         self._events = events
         self._changes: deque[Node] = deque()
         self._since: float | None = None
-        self._counts: Counter[Reason | None] = (
-            Counter()
-        )  # by reason for parking; None counts returns
+        self._counts: Counter[Reason | None] = Counter()  # by reason; None counts returns
 
     def note(self, before: Node, node: Node) -> None:
         """Called under the registry's lock, so it only queues the change."""

@@ -140,7 +140,7 @@ def test_without_the_data_extra_a_transfer_is_skipped_with_the_fix(check):
 
 
 def test_what_remains_of_a_run_is_found_and_nothing_of_another(monkeypatch, tmp_path):
-    monkeypatch.setattr(on_hosts, "_SECONDS_TO_GO", 0)
+    monkeypatch.setattr(on_hosts, "_SECONDS_TO_EXIT", 0)
     command = [sys.executable, "-c", "print(flush=True); input()", "a-secret"]
     env, pipe = os.environ | {on_hosts.RUN_VARIABLE: "ours"}, subprocess.PIPE
     with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe) as process:
