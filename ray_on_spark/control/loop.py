@@ -16,7 +16,7 @@ from ray_on_spark_server.nodes import Cause, Node
 from ray_on_spark_server.registry.bounds import Refused
 from ray_on_spark_server.registry.registry import Registry
 
-from . import actions
+from . import actions, timings
 from .actions import Action
 from .policies import decide
 from .policies.failures import SCALED_DOWN
@@ -54,12 +54,17 @@ class Observer:
         ray, spark, head = self._ray.view, self._spark.view, self._head.view()
         registry, phase = self._registry.snapshot(), max(self._phases)
         return ClusterState(
-            self._clock(), phase, self._settings, registry, ray, spark, head, self.memory
+            self._clock(),
+            phase,
+            self._settings,
+            registry,
+            ray,
+            spark,
+            head,
+            self.memory,
+            timings.current(),
         )
 
-
-# A longer gap between two passes means that this process stood still, and heard no one.
-_SECONDS_THAT_MEAN_A_FREEZE = 10.0
 
 _log = logging.getLogger("ray_on_spark")
 
@@ -120,7 +125,7 @@ class Loop:
 
     def _observe(self) -> ClusterState:
         cluster = self.observer.cluster_state()
-        if cluster.now - self._last_pass > _SECONDS_THAT_MEAN_A_FREEZE:
+        if cluster.now - self._last_pass > cluster.timings.suspension_gap:
             self._remember(watching_since=cluster.now)
             cluster = self.observer.cluster_state()
         self._last_pass = cluster.now

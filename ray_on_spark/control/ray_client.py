@@ -19,12 +19,10 @@ from ..errors import RayOnSparkError
 from ..node.head import cordons
 from ..node.head.proxy import CordonCall, DrainCall
 from ..sizing.plan import ON_WORKER
+from . import timings
 from .load import Load, Tallies
 from .periodic import Pace
 from .state import ClusterState, HeadView, RayView, Reading
-
-# After a new order, whose answer is a few milliseconds away.
-_SECONDS_TO_A_GATES_ANSWER = 0.02
 
 
 class HeadUnavailable(RayOnSparkError):
@@ -105,7 +103,7 @@ class RayReader:
             self._take_in(news, began)
             self._take_in_cordons(news["cordon_answers"], nodes)
             if self._orders_given.items() - before.items():
-                self._pace.soon(_SECONDS_TO_A_GATES_ANSWER)
+                self._pace.soon(timings.current().ray_read_after_cordon)
             else:
                 self._pace.soon(self._seconds_between_looks)
         except Exception as error:
@@ -153,7 +151,6 @@ class RayReader:
 
 
 WORKERS_PER_INVENTORY = 100
-SECONDS_AN_INVENTORY_HOLDS = 5.0
 
 
 class InventoryReader:
@@ -174,7 +171,7 @@ class InventoryReader:
 
     def latest(self) -> Tallies:
         taken_at, tallies = self._latest
-        return tallies if self._clock() - taken_at <= SECONDS_AN_INVENTORY_HOLDS else {}
+        return tallies if self._clock() - taken_at <= timings.current().inventory_max_age else {}
 
     def poll(self) -> None:
         if not self._is_wanted:

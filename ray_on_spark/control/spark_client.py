@@ -12,13 +12,10 @@ from ray_on_spark_server.nodes import LOCAL_EXECUTOR, Ending, ExecutorName, Node
 from ray_on_spark_server.spark.backlog import Backlog, Wanted
 from ray_on_spark_server.spark.jobs import SparkJobs, SparkLoad
 
+from . import timings
 from .periodic import Pace
 from .state import Reading, SparkView
 
-_SECONDS_FOR_A_STAGE_TO_QUEUE = 0.015
-_SECONDS_BETWEEN_LOOKS_WHEN_BUSY = 0.25  # and always, where Spark rings no listener
-_SECONDS_TO_KEEP_ASKING = 3.0
-_SECONDS_THAT_EXECUTORS_HOLD = 2.0
 _TASKS_TO_ASK_ABOUT = 20  # in one poll, since each takes a dozen calls to the JVM
 
 _log = logging.getLogger("ray_on_spark")
@@ -139,16 +136,16 @@ class SparkReader:
         if ranks and not self._spark.put_first(ranks):  # the loop asks again if it must
             self._ranks_given = {}
         if load.is_changing:
-            self._pace.soon(_SECONDS_FOR_A_STAGE_TO_QUEUE)
+            self._pace.soon(timings.current().spark_read_after_new_stage)
         elif load.busy or not self._has_listener:
-            self._pace.soon(_SECONDS_BETWEEN_LOOKS_WHEN_BUSY)
+            self._pace.soon(timings.current().spark_read_interval_busy)
 
     def _executors(self) -> tuple[ExecutorName, ...] | None:
-        if self._clock() - self._executors_asked_at > _SECONDS_TO_KEEP_ASKING:
+        if self._clock() - self._executors_asked_at > timings.current().list_executors_for:
             return None
         if self.view.executors is not None and self._clock() < self._executors_hold_until:
             return self.view.executors
-        self._executors_hold_until = self._clock() + _SECONDS_THAT_EXECUTORS_HOLD
+        self._executors_hold_until = self._clock() + timings.current().executor_list_max_age
         return tuple(
             LOCAL_EXECUTOR if it.executor_id == LOCAL_EXECUTOR[1] else (it.host, it.executor_id)
             for it in self._spark.executors() or ()

@@ -15,8 +15,8 @@ from ray_on_spark_server.spark.jobs import SparkLoad
 
 from ..sizing.plan import ClusterPlan, GroupPlan
 from .load import Load
+from .timings import Timings
 
-SECONDS_A_READING_HOLDS = 10.0
 LENT = "workers have ended to free their slots"
 
 _Value = TypeVar("_Value")
@@ -103,6 +103,7 @@ class ClusterState:
     spark: SparkView
     head: HeadView
     memory: Memory
+    timings: Timings
 
     @property
     def ray_load(self) -> Load | None:
@@ -185,4 +186,4 @@ class ClusterState:
         return self.seconds_since(self.memory.standing_since.get(condition, self.now))
 
     def _if_recent(self, reading: Reading[_Value]) -> _Value | None:
-        return reading.value if self.now - reading.at <= SECONDS_A_READING_HOLDS else None
+        return reading.value if self.now - reading.at <= self.timings.reading_max_age else None

@@ -27,6 +27,7 @@ from ray_on_spark_server.spark.launcher import Launcher, wake_task
 
 from ..autoscaler import ray_config
 from ..console.progress import Progress
+from ..control import timings
 from ..control.loop import Loop, Observer
 from ..control.periodic import Repeater
 from ..control.policies.failures import needs_diagnosis
@@ -66,10 +67,6 @@ def record_shutdown_summary(
 
 
 _USUAL_METRICS_PORTS = (44217, 44227)  # of Ray's autoscaler and dashboard
-_SECONDS_BETWEEN_READINGS = 1.0
-_SECONDS_BETWEEN_REPORTS = 1.0  # workers that join within it share one event
-# Each reading of Ray wakes the loop, so this counts only when the head is slow.
-_SECONDS_BETWEEN_PASSES = 1.25
 
 
 @dataclass(frozen=True)
@@ -86,10 +83,10 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
     settings, jobs, enter = spec.settings, spec.application.jobs, lifetime.enter
     specs = Specs(spec, security)
     threads = Threads(
-        Repeater("loop", _SECONDS_BETWEEN_PASSES),
-        Repeater("reader of Ray", _SECONDS_BETWEEN_READINGS),
-        Repeater("reader of Spark", _SECONDS_BETWEEN_READINGS),
-        Repeater("reporter", _SECONDS_BETWEEN_REPORTS),
+        Repeater("loop", timings.current().loop_interval),
+        Repeater("reader of Ray", timings.current().read_interval),
+        Repeater("reader of Spark", timings.current().read_interval),
+        Repeater("reporter", timings.current().report_interval),
         Repeater("inventory reader", math.inf),  # it works only when it is woken
     )
     wake, clock = threads.loop.wake, time.monotonic
@@ -126,6 +123,7 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
         first_bounds(settings.plan),
         wake_task=wake_task,
         wake_loop=wake,
+        timings=timings.current,
         on_change=on_change,
         on_handover=on_handover,
         needs_diagnosis=needs_diagnosis if settings.plan.executors_container else lambda *_: False,

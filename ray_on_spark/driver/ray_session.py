@@ -7,14 +7,14 @@ import threading
 
 from ray_on_spark_server.nodes import Node, Slot, State
 
-from ..control.policies.failures import SECONDS_FOR_SPARKS_REASON
+from ..control import timings
 from . import patches
 from .lifetime import ASKED_FOR, DID_NOT_START
 from .operations import Operations
 
 _SECONDS_TO_END_WORK = 5.0
 _SECONDS_FOR_A_REPORT = 3.0
-_SECONDS_TO_HEAR_OF_A_CONTAINER = 5.0 + SECONDS_FOR_SPARKS_REASON  # nothing is left to report it
+_SECONDS_TO_HEAR_OF_A_CONTAINER = 5.0  # nothing is left to report it
 
 
 class DriverConnection:
@@ -99,7 +99,8 @@ class DriverConnection:
             return [it for it in nodes if it.ray_node_id and it.ray_node_id in text]
 
         in_container = self._operations.observer.cluster_state().settings.plan.executors_container
-        patience = _SECONDS_TO_HEAR_OF_A_CONTAINER if in_container else _SECONDS_FOR_A_REPORT
+        for_container = _SECONDS_TO_HEAR_OF_A_CONTAINER + timings.current().spark_reason_timeout
+        patience = for_container if in_container else _SECONDS_FOR_A_REPORT
         registry.wait_for(lambda: not named(registry.nodes()), patience)
         found = named(registry.nodes() + registry.history())
         return found[0].describe_failure() if found and found[0].failed else ""

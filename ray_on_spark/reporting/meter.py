@@ -15,8 +15,9 @@ from typing import Any
 
 from ray_on_spark_server.nodes import JOINED, WITHOUT_SLOTS, Node, State
 
+from ..control import timings
 from ..control.load import RayNode
-from ..control.state import SECONDS_A_READING_HOLDS, ClusterState
+from ..control.state import ClusterState
 from ..sizing.plan import ClusterPlan, GroupPlan
 from .stay_reasons import Floor, kept_by_floors
 from .usage import ClusterUsage, GroupUsage, format_span
@@ -168,7 +169,7 @@ class Meter:
         if node.is_parked:
             seconds["parked_seconds"] += passed
             return
-        measured = min(passed, max(0.0, self._read_at + SECONDS_A_READING_HOLDS - since))
+        measured = min(passed, max(0.0, self._read_at + timings.current().reading_max_age - since))
         seconds["cpu_seconds_held"] += shape.cpus * passed
         seconds["gpu_seconds_held"] += shape.gpus * passed
         seconds["cpu_seconds_used"] += use.cpus * measured

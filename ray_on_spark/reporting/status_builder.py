@@ -11,7 +11,7 @@ from ..autoscaler.request import is_synthetic
 from ..config.units import counted
 from ..control.explanations import DemandExplainer, Explanation
 from ..control.load import Load, RayNode, Requests, Tallies
-from ..control.state import SECONDS_A_READING_HOLDS, ClusterState, Reading
+from ..control.state import ClusterState, Reading
 from ..sizing.plan import ON_WORKER
 from .status import (
     DEMAND_LIMIT,
@@ -134,7 +134,7 @@ def problems_of_readings(cluster: ClusterState) -> dict[str, str]:
     return {
         engine: f"{engine}'s load cannot be read, so {losses[engine]}. {it.error or 'No answer.'}"
         for engine, it in readings.items()
-        if cluster.seconds_since(it.at) > SECONDS_A_READING_HOLDS
+        if cluster.seconds_since(it.at) > cluster.timings.reading_max_age
     }
 
 

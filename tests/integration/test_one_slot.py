@@ -6,19 +6,19 @@ import pytest
 import ray
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.control.policies import shares
 from ray_on_spark.control.state import ClusterState
 from tests.support.clusters import small_cluster
 from tests.support.leaks import nothing_left
 from tests.support.sharing import assert_both_got_on, contest
 from tests.support.sparks import spark_session
+from tests.support.timings import changed_timings
 
 pytestmark = pytest.mark.slow
 
 
-def test_data_goes_both_ways_beside_a_kept_dataset_and_queues_take_turns(tmp_path, monkeypatch):
-    monkeypatch.setattr(shares, "SECONDS_FOR_BOTH_TURNS", 2)
+def test_data_goes_both_ways_beside_a_kept_dataset_and_queues_take_turns(tmp_path):
     with (
+        changed_timings(time_slice_period=2),
         spark_session("local-cluster[1,1,1024]", executors=1) as spark,
         nothing_left(spark),
         start_cluster(spark) as cluster,

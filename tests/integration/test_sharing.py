@@ -9,7 +9,7 @@ import ray
 import requests
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from ray_on_spark.control.policies import notices, sharing
+from ray_on_spark.control import timings
 from tests.support.breaking import changed_ray
 from tests.support.clusters import (
     Gate,
@@ -34,11 +34,13 @@ from tests.support.sharing import (
     take_slots,
 )
 from tests.support.sparks import running_tasks
+from tests.support.timings import changed_timings
 
 
 @pytest.fixture(autouse=True)
-def warn_sooner(monkeypatch):
-    monkeypatch.setattr(notices, "SECONDS_BEFORE_WARNING", 1)
+def warn_sooner():
+    with changed_timings(warn_spark_waiting_after=1):
+        yield
 
 
 def three_stage_query(spark):
@@ -298,7 +300,7 @@ def test_a_reserved_slot_no_lending_and_an_upscaling_speed_are_honoured(spark):
         assert batch_sizes(cluster) == [1, 1, 1]
 
         # Tasks queue for the one slot for longer than any lending would wait.
-        seconds = sharing.SECONDS_BEFORE_LENDING + 1
+        seconds = timings.current().lend_after_spark_waited + 1
         slow = spark.sparkContext.parallelize([seconds, 0], 2)
         assert slow.map(lambda it: __import__("time").sleep(it)).count() == 2
         assert [it.node_id for it in workers(cluster)] == [node.node_id]

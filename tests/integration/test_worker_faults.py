@@ -7,7 +7,6 @@ import time
 import pytest
 import ray
 
-from ray_on_spark_server.registry import backoff
 from tests.support.clusters import (
     Gate,
     ending_of,
@@ -25,6 +24,7 @@ from tests.support.clusters import (
 from tests.support.leaks import active_job_groups
 from tests.support.sharing import all_parked, parked
 from tests.support.sparks import spark_session
+from tests.support.timings import changed_timings
 from tests.support.waiting import wait_until
 
 
@@ -62,12 +62,13 @@ def cluster(spark, logs):
     context.setJobGroup("the user's", "")
     context.addJobTag("user-tag")
     context.setLocalProperty("spark.scheduler.pool", "user-pool")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backoff, "_LONGEST_DELAY", 0)  # these faults come one after another
-        with small_cluster(spark, max_workers=1, collect_log_to_path=logs) as started:
-            context.clearJobTags()
-            context.setLocalProperty("spark.jobGroup.id", None)
-            yield started
+    with (
+        changed_timings(longest_backoff=0),  # these faults come one after another
+        small_cluster(spark, max_workers=1, collect_log_to_path=logs) as started,
+    ):
+        context.clearJobTags()
+        context.setLocalProperty("spark.jobGroup.id", None)
+        yield started
     assert list(logs.glob("*/head/gcs_server.out"))
 
 

@@ -11,6 +11,7 @@ from ray_on_spark.control.state import (
     Settings,
     SparkView,
 )
+from ray_on_spark.control.timings import Timings
 from ray_on_spark.sizing.plan import first_bounds
 from ray_on_spark_server.nodes import Node, State
 from ray_on_spark_server.registry.snapshot import Snapshot
@@ -66,4 +67,5 @@ def state_of(
         spark or SparkView(Reading(QUIET_SPARK, NOW)),
         HeadView(),
         Memory({}, watching_since, standing_since=standing or {}),
+        Timings(),
     )

@@ -22,7 +22,6 @@ from .needs import is_pausing
 from .shares import Shares
 
 _SLOT_IS_LENT = "its slot is lent to Spark"
-_SECONDS_FOR_AN_EXECUTOR = 2.0
 
 
 def submit_held_nodes(cluster: ClusterState) -> Iterator[Action]:
@@ -60,7 +59,7 @@ def make_room_for_own_executors(cluster: ClusterState) -> Iterator[Action]:
         return
     if any(
         plan.groups[node.group].has_own_executors
-        and cluster.seconds_since(node.state_since) > _SECONDS_FOR_AN_EXECUTOR
+        and cluster.seconds_since(node.state_since) > cluster.timings.release_executors_after
         for node in cluster.nodes(State.QUEUED)
     ):
         in_use = frozenset(it.executor[1] for it in cluster.nodes() if it.executor)
@@ -126,7 +125,6 @@ def _why_held(cluster: ClusterState, node: Node, slots_placed: int) -> str:
     return ""
 
 
-_SECONDS_IN_THE_QUEUE = 1.0  # beside a free slot, a task is usually quicker
 _ROUNDING = 1e-6
 
 
@@ -148,7 +146,7 @@ def _tasks_that_need_room(cluster: ClusterState, shape: TaskShape | None, nodes:
     """All that must run at once on that kind of executor. 0 if more of those would not help."""
     # One that was sent to an executor waits for that one.
     queued = [it for it in nodes if it.state is State.QUEUED and not it.claim.executor]
-    if not any(cluster.now - it.state_since >= _SECONDS_IN_THE_QUEUE for it in queued):
+    if not any(cluster.now - it.state_since >= cluster.timings.backlog_after for it in queued):
         return 0
     plan, spark = cluster.settings.plan, cluster.spark_load
     tasks = sum(it.claim.tasks for it in nodes)

@@ -9,8 +9,6 @@ from ray_on_spark_server.nodes import JOINED, Cause, Claim, ExecutorName, Node, 
 from ..actions import Action, CancelJob, Drain, Standing, Tell, Withdraw
 from ..state import ClusterState
 
-SECONDS_TO_RETURN = 60.0  # while Spark has nothing else to do
-SECONDS_FOR_TASKS_TO_LEAVE = 1.0
 _CLAIMS_TO_TRY = 3
 
 
@@ -44,7 +42,10 @@ def end_old_jobs(cluster: ClusterState) -> Iterator[Action]:
         is_old = node.has_job and node.job_epoch != node.epoch and not node.job_cancelled
         if is_old and node.state is not State.STOPPING:
             has_run = node.slot is Slot.PARKED and node.got_epoch == node.job_epoch
-            if not has_run or cluster.now - node.slot_since >= SECONDS_FOR_TASKS_TO_LEAVE:
+            if (
+                not has_run
+                or cluster.now - node.slot_since >= cluster.timings.parked_tasks_exit_timeout
+            ):
                 yield CancelJob(node)
 
 
@@ -55,8 +56,9 @@ def replace_stranded_workers(cluster: ClusterState) -> Iterator[Action]:
     for node in cluster.nodes(State.STARTING, *JOINED):
         if node.slot is Slot.RETURNING and is_alone:
             yield Standing(condition := ("cannot return", node.node_id, node.epoch))
-            if cluster.seconds_standing(condition) >= SECONDS_TO_RETURN:
-                problem = f"Spark ran no task for it on its executor in {SECONDS_TO_RETURN:g} s."
+            if cluster.seconds_standing(condition) >= cluster.timings.return_timeout:
+                seconds = cluster.timings.return_timeout
+                problem = f"Spark ran no task for it on its executor in {seconds:g} s."
                 yield Withdraw(node, problem)
         if is_stranded(node) and node.state is State.RUNNING:
             yield Tell(

@@ -12,10 +12,6 @@ from ..explanations import is_scaling
 from ..state import ClusterState, Phase
 
 _ATTEMPTS = 3
-# Failures this far apart are no passing trouble. There is more patience for a cluster that has
-# worked, or has a group that still may.
-_SECONDS_IF_NONE_CAN_RUN = 10.0
-_SECONDS_OTHERWISE = 300.0
 _UNUSED = "Ray is unused"
 
 
@@ -70,7 +66,11 @@ def _hopeless_launches(cluster: ClusterState) -> str:
         return ""
     one_has_run = any(it.may_boot and not _failed_to_launch(it) for it in history)
     none_can_run = not one_has_run and failing == set(cluster.groups)
-    patience = _SECONDS_IF_NONE_CAN_RUN if none_can_run else _SECONDS_OTHERWISE
+    patience = (
+        cluster.timings.launch_patience_if_none_ran
+        if none_can_run
+        else cluster.timings.launch_patience
+    )
     if failed[0].state_since - failed[-1].state_since < patience:
         return ""
     return f"The last {len(failed)} workers failed to launch. {failed[0].describe_failure()}"

@@ -19,17 +19,6 @@ from ..actions import (
 from ..state import ClusterState
 from .failures import ending_from_death
 
-SECONDS_BESIDE_A_FREE_SLOT = 300.0
-# Silence counts from the second check-in that a node has missed.
-SECONDS_OF_SILENCE_STARTING = 60.0
-SECONDS_OF_SILENCE_JOINED = 300.0
-SECONDS_TO_BOOT = 330.0  # its supervisor gives up first, and can say more
-SECONDS_MISSING_FROM_RAY = 15.0
-SECONDS_TO_ANSWER_A_DRAIN = 10.0
-# A node with a task is first asked to leave, so that it cleans up before its slot is reused.
-SECONDS_TO_LEAVE = 10.0
-SECONDS_TO_END_A_JOB = 120.0
-
 
 def fail_tasks_that_never_come(cluster: ClusterState) -> Iterator[Action]:
     """A node may wait for its tasks for as long as Spark is full, but not beside free slots."""
@@ -48,10 +37,10 @@ def fail_tasks_that_never_come(cluster: ClusterState) -> Iterator[Action]:
             return  # it, and those behind it, may be waiting for an executor
         condition = ("beside a free slot", node.node_id)
         yield Standing(condition)
-        if cluster.seconds_standing(condition) >= SECONDS_BESIDE_A_FREE_SLOT:
+        if cluster.seconds_standing(condition) >= cluster.timings.task_start_timeout:
             detail = (
-                f"Spark has had a free slot for {SECONDS_BESIDE_A_FREE_SLOT:g} s, but its task "
-                "never checked in."
+                f"Spark has had a free slot for {cluster.timings.task_start_timeout:g} s, but "
+                "its task never checked in."
             )
             yield Stop(node, Ending(Cause.CONTACT_LOST, detail))
 
@@ -64,7 +53,11 @@ def fail_silent_nodes(cluster: ClusterState) -> Iterator[Action]:
         overdue = silence - 2 * node.check_in_interval
         if overdue <= 0 and not _spark_lacks_its_executor(cluster, node):
             continue
-        limit = SECONDS_OF_SILENCE_JOINED if node.ray_node_id else SECONDS_OF_SILENCE_STARTING
+        limit = (
+            cluster.timings.joined_silence_timeout
+            if node.ray_node_id
+            else cluster.timings.starting_silence_timeout
+        )
         if failure := cluster.spark.task_failures.get(node.node_id):
             yield Stop(node, failure)
         elif overdue >= limit and not _ray_has_it(cluster, node):
@@ -77,8 +70,11 @@ def fail_silent_nodes(cluster: ClusterState) -> Iterator[Action]:
 def fail_slow_boots(cluster: ClusterState) -> Iterator[Action]:
     for node in cluster.nodes(State.STARTING):
         began = node.boot_began_at
-        if began is not None and cluster.seconds_since(began) >= SECONDS_TO_BOOT:
-            yield Stop(node, Ending(Cause.LAUNCH_FAILED, f"Not up after {SECONDS_TO_BOOT:g} s."))
+        if began is not None and cluster.seconds_since(began) >= cluster.timings.boot_timeout:
+            yield Stop(
+                node,
+                Ending(Cause.LAUNCH_FAILED, f"Not up after {cluster.timings.boot_timeout:g} s."),
+            )
 
 
 def fail_nodes_that_ray_lost(cluster: ClusterState) -> Iterator[Action]:
@@ -90,7 +86,7 @@ def fail_nodes_that_ray_lost(cluster: ClusterState) -> Iterator[Action]:
             continue
         condition = ("missing from Ray", node.node_id)
         yield Standing(condition)
-        if cluster.seconds_standing(condition) < SECONDS_MISSING_FROM_RAY:
+        if cluster.seconds_standing(condition) < cluster.timings.missing_from_ray_timeout:
             continue
         if node.node_id in cluster.ray.deaths:
             known = ending_from_death(cluster.ray.deaths[node.node_id])
@@ -112,18 +108,21 @@ def end_stopping_nodes(cluster: ClusterState) -> Iterator[Action]:
             continue
         waited = cluster.seconds_since(node.state_since)
         if not node.has_job:
-            if waited >= SECONDS_TO_LEAVE and not node.awaits_diagnosis:
+            if waited >= cluster.timings.graceful_stop_timeout and not node.awaits_diagnosis:
                 yield Abandon(node)
         elif not node.job_cancelled:
-            if not node.share_of_its_slots or waited >= SECONDS_TO_LEAVE:
+            if not node.share_of_its_slots or waited >= cluster.timings.graceful_stop_timeout:
                 yield CancelJob(node)
-        elif waited >= SECONDS_TO_END_A_JOB:
+        elif waited >= cluster.timings.job_end_timeout:
             yield Abandon(node)
 
 
 def awaits_drain_answer(cluster: ClusterState, node: Node) -> bool:
     request = node.drain_request
-    return request is not None and cluster.now - request.asked_at < SECONDS_TO_ANSWER_A_DRAIN
+    return (
+        request is not None
+        and cluster.now - request.asked_at < cluster.timings.drain_answer_timeout
+    )
 
 
 def _spark_lacks_its_executor(cluster: ClusterState, node: Node) -> bool:

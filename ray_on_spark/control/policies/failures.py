@@ -15,10 +15,7 @@ from ray_on_spark_server.nodes import GUESSES, Cause, Ending, Node, State
 from ..actions import Action, AskRayAboutDeath, AskSparkAboutTask, Conclude, Explain, Standing
 from ..state import ClusterState, Death, Phase
 
-SECONDS_TO_EXPLAIN = 30.0
-SECONDS_TO_EXPLAIN_IN_TROUBLE = 8.0  # once a call to the head has failed
 SCALED_DOWN = "the cluster was scaled down"
-_STALENESS = 3.0  # how far our last reading of a node's idle time may lag the autoscaler's
 
 
 def explain_removals(cluster: ClusterState) -> Iterator[Action]:
@@ -41,7 +38,11 @@ def _explanation(cluster: ClusterState, node: Node, was_idle: bool) -> Ending | 
         return Ending(Cause.IDLE) if so_far.cause is Cause.OUTDATED and was_idle else so_far
     if cluster.phase is Phase.CLOSING:
         return Ending(Cause.CLOSED) if is_a_guess else so_far
-    patience = SECONDS_TO_EXPLAIN_IN_TROUBLE if error else SECONDS_TO_EXPLAIN
+    patience = (
+        cluster.timings.ray_reason_timeout_after_error
+        if error
+        else cluster.timings.ray_reason_timeout
+    )
     if cluster.seconds_since(node.state_since) < patience:
         return None
     if node.cleared and not is_a_guess:
@@ -74,10 +75,9 @@ def _was_idle_long_enough(cluster: ClusterState, node: Node) -> bool:
     if load is None or node.ray_node_id not in load.nodes:
         return cluster.is_standing(("idle long enough", node.node_id))
     timeout = cluster.settings.plan.groups[node.group].idle_timeout
-    return load.idle_seconds(node.ray_node_id) + _STALENESS >= timeout
+    return load.idle_seconds(node.ray_node_id) + cluster.timings.idle_time_lag >= timeout
 
 
-SECONDS_FOR_SPARKS_REASON = 8.0
 _SEEN_FROM_OUTSIDE = (Cause.CRASHED, Cause.OUT_OF_MEMORY)  # unless the node itself reported them
 _VANISHED = (Cause.EXECUTOR_LOST, Cause.CONTACT_LOST, Cause.TASK_KILLED)
 
@@ -93,7 +93,7 @@ def diagnose_failures(cluster: ClusterState) -> Iterator[Action]:
             continue
         assert node.ending
         yield Standing(condition := ("inquest", node.node_id))
-        is_over = cluster.seconds_standing(condition) >= SECONDS_FOR_SPARKS_REASON
+        is_over = cluster.seconds_standing(condition) >= cluster.timings.spark_reason_timeout
         sparks = cluster.spark.task_failures.get(node.node_id)
         advice = cluster.settings.plan.worker_advice
         if node.ending.cause is Cause.OUT_OF_MEMORY:

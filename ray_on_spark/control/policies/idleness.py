@@ -14,8 +14,6 @@ from .deadlines import awaits_drain_answer
 from .needs import needed_workers
 from .shares import may_lose_its_executor
 
-SECONDS_WITHOUT_DEMAND = 3.0
-
 
 def cancel_unwanted_nodes(cluster: ClusterState) -> Iterator[Action]:
     """A held or queued node goes with the demand that it was made for."""
@@ -31,7 +29,7 @@ def cancel_unwanted_nodes(cluster: ClusterState) -> Iterator[Action]:
         read_at = cluster.ray.load.asked_at  # the demand for a newer node is not in it
         if surplus := [node for node in surplus if node.created_at < read_at]:
             yield Standing(("surplus", name))
-            if cluster.seconds_standing(("surplus", name)) >= SECONDS_WITHOUT_DEMAND:
+            if cluster.seconds_standing(("surplus", name)) >= cluster.timings.cancel_unwanted_after:
                 yield from (Stop(node, Ending(Cause.NO_DEMAND)) for node in surplus)
 
 

@@ -13,11 +13,6 @@ from ...sizing.plan import NodeShape
 from ..load import Load, PlacementGroup, RayNode
 from ..state import ClusterState
 
-# Ray's view of a worker that has just returned, and of the demand that it serves, lags so long.
-SECONDS_TO_SETTLE = 0.5
-# After this its executor is taken to be busy, and another worker asks as well.
-_SECONDS_TO_COUNT_ON_A_RETURN = 1.0
-
 # A node or whatever stands for one, what is free on it, and its labels.
 _Room = tuple[Any, dict[str, float], Mapping[str, str]]
 
@@ -57,7 +52,9 @@ def is_overdue(cluster: ClusterState, node: Node) -> bool:
     if node.slot is not Slot.RETURNING:
         return False
     is_in_the_way = node.claim.tasks > 1 and cluster.spark_load and cluster.spark_load.waiting_tasks
-    return not is_in_the_way and cluster.now - node.slot_since >= _SECONDS_TO_COUNT_ON_A_RETURN
+    return (
+        not is_in_the_way and cluster.now - node.slot_since >= cluster.timings.return_overdue_after
+    )
 
 
 def is_pausing(cluster: ClusterState, node: Node) -> bool:
@@ -116,7 +113,7 @@ def _empty_room(name: Any, shape: NodeShape) -> _Room:
 
 
 def _room(cluster: ClusterState, node: Node, ray_node: RayNode) -> dict[str, float]:
-    is_settling = node.has_returned_since(cluster.now - SECONDS_TO_SETTLE)
+    is_settling = node.has_returned_since(cluster.now - cluster.timings.load_lag_after_return)
     return dict(ray_node.total if is_settling else ray_node.available)
 
 

@@ -20,8 +20,6 @@ from ..state import ClusterState, Phase
 from .shares import WAITING, spark_is_done
 from .sharing import is_being_lent, lenders
 
-SECONDS_BEFORE_WARNING = 8.0
-_SECONDS_BETWEEN_WARNINGS = 300.0  # of new actors and placement groups, while Spark gets on
 _WORKERS_SHOWN = 10
 _BLOCKED, _WARNED = "Spark is blocked", "the user knows that Spark was blocked"
 _RECENT = "the user was lately told what keeps slots"
@@ -35,7 +33,7 @@ def warn_of_kept_slots(cluster: ClusterState) -> Iterator[Action]:
     kept = {it.node_id: ("told", it.node_id, it.kept_by) for it in holders if it.kept_by}
     yield from (Standing(it) for it in kept.values() if cluster.is_standing(it))
     is_recent = cluster.is_standing(_RECENT)
-    if is_recent and cluster.seconds_standing(_RECENT) < _SECONDS_BETWEEN_WARNINGS:
+    if is_recent and cluster.seconds_standing(_RECENT) < cluster.timings.slots_kept_notice_interval:
         yield Standing(_RECENT)
     if was_warned := cluster.is_standing(_WARNED) and not spark_is_done(cluster):
         yield Standing(_WARNED)
@@ -44,10 +42,10 @@ def warn_of_kept_slots(cluster: ClusterState) -> Iterator[Action]:
     untold = [it for it in holders if not cluster.is_standing(kept.get(it.node_id))]
     if spark.running_tasks:
         untold = [it for it in untold if it.kept_by and not is_recent]
-        is_due = cluster.seconds_standing(WAITING) >= SECONDS_BEFORE_WARNING
+        is_due = cluster.seconds_standing(WAITING) >= cluster.timings.warn_spark_waiting_after
     else:
         yield Standing(_BLOCKED)
-        is_overdue = cluster.seconds_standing(_BLOCKED) >= SECONDS_BEFORE_WARNING
+        is_overdue = cluster.seconds_standing(_BLOCKED) >= cluster.timings.warn_spark_waiting_after
         is_due = is_overdue and not was_warned and not _a_slot_is_coming(cluster)
     if untold and is_due:
         yield from map(Standing, [*kept.values(), _RECENT])
@@ -94,7 +92,6 @@ def _work(node: Node, load: Load | None) -> str:
     return "tasks or actors" if ray_node.is_computing else "objects or actors"
 
 
-SECONDS_BEFORE_STARVATION_WARNING = 10.0
 _STARVED, _TOLD = "placement groups leave a task no CPU", "the user knows of the starved task"
 _CPUS_OF_A_GROUP = re.compile(r"CPU_group_[0-9a-f]{36}")
 
@@ -106,7 +103,7 @@ def warn_of_starved_tasks(cluster: ClusterState) -> Iterator[Action]:
     if starved is None:
         return
     yield Standing(_STARVED)
-    if cluster.seconds_standing(_STARVED) >= SECONDS_BEFORE_STARVATION_WARNING:
+    if cluster.seconds_standing(_STARVED) >= cluster.timings.warn_starved_after:
         yield Standing(_TOLD)
         if not cluster.is_standing(_TOLD):
             yield Tell("starved", _starvation_warning(starved, cluster, load))

@@ -12,10 +12,6 @@ from ..state import ClusterState
 from .idleness import floor
 from .needs import is_pausing, parked_can_serve
 
-SECONDS_TO_SEE_WHO_IS_IDLE = 1.0
-_SECONDS_TO_COUNT_ON_A_RETURN = 3.0
-_SECONDS_UNTIL_RAY_SEES_A_RETURN = 1.5
-
 
 def publish_bounds(cluster: ClusterState) -> Iterator[Action]:
     """Ray force-stops nodes above its maximum, so that comes down only as they drain."""
@@ -48,12 +44,12 @@ def _ceiling(cluster: ClusterState, name: str) -> int:
 
 def _looks_full(cluster: ClusterState, node: Node) -> bool:
     if node.slot is Slot.RETURNING:
-        return cluster.now - node.slot_since < _SECONDS_TO_COUNT_ON_A_RETURN
+        return cluster.now - node.slot_since < cluster.timings.scale_up_despite_return_after
     if is_pausing(cluster, node):
         return False
     if node.slot is Slot.PARKED or (node.slot is Slot.LEAVING and node.reason is Reason.SHARE):
         return True
-    return node.has_returned_since(cluster.now - _SECONDS_UNTIL_RAY_SEES_A_RETURN)
+    return node.has_returned_since(cluster.now - cluster.timings.autoscaler_lag_after_return)
 
 
 def apply_resizes(cluster: ClusterState) -> Iterator[Action]:
@@ -88,7 +84,7 @@ def apply_resizes(cluster: ClusterState) -> Iterator[Action]:
 def _needs_newer_load(cluster: ClusterState) -> bool:
     """To choose among running workers, one of which may have got work just before the call."""
     resizes, reading = cluster.registry.resizes, cluster.ray.load
-    if reading.error or cluster.now - resizes[0].asked_at >= SECONDS_TO_SEE_WHO_IS_IDLE:
+    if reading.error or cluster.now - resizes[0].asked_at >= cluster.timings.resize_reading_timeout:
         return False
     return any(
         reading.asked_at < it.asked_at

@@ -11,17 +11,9 @@ from ray_on_spark_server.nodes import JOINED, Node, Reason, Slot, State
 from ..state import ClusterState
 from .needs import is_overdue, widest_gang
 
-# Where the share falls inside one worker, that worker and Spark take turns within this time.
-SECONDS_FOR_BOTH_TURNS = 12.0
-# Longer than the gap between two stages or jobs of one query.
-SECONDS_OF_QUIET = 5.0
-# For a Spark job that runs on, such as a stream, without wanting more slots than it has.
-SECONDS_OF_CONTENTMENT = 30.0
 WAITING, CONTENT, QUIET = "Spark is waiting", "Spark is content", "Spark is quiet"
 ROOM = "Spark has a slot to spare"
 BESIDE_FREE_SLOTS = "Spark's tasks wait beside free slots"
-_SECONDS_TO_FILL_A_SLOT = 1.0
-_SECONDS_BETWEEN_STAGES = 0.5
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,7 @@ class Shares:
         if not (spark.busy and cluster.is_sharing):
             return cls(cluster, free, math.inf, math.inf)
         usable: float = spark.total_slots
-        if cluster.seconds_standing(BESIDE_FREE_SLOTS) >= _SECONDS_TO_FILL_A_SLOT:
+        if cluster.seconds_standing(BESIDE_FREE_SLOTS) >= cluster.timings.slot_unusable_after:
             usable -= free  # another Ray cluster has them, or the tasks do not fit them
         spare = round(usable - spark.running_tasks - spark.waiting_tasks, 6)
         # In floating point 0.28 * 25 is just above 7, which would count as part of an eighth slot.
@@ -71,8 +63,10 @@ class Shares:
         part, last = (self.allowance - taken) / self.size(node), self._last_to_give_way
         if part <= 0 or last is None:
             return part > 0
-        turn = _turn(1 - part, last.handover_seconds) if part < 1 else 0
-        return self.cluster.now - last.slot_since >= max(turn, _SECONDS_BETWEEN_STAGES)
+        turn = _turn(self.cluster, 1 - part, last.handover_seconds) if part < 1 else 0
+        return self.cluster.now - last.slot_since >= max(
+            turn, self.cluster.timings.gap_between_stages
+        )
 
     def must_leave(self, node: Node, taken: float) -> bool:
         """Whether a worker that has work must give up its slots, which are among `taken`."""
@@ -81,7 +75,9 @@ class Shares:
         part, last = (self.allowance - taken) / self.size(node) + 1, self._last_to_come
         if part <= 0 or last is None:
             return part <= 0
-        return self.cluster.now - last.got_slots_at >= _turn(part, last.handover_seconds)
+        return self.cluster.now - last.got_slots_at >= _turn(
+            self.cluster, part, last.handover_seconds
+        )
 
     @cached_property
     def _last_to_give_way(self) -> Node | None:
@@ -108,9 +104,12 @@ class Shares:
 def spark_is_done(cluster: ClusterState) -> bool:
     if (spark := cluster.spark_load) is None:
         return True
-    if not spark.waiting_tasks and cluster.seconds_standing(CONTENT) >= SECONDS_OF_CONTENTMENT:
+    if (
+        not spark.waiting_tasks
+        and cluster.seconds_standing(CONTENT) >= cluster.timings.spark_satisfied_after
+    ):
         return True
-    return not spark.busy and cluster.seconds_standing(QUIET) >= SECONDS_OF_QUIET
+    return not spark.busy and cluster.seconds_standing(QUIET) >= cluster.timings.spark_idle_after
 
 
 def may_lose_its_executor(cluster: ClusterState, node: Node) -> bool:
@@ -141,6 +140,6 @@ def _share_with_exceptions(cluster: ClusterState, share: float) -> float:
     return share
 
 
-def _turn(part: float, handover_seconds: float) -> float:
+def _turn(cluster: ClusterState, part: float, handover_seconds: float) -> float:
     """The time that the other engine's tasks ran over is made up for."""
-    return part * SECONDS_FOR_BOTH_TURNS + handover_seconds * part / (1 - part)
+    return part * cluster.timings.time_slice_period + handover_seconds * part / (1 - part)

@@ -30,7 +30,7 @@ from ..state import LENT, ClusterState
 from .claims import claim_for, gathering_claim, is_stranded
 from .deadlines import awaits_drain_answer
 from .idleness import spare_workers
-from .needs import SECONDS_TO_SETTLE, is_overdue, is_pausing, needed_workers
+from .needs import is_overdue, is_pausing, needed_workers
 from .shares import (
     BESIDE_FREE_SLOTS,
     CONTENT,
@@ -43,13 +43,6 @@ from .shares import (
     spark_is_done,
 )
 
-# A worker is also idle between two tasks. More, after it was parked just before it was needed.
-_IDLE_SECONDS, _IDLE_SECONDS_AFTER_RASHNESS = 0.15, 1.0
-# After this, a worker that waits for its tasks is not counted on, and another is asked too.
-_SECONDS_TO_COUNT_ON = 3.0
-# It leaves CPUs unused meanwhile, and its tasks may be waiting for those. Doubled each time.
-SECONDS_TO_WAIT_FOR_TASKS = 30.0
-_SECONDS_BETWEEN_TRIES = 5.0
 LONG_TASK = "a long task"
 
 
@@ -72,15 +65,25 @@ def who_leaves(
         since_kept = cluster.now - node.kept_at
         is_leaving = node.slot is Slot.LEAVING
         waited = cluster.now - node.slot_since if is_leaving else 0
-        if is_leaving and node.reason is Reason.IDLE and waited < _SECONDS_TO_COUNT_ON:
+        if (
+            is_leaving
+            and node.reason is Reason.IDLE
+            and waited < cluster.timings.leave_overdue_after
+        ):
             taken -= shares.size(node) * (node.node_id in idle)  # its answer is a moment away
-        elif node.node_id in idle and not (node.kept_by and since_kept < 1):
+        elif node.node_id in idle and not (
+            node.kept_by and since_kept < cluster.timings.busy_after_refusal
+        ):
             if taken <= shares.spare:
                 if is_leaving:
                     yield Stay(node)
                 continue
             taken -= shares.size(node)
-            if not is_leaving and _has_idled(cluster, node) and since_kept >= _IDLE_SECONDS:
+            if (
+                not is_leaving
+                and _has_idled(cluster, node)
+                and since_kept >= cluster.timings.park_after_idle
+            ):
                 yield Leave(node, Reason.IDLE)
         elif not shares.must_leave(node, taken):
             if is_leaving:
@@ -88,11 +91,15 @@ def who_leaves(
             elif _is_due_a_look(cluster, node):
                 yield Leave(node, Reason.IDLE)  # which it refuses, saying why
         elif is_leaving and node.reason is Reason.SHARE:
-            if waited >= _patience(node) and not node.kept_by and _idles_cpus(cluster, node):
+            if (
+                waited >= _patience(cluster, node)
+                and not node.kept_by
+                and _idles_cpus(cluster, node)
+            ):
                 yield Stay(node, kept_by=LONG_TASK)
-            elif waited < _SECONDS_TO_COUNT_ON and not node.kept_by:
+            elif waited < cluster.timings.leave_overdue_after and not node.kept_by:
                 taken -= shares.size(node)
-        elif not node.kept_by or since_kept >= _pause(node):
+        elif not node.kept_by or since_kept >= _pause(cluster, node):
             taken -= shares.size(node) * (not node.kept_by)
             yield Leave(node, Reason.SHARE)
 
@@ -103,34 +110,36 @@ def _has_idled(cluster: ClusterState, node: Node) -> bool:
         cluster.ray_load.idle_seconds(node.ray_node_id),
         cluster.seconds_standing(("no task", node.node_id)),
     )
-    is_settled = cluster.now - node.got_slots_at >= SECONDS_TO_SETTLE
+    is_settled = cluster.now - node.got_slots_at >= cluster.timings.load_lag_after_return
     return is_settled and seconds >= (
-        _IDLE_SECONDS_AFTER_RASHNESS if node.parked_rashly else _IDLE_SECONDS
+        cluster.timings.park_after_idle_cautious
+        if node.parked_rashly
+        else cluster.timings.park_after_idle
     )
 
 
 def _is_due_a_look(cluster: ClusterState, node: Node) -> bool:
     """At what keeps its slots, so that the user can be told."""
     unseen = cluster.now - max(node.kept_at, node.got_slots_at)
-    is_due = min(cluster.seconds_standing(WAITING), unseen) >= _SECONDS_BETWEEN_TRIES
+    is_due = min(cluster.seconds_standing(WAITING), unseen) >= cluster.timings.park_retry_interval
     return is_due and bool(is_computing(cluster, node))
 
 
-def _patience(node: Node) -> float:
-    return float(SECONDS_TO_WAIT_FOR_TASKS * 2 ** min(node.times_kept, 20))
+def _patience(cluster: ClusterState, node: Node) -> float:
+    return float(cluster.timings.running_tasks_timeout * 2 ** min(node.times_kept, 20))
 
 
-def _pause(node: Node) -> float:
-    return SECONDS_TO_WAIT_FOR_TASKS if node.kept_by == LONG_TASK else _SECONDS_BETWEEN_TRIES
+def _pause(cluster: ClusterState, node: Node) -> float:
+    return (
+        cluster.timings.running_tasks_timeout
+        if node.kept_by == LONG_TASK
+        else cluster.timings.park_retry_interval
+    )
 
 
 def _idles_cpus(cluster: ClusterState, node: Node) -> bool:
     shape = cluster.settings.plan.groups[node.group].shape
     return shape.cpus > 1 or bool(shape.gpus)
-
-
-# The cores that it has so far stand idle meanwhile. Doubled each time, as is the pause after it.
-SECONDS_TO_GATHER = 30.0
 
 
 def who_returns(cluster: ClusterState, shares: Shares, needed: set[str]) -> Iterator[Action]:
@@ -192,7 +201,7 @@ def withdraw_returns(cluster: ClusterState, shares: Shares, needed: set[str]) ->
 
 def _end_a_hopeless_request(cluster: ClusterState, node: Node, asked_at: float) -> Iterator[Action]:
     narrow = gathering_claim(cluster, node)
-    patience = SECONDS_TO_GATHER * 2 ** min(node.times_short, 20)
+    patience = cluster.timings.gather_slots_timeout * 2 ** min(node.times_short, 20)
     if narrow and node.claim.tasks < narrow.tasks:
         yield Withdraw(node)
     elif node.claim.tasks > 1 and cluster.now - asked_at >= patience:
@@ -216,13 +225,9 @@ def _is_owed(cluster: ClusterState, node: Node) -> bool:
     return node.reason is Reason.LOST or may_lose_its_executor(cluster, node)
 
 
-SECONDS_BEFORE_LENDING = 3.0
-_IDLE_SECONDS = 2.0  # a worker is also idle between two tasks, and before its first
-
-
 def lend_slots(cluster: ClusterState) -> Iterator[Action]:
     ending = lenders(cluster)
-    if cluster.seconds_standing(WAITING) >= SECONDS_BEFORE_LENDING:
+    if cluster.seconds_standing(WAITING) >= cluster.timings.lend_after_spark_waited:
         yield from (Drain(node, Cause.LENT, only_if_idle=True) for node in ending)
     for group in cluster.groups:
         is_lending = any(is_being_lent(cluster, it) for it in cluster.nodes(group=group))
@@ -245,7 +250,7 @@ def lenders(cluster: ClusterState) -> list[Node]:
     ]
     chosen = []
     for node in sorted(staying, key=lambda it: -load.idle_seconds(it.ray_node_id)):
-        if wanted <= 0 or load.idle_seconds(node.ray_node_id) < _IDLE_SECONDS:
+        if wanted <= 0 or load.idle_seconds(node.ray_node_id) < cluster.timings.lend_after_idle:
             break
         chosen.append(node)
         wanted -= groups[node.group].slots
@@ -260,10 +265,6 @@ def is_being_lent(cluster: ClusterState, node: Node) -> bool:
     return bool(node.attempts and node.ending and node.ending.cause is Cause.LENT)
 
 
-# Between looks at Ray: while slots may change hands, and once all that is parked waits to end.
-_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_LOOKS_AT_REST = 0.08, 0.5
-
-
 def share_slots(cluster: ClusterState) -> Iterator[Action]:
     """An idle worker leaves whenever Spark waits; a busy one, while Ray has more than its share.
 
@@ -276,7 +277,11 @@ def share_slots(cluster: ClusterState) -> Iterator[Action]:
         return
     needed = needed_workers(cluster)
     is_at_rest = not needed and not (spark and spark.busy) and spark_is_done(cluster)
-    yield WatchRay(_SECONDS_BETWEEN_LOOKS_AT_REST if is_at_rest else _SECONDS_BETWEEN_LOOKS)
+    yield WatchRay(
+        cluster.timings.ray_read_interval_parked
+        if is_at_rest
+        else cluster.timings.ray_read_interval_sharing
+    )
     yield from withdraw_new_workers(cluster, shares, is_waiting)
     if is_waiting:
         yield from withdraw_returns(cluster, shares, needed)

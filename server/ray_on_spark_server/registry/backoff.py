@@ -1,11 +1,13 @@
 """How long to wait after failures: not at all after the first, then 2, 4, ... 60 seconds."""
 
-_LONGEST_DELAY = 60.0
-_FORGOTTEN_AFTER = 60.0
+from collections.abc import Callable
+
+from .timings import RegistryTimings
 
 
 class Backoff:
-    def __init__(self) -> None:
+    def __init__(self, timings: Callable[[], RegistryTimings] = RegistryTimings) -> None:
+        self._timings = timings
         self.until = float("-inf")
         self._streak = 0
         self._last_failure = float("-inf")
@@ -13,8 +15,9 @@ class Backoff:
     def failed(self, now: float, attempted_at: float) -> None:
         if attempted_at < self._last_failure:
             return  # made before the last failure was known: one fault, such as a lost executor
-        if now - self.until > _FORGOTTEN_AFTER:
+        timings = self._timings()
+        if now - self.until > timings.backoff_resets_after:
             self._streak = 0
-        delay = min(_LONGEST_DELAY, 2.0 ** min(self._streak, 10)) if self._streak else 0.0
+        delay = min(timings.longest_backoff, 2.0 ** min(self._streak, 10)) if self._streak else 0.0
         self._streak += 1
         self._last_failure, self.until = now, now + delay

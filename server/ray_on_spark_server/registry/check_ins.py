@@ -7,14 +7,8 @@ from collections import Counter
 from ..nodes import JOINED, Node, Slot, State
 from ..wire import CheckIn, Instruction
 from .bounds import Bounds, fit_on_one_executor
-from .slot_table import SECONDS_AFTER_A_MISS, SlotTable
+from .slot_table import SlotTable
 
-# The shortest interval, and the most check-ins a second from all nodes. A node that is up can
-# take its time: a wake-up brings orders, and it sees for itself when the head is gone.
-_PACE_UNTIL_UP = (2.0, 80)
-_PACE_WHEN_UP = (5.0, 30)
-# Without news it may wait longer, so that an idle driver stays idle: the longest, and the rate.
-_PACE_WHEN_QUIET = (30.0, 1.0)
 # Where a task cannot be sent to one executor, it gets there by chance. But it may never.
 MISSES_THAT_FAIL_A_CLAIM = 10
 _ALWAYS_ELSEWHERE = "Spark keeps starting its task on other executors."
@@ -35,10 +29,21 @@ class CheckIns(SlotTable):
 
     def check_in(self, call: CheckIn, address: str) -> Instruction:
         with self._changed:
-            shortest, per_second = _PACE_WHEN_UP if call.ray_node_id else _PACE_UNTIL_UP
-            interval = max(shortest, len(self._live) / per_second)
-            longest, quiet_rate = _PACE_WHEN_QUIET
-            quiet = min(longest, len(self._live) / quiet_rate) if call.ray_node_id else 0.0
+            timings, count = self._timings(), len(self._live)
+            if call.ray_node_id:
+                interval = max(
+                    timings.running_check_in_interval, count / timings.running_check_ins_per_second
+                )
+                quiet = min(
+                    timings.longest_idle_check_in_interval,
+                    count / timings.idle_check_ins_per_second,
+                )
+            else:
+                interval = max(
+                    timings.starting_check_in_interval,
+                    count / timings.starting_check_ins_per_second,
+                )
+                quiet = 0.0
             node = self._live.get(call.node_id)
             if node and node.unexplained:
                 return Instruction(action="wait", interval=interval)
@@ -111,10 +116,10 @@ class CheckIns(SlotTable):
         if node.slot is Slot.RETURNING and not node.claim.executor:
             node = node.but(misses=node.misses + 1)
             problem = "" if node.misses % MISSES_THAT_FAIL_A_CLAIM else _ALWAYS_ELSEWHERE
-            self._withdraw(node, problem, pause=SECONDS_AFTER_A_MISS)
+            self._withdraw(node, problem, pause=self._timings().pause_after_failed_claim)
             return False
         if node.slot is Slot.RETURNING or not (node.may_boot or self._may_start(node, call)):
-            self._withdraw(node, pause=SECONDS_AFTER_A_MISS)
+            self._withdraw(node, pause=self._timings().pause_after_failed_claim)
             return False
         return True
 

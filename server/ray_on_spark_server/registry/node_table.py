@@ -9,10 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..nodes import TRANSITIONS, Node, State, WakeupAddress
+from .timings import RegistryTimings
 
 
 class NodeTable:
     """What may change a node, and when, is the business of `Registry`."""
+
+    _timings: Callable[[], RegistryTimings]
 
     def __init__(
         self,

@@ -26,6 +26,7 @@ from .backoff import Backoff
 from .bounds import Bounds, GroupLimits, Refused, Resize
 from .check_ins import CheckIns
 from .snapshot import Snapshot
+from .timings import RegistryTimings
 
 HISTORY_LIMIT = 200
 _REMEMBERED_REQUESTS = 1000
@@ -47,6 +48,7 @@ class Registry(CheckIns):
         on_handover: Callable[[Node, Node], None] = lambda before, node: None,
         needs_diagnosis: Callable[[Node, Ending], bool] = lambda node, ending: False,
         clock: Callable[[], float] = time.monotonic,
+        timings: Callable[[], RegistryTimings] = RegistryTimings,
         history_limit: int = HISTORY_LIMIT,
     ) -> None:
         """The callbacks are called under the lock, and must not block."""
@@ -54,10 +56,11 @@ class Registry(CheckIns):
             cluster_id, on_change, on_handover, wake_task, wake_loop, clock, history_limit
         )
         self._bounds = bounds
+        self._timings = timings
         self._needs_diagnosis = needs_diagnosis
         self._requests: OrderedDict[str, list[str]] = OrderedDict()
         self._resizes: tuple[Resize, ...] = ()
-        self._backoff = {group: Backoff() for group in bounds.groups}
+        self._backoff = {group: Backoff(timings) for group in bounds.groups}
         self._closed = self._at_once = False
 
     def snapshot(self) -> Snapshot:

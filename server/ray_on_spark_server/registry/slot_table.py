@@ -7,9 +7,6 @@ from typing import Any
 from ..nodes import JOINED, SLOT_TRANSITIONS, Claim, Node, Reason, Slot, State
 from .node_table import NodeTable
 
-SECONDS_AFTER_A_MISS = 1.0  # before a node whose task failed, or ran elsewhere, asks again
-_SECONDS_THAT_MAKE_A_PARKING_RASH = 1.0
-
 
 class SlotTable(NodeTable):
     """Each Spark job of a node belongs to one epoch, and its tasks leave once that is over."""
@@ -41,7 +38,7 @@ class SlotTable(NodeTable):
                 return None
             if node.state is State.STOPPING:
                 return None
-            is_soon = self._clock() - node.slot_since < _SECONDS_THAT_MAKE_A_PARKING_RASH
+            is_soon = self._clock() - node.slot_since < self._timings().parked_too_soon_within
             was_rash = is_soon and node.reason is Reason.IDLE
             job = self._new_job(node, claim)
             return self._shift(node, Slot.RETURNING, parked_rashly=was_rash, **job)
@@ -103,7 +100,7 @@ class SlotTable(NodeTable):
             self._park(node, reason=Reason.LOST, cordon_order=node.cordon_order + 1)
 
     def _withdraw(self, node: Node, problem: str = "", pause: float = 0) -> None:
-        pause = pause or SECONDS_AFTER_A_MISS * bool(problem)
+        pause = pause or self._timings().pause_after_failed_claim * bool(problem)
         node = node.but(may_ask_at=self._clock() + pause)
         if node.state is State.QUEUED or (node.state is State.STARTING and not node.may_boot):
             unplaced: dict[str, Any] = {
