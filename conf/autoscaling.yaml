@@ -1,9 +1,9 @@
-# Workers come with demand and go when idle. Needs executors of 4 cores or more.
+# Workers start when Ray has work, and stop when idle. Executors need at least 4 cores.
 name: autoscaling
 min_workers: 0
 max_workers: 8
 cpus: 4
 idle_timeout: 2m
 # Workers share their slots with Spark, unless an actor or a placement group keeps them.
-# This slot is never taken, so that a Spark query makes progress even then.
+# Ray never takes this one slot, so a Spark query makes progress even then.
 reserve_for_spark: 1

@@ -1,8 +1,9 @@
-# Two shapes of worker. Demand grows only the group that fits it.
-# Spark must schedule GPUs: spark.executor.resource.gpu.amount and .discoveryScript.
+# Two groups of workers. Pending work adds workers only to a group that can run it.
+# Spark must schedule the GPUs, so set spark.executor.resource.gpu.amount and
+# spark.executor.resource.gpu.discoveryScript.
 name: cpu-and-gpu
-cpus: 4          # the default of both groups
-max_workers: 10  # a cap on their sum
+cpus: 4          # the default for both groups
+max_workers: 10  # the most workers in both groups together
 groups:
   cpu:
     min_workers: 1

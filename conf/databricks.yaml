@@ -1,11 +1,11 @@
 # For a Databricks notebook: start_cluster(config="conf/databricks.yaml")
-# The local disk, the dashboard's proxy link and auto-shutdown need no setting.
+# The local disk, the link to the dashboard and automatic shutdown are set up for you.
 min_workers: 1
 max_workers: 4
 idle_timeout: 5m
 startup_timeout: 10m  # an autoscaling Databricks cluster may first have to add a machine
-# Each node's logs are copied here when it ends. Any mounted path will do, such as a volume.
+# Each node copies its logs here when it stops. Use any mounted path, such as a volume.
 collect_log_to_path: /dbfs/ray-logs
 env:
   TOKENIZERS_PARALLELISM: false
-  # HF_TOKEN:  # with no value, a variable is forwarded from the driver
+  # HF_TOKEN:  # a name without a value passes on the driver's value

@@ -3,4 +3,4 @@
 max_workers: 1
 cpus: 1
 object_store_memory: 256m  # sizes are as in Spark: 256m is 256 MiB
-dashboard: false           # it takes a few seconds of CPU to start
+dashboard: false           # the dashboard takes a few seconds of CPU to start

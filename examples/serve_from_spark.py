@@ -21,7 +21,7 @@ class Sentiment:
         self.wanted = f"Bearer {secret}".encode()
 
     async def __call__(self, request):
-        # Serve lets in whoever reaches its port, so the model checks its callers itself.
+        # Serve accepts anyone who can reach its port, so the deployment checks the secret itself.
         given = request.headers.get("Authorization", "").encode()
         if not secrets.compare_digest(given, self.wanted):
             return Response(status_code=401)
@@ -49,5 +49,5 @@ with start_cluster(spark, min_workers=0, reserve_for_spark=1):
         return pandas.Series(reply.json())
 
     print(f"{reviews.where(is_happy('text')).count()} happy reviews")
-    stranger = requests.post(f"http://{host}:8000/", json=["good"], timeout=60)
-    print(f"Without the secret: {stranger.status_code}")
+    anonymous = requests.post(f"http://{host}:8000/", json=["good"], timeout=60)
+    print(f"Without the secret: {anonymous.status_code}")

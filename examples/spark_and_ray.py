@@ -1,6 +1,6 @@
-"""Spark makes a table, Ray workers that start from zero score it, and Spark adds up the scores.
+"""Spark makes a table, Ray starts workers to score it, and Spark adds up the scores.
 
-docs/platforms.md submits it to YARN and to Kubernetes.
+docs/platforms.md shows how to submit this script to YARN and to Kubernetes.
 """
 
 from pyspark.sql import SparkSession, functions

@@ -1,4 +1,4 @@
-# A cluster that waits for `ray job submit`, and holds no slot while it has no job.
+# A cluster that waits for `ray job submit`, and holds no Spark slot while it has no job.
 name: standing
 min_workers: 0
 head_node_options:

@@ -1,4 +1,4 @@
-"""A module that travels with --py-files, and so can be imported in Ray tasks."""
+"""A helper for fit_per_group.py. Ray tasks can import it because --py-files ships it."""
 
 import statistics
 

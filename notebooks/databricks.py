@@ -1,8 +1,9 @@
 # Databricks notebook source
 # MAGIC %md
 # MAGIC # Ray on a Databricks cluster
-# MAGIC Needs a Machine Learning runtime, 16.4 or later, in dedicated access mode. It has Spark and
-# MAGIC Ray already, so the package is installed without them. Put the path of your wheel below.
+# MAGIC You need a Machine Learning runtime, 16.4 or later, in dedicated access mode. That runtime
+# MAGIC already has Spark and Ray, so the next cell installs this package without its dependencies.
+# MAGIC Change the path to that of your own wheel.
 
 # COMMAND ----------
 
