@@ -4,6 +4,30 @@ site_dir: build/docs
 use_directory_urls: false # so that the pages also open straight from the disk
 strict: true
 
+nav:
+  - Home: index.md
+  - Getting started: [tutorial.md, migration.md, platforms.md]
+  - Guides:
+      - autoscaling.md
+      - sharing.md
+      - data.md
+      - data-types.md
+      - recipes.md
+      - testing.md
+      - troubleshooting.md
+  - Reference:
+      - configuration.md
+      - command-line.md
+      - api.md
+      - glossary.md
+      - security.md
+      - ray-releases.md
+      - performance.md
+  - The project:
+      - how-it-works.md
+      - contributing.md
+      - Changelog: repository-CHANGELOG.md # from the hook below
+
 validation:
   absolute_links: warn
   unrecognized_links: warn
@@ -31,7 +55,9 @@ plugins:
         python:
           paths: [., server]
           options:
+            filters: ["!^_"]
             heading_level: 3
+            line_length: 90
             members_order: source
             separate_signature: true
             show_root_full_path: false

@@ -1,7 +1,11 @@
+"""The manual as a repository browser shows it. `make docs` checks the built site."""
+
 import re
 from pathlib import Path
 
 import pytest
+
+import ray_on_spark
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +32,12 @@ def broken_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
 def test_relative_links_and_their_anchors_resolve(page):
     assert list(broken_links(page)) == []
+
+
+def test_the_api_reference_has_an_entry_for_each_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    entries = re.findall(r"^::: ray_on_spark\.(\w+)$", page, re.MULTILINE)
+    assert sorted(entries) == sorted(ray_on_spark.__all__)
 
 
 def test_a_missing_file_or_heading_is_found(tmp_path):
