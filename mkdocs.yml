@@ -22,6 +22,7 @@ nav:
       - glossary.md
       - security.md
       - ray-releases.md
+      - patches.md
       - performance.md
   - The project:
       - how-it-works.md

@@ -15,7 +15,7 @@ from ray_on_spark_server.wire import Adapt
 
 from . import __version__
 from .config.model import WorkerGroup, check_wait
-from .driver import patches
+from .driver import ray_compat
 from .driver.auth import variables
 from .driver.records import Record, find_records
 from .errors import ClusterClosedError, ConfigError, RayOnSparkError, WorkerTimeoutError
@@ -175,7 +175,7 @@ class AttachedCluster:
         # A process has one set of Ray's variables. They stay as they are if it runs a cluster of
         # its own, or is connected to one.
         owns_one = any(record.pid == os.getpid() for record, _ in find_records())
-        if not owns_one and not patches.is_connected():
+        if not owns_one and not ray_compat.is_connected():
             variables.adopt(self._folder)
 
     @contextlib.contextmanager

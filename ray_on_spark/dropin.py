@@ -13,7 +13,7 @@ from .config.sources import load_config, variable_for
 from .config.units import GIB, format_size
 from .driver.active import Launched, close_last_cluster
 from .driver.cluster_spec import Mode
-from .driver.keep_alive import serve_after_the_script
+from .driver.global_cluster import serve_after_the_script
 from .driver.runtime import Runtime
 from .errors import ClusterClosedError, ConfigError, StartupError
 from .sizing.plan import ClusterPlan

@@ -23,7 +23,6 @@ from ray_on_spark.data.source import Source
 from ray_on_spark.data.spark_jobs import run_watched
 from ray_on_spark.data.spark_slots import choose_receiving_nodes
 from ray_on_spark.data.transfer import POLL_SECONDS, Transfer, WorkerWatch, begin, why_gone
-from ray_on_spark.driver.patches.block_release import stop_keeping_blocks
 from ray_on_spark.sizing.plan import ClusterPlan
 from ray_on_spark_server.spark.jobs import is_connect
 from ray_on_spark_server.spark.jvm import Jvm, order_after_shuffle
@@ -71,7 +70,6 @@ def dataset_from(df: Any, count: int | None = None) -> ray.data.Dataset:
         raise TypeError("to_ray cannot take a streaming DataFrame. Use map_in_ray or foreachBatch.")
     schema = arrow_schema("to_ray", df.schema)
     with begin("to_ray") as transfer:
-        stop_keeping_blocks()
         frame = in_repeatable_order(plainly_named(df), transfer.cluster.plan)
         source = Source(coordinator_of(transfer.cluster), frame, schema, BLOCK_BYTES)
         try:

@@ -31,7 +31,6 @@ from ray_on_spark.data.schemas import (
 from ray_on_spark.data.spark_jobs import SECONDS_FOR_A_SLOT_AFTER_A_LOSS, run_watched
 from ray_on_spark.data.spark_slots import free_a_slot_for_spark
 from ray_on_spark.data.transfer import LOST_BLOCKS, Transfer, begin
-from ray_on_spark.driver.patches.block_release import stop_keeping_blocks
 from ray_on_spark.errors import ColumnError, TransferError
 from ray_on_spark_server.spark.jobs import is_connect
 
@@ -45,7 +44,6 @@ def dataframe_from(dataset: Any, schema: str | StructType | None, detach: bool) 
     if isinstance(known, pa.Schema) and schema is None:
         refuse("to_spark", wire_schema(known)[1])
     with begin("to_spark") as transfer:
-        stop_keeping_blocks()
         spark = transfer.spark
         declared = None if schema is None else declare("to_spark", spark, schema)
         if detach and is_connect(spark) and spark.version.startswith("3."):

@@ -13,7 +13,7 @@ from ..api import active_cluster
 from ..config.model import ClusterConfig
 from ..config.sources import load_config
 from ..console.progress import Progress, is_possible
-from ..driver import patches
+from ..driver import ray_compat
 from ..driver.application import session_or_active
 from ..errors import StartupError, with_short_tracebacks
 from .checks import (
@@ -66,7 +66,7 @@ def doctor(
             f"The doctor starts a cluster of its own, and this process already has {running.name}. "
             "Call active_cluster().close() first."
         )
-    if patches.is_connected():
+    if ray_compat.is_connected():
         raise StartupError(
             "The doctor starts a cluster of its own, and this process is connected to Ray. "
             "Call ray.shutdown() first."

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..config.model import ClusterConfig
 from ..errors import StartupError
-from . import patches
+from . import ray_compat
 from .auth import variables
+from .patches import closed_cluster
 from .runtime import Runtime
 
 if TYPE_CHECKING:
@@ -56,8 +57,8 @@ def prepare_for_start() -> None:
             "active_cluster().close() or shutdown_ray_cluster()."
         )
     close_last_cluster()
-    patches.stop_refusing()
-    if patches.is_connected():
+    closed_cluster.stop_refusing()
+    if ray_compat.is_connected():
         raise StartupError(
             "This process is connected to another Ray cluster. Call ray.shutdown() first."
         )
@@ -87,7 +88,7 @@ def set_aside() -> Iterator[None]:
         yield
         return
     runtime, cluster = launched
-    groups, was_connected = cluster.status().groups, patches.is_connected()
+    groups, was_connected = cluster.status().groups, ray_compat.is_connected()
     runtime.disconnect_ray()
     for group in groups:
         cluster.scale(0, group=group.name, force=True)
@@ -96,7 +97,7 @@ def set_aside() -> Iterator[None]:
         yield
     finally:
         _last = launched
-        patches.stop_refusing()
+        closed_cluster.stop_refusing()
         for group in groups:
             cluster.adapt(minimum=group.min_workers, maximum=group.max_workers, group=group.name)
         if was_connected:

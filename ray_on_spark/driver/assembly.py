@@ -75,7 +75,6 @@ class Parts:
     reporter: Reporter
     job_server_url: str
     status_page_link: str
-    chores: list[Callable[[], None]]  # done after each report
 
 
 def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts:
@@ -133,7 +132,7 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
     spark = SparkReader(jobs, users_absence, threads.spark_reader, wake, clock)
     observer = Observer(settings, registry, head, ray, spark, clock)
     link = _dashboard_link(spec, head)
-    inventory = InventoryReader(head.take_census, observer.cluster_state, clock)
+    inventory = InventoryReader(head.take_inventory, observer.cluster_state, clock)
     operations = Operations(
         lifetime, registry, observer, threads, head, events, link, inventory, meter
     )
@@ -161,16 +160,13 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
         if group.min_workers:
             registry.create(name, group.min_workers, f"minimum of {name}")
 
-    chores = [head.folder.rewrite_missing]
-
     def read_ray() -> None:
         ray.poll()
         meter.read(observer.cluster_state())
 
     def report() -> None:
         reporter.report()
-        for chore in chores:
-            chore()
+        head.folder.rewrite_missing()
 
     publish = functools.partial(_publish, spec, head, url)
     tell, close = reporter.tell, lifetime.close_in_background
@@ -185,7 +181,7 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
     lifetime.on_close(launcher.stop_workers)
     lifetime.on_close(lambda: observer.reach(Phase.CLOSING))
     page = _link_to(spec, *page_address)
-    return Parts(operations, reporter, url, f"{page}?key={page_key}", chores)
+    return Parts(operations, reporter, url, f"{page}?key={page_key}")
 
 
 def _head_variables(spec: ClusterSpec, reserve: Callable[[], int]) -> dict[str, str]:

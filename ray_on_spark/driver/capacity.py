@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 
+from ray_on_spark_server.nodes import Slot, State
+
 from ..config.units import counted
 from ..control.explanations import is_scaling
 from ..errors import ConfigError, WorkerTimeoutError
@@ -25,7 +27,15 @@ class Capacity:
         largest = sorted(workers, reverse=True)[: cluster.registry.bounds.max_nodes]
         return cluster.settings.plan.head.cpus + sum(largest)
 
-    def gather(self, cpus: int) -> None:
+    def can_get_cpus(self) -> bool:
+        """Whether a worker that is parked, starting or not yet asked for could bring more."""
+        registry = self._operations.registry
+        bounds = registry.snapshot().bounds
+        most = sum(it.max_nodes for it in bounds.groups.values())
+        holding = sum(it.slot is Slot.HOLDING for it in registry.nodes(State.RUNNING))
+        return holding < min(most, bounds.max_nodes or most)
+
+    def grow_to(self, cpus: int) -> None:
         import ray
 
         if not 0 < cpus <= (most := self.most_cpus()):

@@ -28,7 +28,6 @@ from ..node.processes import readable
 from ..node.spec import HEAD, NodeSpec
 
 _CALL_SECONDS = 8.0
-_SECONDS_FOR_A_REPORT = 3.0
 _LOG_BYTES = 64 * 1024
 _LOGS = {
     "autoscaler": ("autoscaler/monitor.log", "autoscaler/monitor.err"),
@@ -146,11 +145,10 @@ class Head:
         self._read_reports()
         return self.view().exit_reason
 
-    def cause_of_death(self) -> str:
-        """Of a head that may have just died: its report takes a moment to come."""
+    def wait_for_exit(self, timeout: float) -> None:
+        """For a head that may have just died: its supervisor's report takes a moment to come."""
         with self._reported:
-            ended = self._reported.wait_for(lambda: self._process.ended, _SECONDS_FOR_A_REPORT)
-        return f"The Ray head died. {ended['detail']}" if ended and ended.get("cause") else ""
+            self._reported.wait_for(lambda: self._process.ended, timeout)
 
     def logs(self) -> dict[str, str]:
         tails = {
@@ -167,7 +165,7 @@ class Head:
         self._spilled = self._process.spilled()
         return self._call("poll", drains, deaths_of, gates)
 
-    def take_census(self, ray_node_ids: list[str], our_resource: str) -> Tallies:
+    def take_inventory(self, ray_node_ids: list[str], our_resource: str) -> Tallies:
         return self._call("take_inventory", ray_node_ids, our_resource)
 
     def start_services(self, within: float) -> dict[str, str] | None:

@@ -64,7 +64,7 @@ class Lifetime:
             target=self.close, args=(why, failed), name="ray-on-spark closer", daemon=True
         ).start()
 
-    def turn_out_failed(self, why: str) -> None:
+    def mark_failed(self, why: str) -> None:
         """Of a cluster that is closing for another reason."""
         if not self.failed:
             self.why_closed, self.failed = why, True

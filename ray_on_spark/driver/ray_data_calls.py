@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import uuid
-from collections.abc import Callable
 from typing import Any
 
 import ray_on_spark  # its names load on first use, so a start imports nothing for transfers
 from ray_on_spark_server.spark.jobs import is_connect
 
 from ..errors import ConfigError
-from . import patches
-from .runtime import Runtime
-
-_Active = Callable[[], Runtime | None]
-
-
-def answered(active: _Active) -> contextlib.AbstractContextManager[None]:
-    return patches.spark_calls_answered(from_spark, functools.partial(to_spark, active))
+from .active import active_runtime
 
 
 def from_spark(
@@ -30,17 +20,17 @@ def from_spark(
     use_spark_chunk_api: bool | None = None,
 ) -> Any:
     """`use_spark_chunk_api` picks one of Databricks' own two routes, so it has no effect here."""
-    # To Ray, -1 means no wish.
-    wishes = [it for it in (override_num_blocks, parallelism) if it not in (None, -1)]
-    options: dict[str, Any] = {"blocks": wishes[0]} if wishes else {}
+    # To Ray, -1 means that it should choose.
+    counts = [it for it in (override_num_blocks, parallelism) if it not in (None, -1)]
+    options: dict[str, Any] = {"blocks": counts[0]} if counts else {}
     return ray_on_spark.to_ray(df, **options)
 
 
-def to_spark(active: _Active, dataset: Any, /, spark: Any, **options: Any) -> Any:
+def to_spark(dataset: Any, /, spark: Any, **options: Any) -> Any:
     """`options` are those of our own `to_spark`."""
     if not hasattr(spark, "createDataFrame"):
         raise TypeError(f"Dataset.to_spark takes a SparkSession, not {type(spark)}.")
-    cluster = active()
+    cluster = active_runtime()
     if cluster is None or spark is cluster.spark:
         return ray_on_spark.to_spark(dataset, **options)
     ours = cluster.spark

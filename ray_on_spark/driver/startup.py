@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from ..node.folder import NodeFolder
 from ..node.ray_compat.http_servers import dashboard_path
 from ..node.spec import join_address
 from ..sizing import memory_environment
-from . import active, host_process, patches, ray_data_calls
+from . import active, global_cluster, patches, ray_compat, ray_data_calls
 from .assembly import Parts, assemble
 from .auth import ray_token, variables
 from .auth.client_address import ClientAddress
@@ -25,6 +26,7 @@ from .auth.security import Security
 from .capacity import Capacity
 from .cluster_spec import ClusterSpec, Mode, make_cluster_spec
 from .lifetime import DID_NOT_START, Lifetime
+from .operations import Operations
 from .ray_session import DriverConnection
 from .records import Record
 from .runtime import Addresses, Runtime
@@ -48,7 +50,7 @@ def start(
             name = spec.settings.name
             progress.update(f"Starting Ray cluster {name}")
             lifetime = Lifetime(name)
-            rollback.callback(patches.stop_refusing)  # the exception tells of it
+            rollback.callback(patches.closed_cluster.stop_refusing)  # the user gets the exception
             rollback.callback(lifetime.close, DID_NOT_START)
             security = Security(spec.cluster_id, config, spec.application)
             deadline = began + config.startup_timeout
@@ -71,7 +73,6 @@ def start(
         )
         if steps := _steps_for_others(name, security, operations.head.folder, bool(link)):
             progress.say(steps)
-        lifetime.enter(ray_data_calls.answered(active.active_runtime))
         launched = active.Launched(runtime, handle_for(runtime))
         active.activate(launched)
         spec.platform.on_started(launched.cluster)
@@ -105,8 +106,8 @@ def _start_head(
     """Returns when it is up, and this process and its Spark tasks can find it."""
     application = spec.application
     if spec.mode.is_global:
-        lifetime.enter(host_process.global_lock())
-    lifetime.enter(host_process.safe_from_interrupts(application.session))
+        lifetime.enter(global_cluster.global_lock())
+    lifetime.enter(patches.spark.interrupt_one_jvm_call(application.session))
     application.jobs.set_for_now(spec.settings.plan.spark_settings)
     lifetime.on_close(lambda: application.jobs.set_for_now({}))
     parts = assemble(spec, security, lifetime)
@@ -119,14 +120,29 @@ def _start_head(
     variables.save(folder, security.for_callers(folder) | {"RAY_ADDRESS": address})
     lifetime.enter(variables.applied(security.for_this_process(folder)))
     lifetime.enter(variables.environment({"RAY_ADDRESS": address}))
-    head = parts.operations.head.view().node
-    assert head and head.ray_node_id
-    lifetime.enter(patches.attached_to_head(address, head.ray_node_id))
-    patches.forget_autoscaler_version()
-    lifetime.on_close(patches.forget_autoscaler_version)
+    ray_compat.forget_autoscaler_version()
+    lifetime.on_close(ray_compat.forget_autoscaler_version)
     if spec.mode.is_global:
-        lifetime.enter(host_process.advertised(address))
+        lifetime.enter(global_cluster.advertised(address))
     return parts, address
+
+
+def _apply_patches(spec: ClusterSpec, operations: Operations, address: str) -> None:
+    """Each lasts until the cluster closes. docs/patches.md says what they are for."""
+    lifetime, head = operations.lifetime, operations.head.view().node
+    assert head and head.ray_node_id
+    capacity = Capacity(address, operations, spec.config.startup_timeout)
+    close = functools.partial(lifetime.close, "Spark has stopped.")
+    enter = lifetime.enter
+    enter(patches.spark.close_before_stop(spec.application.session, close))
+    enter(patches.warning_of_missing_features())
+    enter(patches.ray_core.attach_to_head(address, head.ray_node_id))
+    enter(patches.ray_core.shut_down_safely())
+    enter(patches.ray_data.answer_spark_calls(ray_data_calls.from_spark, ray_data_calls.to_spark))
+    enter(patches.ray_data.free_dropped_blocks())
+    enter(patches.ray_data.filter_false_hang_warning(address, capacity.can_get_cpus))
+    enter(patches.pools.size_by_capacity(capacity))
+    enter(patches.train.check_storage(StorageCheck(spec, operations.events)))
 
 
 def _hand_over(
@@ -139,16 +155,12 @@ def _hand_over(
     )
     operations = parts.operations
     lifetime, head = operations.lifetime, operations.head
-    lifetime.enter(
-        host_process.before_spark_stops(spark, lambda: lifetime.close("Spark has stopped."))
-    )
+    # The patches go on first, so that they are still there while the user is disconnected.
+    _apply_patches(spec, operations, address)
     connection = DriverConnection(name, address, operations)
     lifetime.on_close(connection.leave)
     lifetime.on_close(lambda: operations.observer.reach(Phase.CLOSING))
-    parts.chores.append(connection.adapt_ray)
-    capacity = Capacity(address, operations, spec.config.startup_timeout)
-    lifetime.enter(patches.pools_sized_by(capacity))
-    lifetime.enter(patches.storage_checked_by(StorageCheck(spec, operations.events)))
+    lifetime.on_close(connection.wait_for_cause_of_error)
     platform.on_head(spec.cluster_id, head.client_port, str(head.folder.ray))
     if operations.dashboard_link:
         platform.on_dashboard(head.spec.ports["dashboard_port"], dashboard_path(security.read_key))

@@ -22,7 +22,7 @@ from ray_on_spark import (
     setup_ray_cluster,
     shutdown_ray_cluster,
 )
-from ray_on_spark.driver import host_process
+from ray_on_spark.driver import global_cluster
 from tests.support.clusters import Gate, small_cluster, wait_for, workers
 from tests.support.databricks import CLUSTER_ID, SCHEDULER, databricks_runtime
 from tests.support.leaks import nothing_left
@@ -123,14 +123,14 @@ def test_a_global_cluster_blocks_is_alone_on_its_host_and_is_found_from_anywhere
             assert active_cluster().client_address.endswith(":10001")
             with (
                 pytest.raises(ConfigError, match="already has a global"),
-                host_process.global_lock(),
+                global_cluster.global_lock(),
             ):
                 pass
             assert not blocked.done()
         finally:
             shutdown_ray_cluster()
         assert blocked.result() is None
-    with host_process.global_lock():
+    with global_cluster.global_lock():
         pass
 
 

@@ -14,7 +14,7 @@ JOB = """
         ray.init()
         {work}
     except (ClusterClosedError, ray.exceptions.LocalRayletDiedError) as error:
-        print("\\nRAISED", repr(str(error)))
+        print("\\nRAISED", type(error).__name__, repr(str(error)))
         cluster.close()
         print("\\nSTATUS", repr(cluster.status().failure))
         raise
@@ -38,6 +38,8 @@ def assert_fails_with(cause, folder, work, least=0, env=None):
     lines = log.read_text().splitlines()
     assert code == 1, lines
     told = [line for line in lines if line.startswith(("RAISED", "STATUS"))]
+    if told and told[0].startswith("RAISED LocalRayletDiedError"):  # Ray's, which names no cause
+        (told[0],) = [line for line in lines if " is closing. " in line]
     assert [cause in line for line in told] == [True, True], lines
     last = json.loads(events.read_text().splitlines()[-1])
     assert (last["kind"], cause in last["message"]) == ("cluster_failed", True)

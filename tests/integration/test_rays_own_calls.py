@@ -7,7 +7,6 @@ import pytest
 import ray
 import ray.data
 from pyspark.sql import SparkSession
-from ray.data import from_spark
 
 from ray_on_spark import setup_ray_cluster, shutdown_ray_cluster, start_cluster
 from ray_on_spark.platforms.base import Platform
@@ -30,7 +29,7 @@ def test_rays_own_calls_work_for_as_long_as_a_cluster_runs(monkeypatch):
         source = spark.range(6)
         setup_ray_cluster(max_worker_nodes=1, num_cpus_worker_node=1)
         try:
-            ours = from_spark(source)
+            ours = ray.data.from_spark(source)
             doubled = ours.map_batches(lambda batch: {"id": batch["id"] * 2})
             assert ids(doubled.to_spark(spark)) == [0, 2, 4, 6, 8, 10]
             assert ids(ray.data.range(3).to_spark(SparkSession.getActiveSession())) == [0, 1, 2]
@@ -46,15 +45,15 @@ def test_rays_own_calls_work_for_as_long_as_a_cluster_runs(monkeypatch):
         finally:
             shutdown_ray_cluster()
         with pytest.raises(ModuleNotFoundError, match="raydp"):
-            from_spark(source)
+            ray.data.from_spark(source)
 
         def fail_at_the_last_step(*_):
             with pytest.raises(TypeError, match="to_ray takes"):
-                from_spark("no DataFrame")
+                ray.data.from_spark("no DataFrame")
             raise RuntimeError("the platform objects")
 
         monkeypatch.setattr(Platform, "on_started", fail_at_the_last_step)
         with pytest.raises(RuntimeError, match="the platform objects"):
             start_cluster(spark, min_workers=0, max_workers=1, dashboard=False)
         with pytest.raises(ModuleNotFoundError, match="raydp"):
-            from_spark(source)
+            ray.data.from_spark(source)

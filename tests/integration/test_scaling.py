@@ -1,6 +1,5 @@
 """The same scaling, under both of Ray's autoscalers."""
 
-import re
 import time
 
 import pytest
@@ -10,7 +9,6 @@ from ray.autoscaler.v2.sdk import get_cluster_status
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from ray_on_spark import WorkerGroup, WorkerTimeoutError
-from ray_on_spark.driver.patches import log_filters
 from tests.support.clusters import (
     Gate,
     batch_sizes,
@@ -39,12 +37,6 @@ GROUPS = {
     ),
 }
 ON_CPU_GROUP = {"resources": {"small": 0.01}}
-
-
-@pytest.fixture(autouse=True)
-def rays_own_notices(monkeypatch):
-    """As another process sees them: this one would drop those of infeasible requests."""
-    monkeypatch.setattr(log_filters, "_INFEASIBLE", re.compile("(?!)"))
 
 
 @pytest.fixture(scope="module", params=["v2", "v1"])

@@ -1,5 +1,6 @@
 """Faults under one cluster, which must come through each of them."""
 
+import re
 import signal
 import threading
 import time
@@ -91,14 +92,15 @@ def test_a_killed_node_is_replaced_and_its_work_retried(spark, cluster, logs, vi
     assert list(logs.glob(f"*/{node.node_id}/raylet.out"))
 
 
-def test_rays_error_for_work_that_is_not_retried_has_the_cause(cluster, tmp_path):
+def test_work_that_is_not_retried_fails_and_the_cause_is_logged(cluster, tmp_path, caplog):
     (node,), gate = settle(cluster, 1), Gate(tmp_path)
     result = gate.task(max_retries=0)
     wait_for(cluster, gate.nodes, "the task to start")
     raylet_of(node.node_id).kill()
     told = f"{node.node_id} on .* Its raylet was killed by signal 9"
-    with pytest.raises(ray.exceptions.NodeDiedError, match=told):
+    with pytest.raises(ray.exceptions.NodeDiedError):
         ray.get(result)
+    wait_for(cluster, lambda: re.search(told, caplog.text), "the cause")
 
 
 def latest_job(spark, node):

@@ -9,7 +9,7 @@ import pytest
 
 import ray_on_spark
 from ray_on_spark.data.ray_compat import EXTRAS, NEEDED
-from ray_on_spark.driver.patches import losses
+from ray_on_spark.driver import patches
 from ray_on_spark.node.packaging import sources
 from ray_on_spark.node.ray_compat import catalog, installation
 from ray_on_spark.node.ray_compat.features import warning_about
@@ -27,7 +27,7 @@ def test_the_installed_ray_has_what_a_node_uses(autoscaler):
 
 def test_the_installed_ray_has_what_the_driver_uses():
     assert faults(NEEDED) == []
-    assert warning_about((*losses.EXTRAS, *EXTRAS)) is None
+    assert warning_about((*patches.OPTIONAL_FEATURES, *EXTRAS)) is None
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 import ray.data
-from ray.data import from_spark
 
 import ray_on_spark
 from ray_on_spark.driver import ray_data_calls
-from ray_on_spark.driver.patches.spark_calls import SPARK_CALLS
+from ray_on_spark.driver.patches import ray_data
 from ray_on_spark.errors import ConfigError
 from ray_on_spark.node.ray_compat.import_hook import after_import
 
@@ -22,27 +21,32 @@ SESSION = SimpleNamespace(createDataFrame=None, sparkContext=object())
 
 
 def answered():
-    return ray_data_calls.answered(lambda: SimpleNamespace(name="ours", spark=SESSION))
+    return ray_data.answer_spark_calls(ray_data_calls.from_spark, ray_data_calls.to_spark)
 
 
 @pytest.fixture(autouse=True)
 def transfers(monkeypatch):
+    cluster = SimpleNamespace(name="ours", spark=SESSION)
+    monkeypatch.setattr(ray_data_calls, "active_runtime", lambda: cluster)
     monkeypatch.setattr(ray_on_spark, "to_ray", lambda df, **options: (df, options))
     monkeypatch.setattr(ray_on_spark, "to_spark", lambda dataset: f"frame of {dataset}")
 
 
 def assert_rays_own():
-    for call in (lambda: from_spark("df"), lambda: ray.data.Dataset.to_spark("ds", SESSION)):
+    for call in (
+        lambda: ray.data.from_spark("df"),
+        lambda: ray.data.Dataset.to_spark("ds", SESSION),
+    ):
         with pytest.raises(ModuleNotFoundError, match="raydp"):
             call()
 
 
-def test_a_name_bound_before_the_start_follows_and_keeps_its_signature():
-    signature, finders = inspect.signature(from_spark), list(sys.meta_path)
+def test_both_are_ours_for_a_while_and_keep_their_signatures():
+    signature, finders = inspect.signature(ray.data.from_spark), list(sys.meta_path)
     with answered():
-        assert from_spark(df="df") == ("df", {})
+        assert ray.data.from_spark(df="df") == ("df", {})
         assert ray.data.Dataset.to_spark("ds", spark=SESSION) == "frame of ds"
-        assert inspect.signature(from_spark) == signature
+        assert inspect.signature(ray.data.from_spark) == signature
         assert "raydp" not in sys.modules
     assert_rays_own()
     assert sys.meta_path == finders
@@ -60,13 +64,13 @@ def test_a_name_bound_before_the_start_follows_and_keeps_its_signature():
 )
 def test_either_name_for_the_number_of_blocks(given, passed):
     with answered():
-        assert from_spark("df", **given) == ("df", passed)
+        assert ray.data.from_spark("df", **given) == ("df", passed)
 
 
 @pytest.mark.parametrize("chunks", [False, True])
 def test_the_keyword_that_databricks_adds_is_accepted(chunks):
     with answered():
-        got = from_spark("df", use_spark_chunk_api=chunks, override_num_blocks=2)
+        got = ray.data.from_spark("df", use_spark_chunk_api=chunks, override_num_blocks=2)
     assert got == ("df", {"blocks": 2})
 
 
@@ -85,7 +89,7 @@ def test_it_lasts_until_both_of_two_clusters_have_ended(first):
         outer.enter_context(answered())
         inner.enter_context(answered())
         (outer, inner)[first].close()
-        assert from_spark("df") == ("df", {})
+        assert ray.data.from_spark("df") == ("df", {})
     assert_rays_own()
 
 
@@ -93,34 +97,28 @@ def test_raydp_keeps_rays_functions_but_a_mere_folder_does_not(tmp_path, monkeyp
     (tmp_path / "raydp").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     with answered():
-        assert from_spark("df") == ("df", {})
+        assert ray.data.from_spark("df") == ("df", {})
     (tmp_path / "raydp/__init__.py").write_text("raise RuntimeError('RayDP was asked')")
     with answered(), pytest.raises(RuntimeError, match="RayDP was asked"):
-        from_spark("df")
-
-
-def test_a_function_that_takes_no_other_code_costs_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr(SPARK_CALLS, "surprise", None)
-    monkeypatch.setattr(ray.data, "from_spark", lambda df: caplog)  # a closure
-    with answered():
-        assert "works without: ray.data.from_spark" in caplog.text
+        ray.data.from_spark("df")
 
 
 def test_ray_data_may_be_imported_after_the_start():
     code = """
         import sys
         import ray_on_spark.api
-        from ray_on_spark.driver.patches import warn_of_losses
-        from ray_on_spark.driver.ray_data_calls import answered
+        from ray_on_spark.driver import patches, ray_data_calls
+
+        def answered():
+            return patches.ray_data.answer_spark_calls(ray_data_calls.from_spark, None)
 
         ray_on_spark.to_ray = lambda df: "ours"
-        with answered(lambda: None), answered(lambda: None):
+        with answered(), answered(), patches.warning_of_missing_features():
             assert "ray" not in sys.modules
             import ray
-            warn_of_losses()
             assert not {"ray.data", "ray_on_spark.data"} & set(sys.modules)
             from ray.data import from_spark
-            assert from_spark("df") == "ours"
+            assert ray.data.from_spark("df") == from_spark("df") == "ours"
         assert type(ray.data.__spec__.loader) is type(ray.data.__loader__) is type(ray.__loader__)
         from_spark("df")
     """

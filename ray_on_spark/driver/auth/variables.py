@@ -12,7 +12,7 @@ from pathlib import Path
 from ...node import tls
 from ...node.folder import NodeFolder
 from ...node.ray_compat.installation import release
-from .. import patches
+from .. import ray_compat
 
 _TOKEN_BY_DEFAULT_SINCE = (2, 61)
 
@@ -47,10 +47,10 @@ def applied(variables: Mapping[str, str]) -> Iterator[None]:
     """Also to a Ray that is imported already."""
     with contextlib.ExitStack() as stack:
         if changed := changes(variables, os.environ):
-            stack.callback(patches.reread_settings)
+            stack.callback(ray_compat.reread_settings)
             stack.enter_context(environment(changed))
         # Even if none changes: the user may have set or unset one since Ray last read them.
-        patches.reread_settings()
+        ray_compat.reread_settings()
         yield
 
 

@@ -1,42 +1,38 @@
-"""This process's own connection to Ray, and how it is ended without ending the process.
+"""The patches that a cluster makes to Ray, PySpark and Py4J in the user's process.
 
-Left to itself, Ray answers a call that is under way at `ray.shutdown()` with `SystemExit(0)`, an
-exit or no answer at all, and the next call with a new local Ray.
+A patch belongs here only if it prevents a wrong result, a hang or a dead process, or if a
+documented program needs it. `patching` is the mechanism, and docs/patches.md lists them all.
 """
 
-from .autoscaler_version import forget_autoscaler_version
-from .explanations import explain_node_death, explain_raylet_death, stop_explaining
-from .heads_raylet import attached_to_head
-from .log_filters import hushed, without_false_hang_warning, without_infeasible_notice
-from .losses import warn_of_losses
-from .pools import pools_sized_by
-from .refusals import interrupt_calls, refuse_to_replace, stop_refusing
-from .settings import reread_settings
-from .shutdown import disconnect, safe_shutdown
-from .spark_calls import spark_calls_answered
-from .state import is_connected, is_driver_of, is_imported
-from .storage import storage_checked_by
+from __future__ import annotations
 
-__all__ = [
-    "attached_to_head",
-    "disconnect",
-    "explain_node_death",
-    "explain_raylet_death",
-    "forget_autoscaler_version",
-    "hushed",
-    "interrupt_calls",
-    "is_connected",
-    "is_driver_of",
-    "is_imported",
-    "pools_sized_by",
-    "refuse_to_replace",
-    "reread_settings",
-    "safe_shutdown",
-    "spark_calls_answered",
-    "stop_explaining",
-    "stop_refusing",
-    "storage_checked_by",
-    "warn_of_losses",
-    "without_false_hang_warning",
-    "without_infeasible_notice",
-]
+import functools
+
+from ...node.ray_compat.import_hook import after_import
+from .. import ray_compat
+from . import closed_cluster, pools, ray_core, ray_data, spark, train
+from .patching import Patch, warn_about
+
+__all__ = ["closed_cluster", "pools", "ray_core", "ray_data", "spark", "train"]
+
+# What this process does without if Ray's private interfaces have changed.
+OPTIONAL_FEATURES = (
+    ray_compat.DRIVER_STATE,
+    ray_compat.DRIVER_ONLY_SHUTDOWN,
+    ray_compat.CLIENT_SESSIONS,
+    ray_compat.FRESH_AUTOSCALER_VERSION,
+    closed_cluster.INTERRUPTION,
+    closed_cluster.NO_LOCAL_RAY,
+    closed_cluster.QUICK_EXIT,
+    ray_core.HEADS_RAYLET,
+    ray_core.SAFE_SHUTDOWN,
+    ray_data.SPARK_CALLS,
+    pools.POOLS,
+    train.STORAGE,
+)
+
+
+def warning_of_missing_features() -> Patch:
+    """Logs one warning for all that the installed Ray lacks, once the user has imported Ray."""
+    warn_once = functools.cache(lambda _ray: warn_about(OPTIONAL_FEATURES))
+    return after_import("ray", warn_once)

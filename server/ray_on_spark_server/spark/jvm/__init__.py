@@ -5,7 +5,6 @@ from .application import Jvm
 from .availability import JvmCalls
 from .console import Console
 from .gateway import java_class, same_jvm_thread
-from .interrupts import interrupts_close_one_connection
 from .plans import PlanWatch, order_after_shuffle
 from .stage_listener import JvmStageListener
 from .submission import SubmittedJob, prepare
@@ -21,7 +20,6 @@ __all__ = [
     "SubmittedJob",
     "TaskSets",
     "catalog",
-    "interrupts_close_one_connection",
     "java_class",
     "order_after_shuffle",
     "prepare",

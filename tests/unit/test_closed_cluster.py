@@ -10,15 +10,15 @@ from ray._private.worker import global_worker
 from ray.util.client.common import ClientObjectRef
 
 from ray_on_spark import ClusterClosedError
-from ray_on_spark.driver.patches import refusals
+from ray_on_spark.driver.patches import closed_cluster
 
 
 @pytest.fixture
 def close(monkeypatch):
     for name in ("node", "core_worker"):
         monkeypatch.setattr(global_worker, name, mock.Mock(), raising=False)
-    yield lambda: refusals.interrupt_calls(ClusterClosedError, in_every_thread=True)
-    refusals.stop_refusing()
+    yield lambda: closed_cluster.interrupt_calls(ClusterClosedError, in_every_thread=True)
+    closed_cluster.stop_refusing()
 
 
 def future_of(reference):

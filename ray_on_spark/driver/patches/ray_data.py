@@ -1,0 +1,94 @@
+"""Patches of Ray Data: its calls to and from Spark, a memory leak, and a false warning."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from ...node.ray_compat.features import OptionalFeature
+from ...node.ray_compat.interfaces import Name, SourceText
+from ..ray_compat import is_driver_of
+from .patching import Patch, when_imported, wrapped
+
+_OPERATORS = "ray.data._internal.logical.operators"
+_HOLDERS_OF_BLOCKS = ("from_operators:AbstractFrom", "input_data_operator:InputData")
+_CACHED_METHOD = "aggregate_output_metadata"
+_NO_CPU = "does not have any available CPUs"
+_LOGGERS = ("ray.data._internal.plan", "ray.data.dataset")  # of Ray 2.37, and of 2.61
+
+SPARK_CALLS = OptionalFeature(
+    "ray.data.from_spark and Dataset.to_spark",
+    SourceText("data/read_api.py", ("def from_spark(",)),
+    SourceText("data/dataset.py", ("def to_spark(",)),
+)
+_BLOCK_RELEASE = OptionalFeature("freeing the blocks of a dropped Dataset")
+
+
+def answer_spark_calls(from_spark: Callable[..., Any], to_spark: Callable[..., Any]) -> Patch:
+    """Sends `ray.data.from_spark` and `Dataset.to_spark` to these, unless RayDP is installed.
+
+    Ray's own functions only call RayDP. Last seen in Ray 2.61.
+    """
+
+    def instead(ours: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda _original, *args, **kwargs: ours(*args, **kwargs)
+
+    def patches(data: ModuleType) -> Iterator[Patch]:
+        if not _has_raydp():
+            yield wrapped(data, "from_spark", instead(from_spark))
+            yield wrapped(data.read_api, "from_spark", instead(from_spark))
+            yield wrapped(data.Dataset, "to_spark", instead(to_spark))
+
+    return when_imported("ray.data", SPARK_CALLS, patches)
+
+
+def free_dropped_blocks() -> Patch:
+    """Bypasses a `functools.cache` that keeps every Dataset's blocks, and so their workers.
+
+    Ray 2.37 has that cache on a method of the operators that hold blocks. Ray 2.61 does not.
+    """
+
+    def uncached(original: Callable[..., Any], operator: Any) -> Any:
+        return inspect.unwrap(original)(operator)
+
+    def is_cache(method: Any) -> bool:
+        return hasattr(method, "cache_clear")
+
+    def patches(_data: ModuleType) -> Iterator[Patch]:
+        for path in _HOLDERS_OF_BLOCKS:
+            operator = Name(f"{_OPERATORS}.{path}").find()
+            method = getattr(operator, _CACHED_METHOD, None)
+            if method and is_cache(inspect.unwrap(method, stop=is_cache)):
+                yield wrapped(operator, _CACHED_METHOD, uncached)
+
+    return when_imported("ray.data", _BLOCK_RELEASE, patches)
+
+
+@contextlib.contextmanager
+def filter_false_hang_warning(address: str, can_get_cpus: Callable[[], bool]) -> Iterator[None]:
+    """Drops the warning that a job will hang without a free CPU, where its tasks will bring one.
+
+    Ray Data does not know that the cluster can grow. Last seen in Ray 2.61.
+    """
+
+    def is_true(record: logging.LogRecord) -> bool:
+        return not (_NO_CPU in str(record.msg) and is_driver_of(address) and can_get_cpus())
+
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, _LOGGERS):
+            logger.addFilter(is_true)
+            stack.callback(logger.removeFilter, is_true)
+        yield
+
+
+def _has_raydp() -> bool:
+    if sys.modules.get("raydp"):
+        return True
+    spec = importlib.util.find_spec("raydp")
+    return bool(spec and spec.origin)  # any folder of that name has a spec
