@@ -12,7 +12,7 @@ from typing import Any
 from ..api import active_cluster
 from ..config.model import ClusterConfig
 from ..config.sources import load_config
-from ..console.progress import Progress, is_possible
+from ..console.progress import Progress, has_terminal
 from ..driver import ray_compat
 from ..driver.application import session_or_active
 from ..errors import StartupError, with_short_tracebacks
@@ -74,7 +74,7 @@ def doctor(
     session = session_or_active(spark)
     with Progress(wanted.progress) as progress, collected_warnings() as warnings:
         # Without a terminal, `update` skips lines, so the last line could name the wrong step.
-        show = progress.update if is_possible() else progress.say
+        show = progress.update if has_terminal() else progress.say
         steps = Steps(lambda name: show(f"Checking: {name}"))
         return _DoctorRun(session, wanted, steps).report(warnings)
 

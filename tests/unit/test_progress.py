@@ -5,6 +5,7 @@ import re
 
 from ray_on_spark.console.progress import Progress
 from tests.support.terminals import on_terminal
+from tests.support.waiting import wait_until
 
 # It runs each line that is typed, while the progress line is up.
 SCRIPT = """
@@ -20,7 +21,6 @@ try:
             exec(line)
 except KeyboardInterrupt:
     print("interrupted", file=sys.stderr)
-assert "write" not in {**vars(sys.stdout), **vars(sys.stderr)}
 """
 
 
@@ -71,22 +71,28 @@ def test_on_a_narrow_terminal_it_keeps_to_one_row_and_to_its_counts():
         assert last_screen(terminal) == ["before"]
 
 
-def test_other_output_gets_whole_lines_above_it():
-    from_the_jvm = "26/01/01 00:00:00 WARN Utils: straight to the descriptor"
+def test_other_output_gets_whole_lines_of_its_own():
+    line = r"^. Starting a cluster: 0 of 2 workers$"
     with starting() as terminal:
         for statement, shown in [
             ("logging.warning('logged')", "^logged$"),
-            ("print('one', 'two', sep='\\n')", "^two$"),
-            ("print('half', end='')", "^half$"),
-            ("print(' and half')", "^half and half$"),
-            (f"os.write(2, b'{from_the_jvm}\\n')", "descriptor$"),
+            ("print('[red]one', 'two', sep='\\n')", "^two$"),
+            ("os.write(2, b'from the JVM\\n')", "^from the JVM$"),
         ]:
             terminal.type(statement + "\n")
             terminal.wait_for(shown)
-            if shown != "^half$":
-                terminal.wait_for("^. Starting a cluster: 0 of 2 workers$")
-        lines = ["before", "logged", "one", "two", "half and half", from_the_jvm]
-        assert last_screen(terminal) == lines
+            wait_until(lambda: re.search(line, terminal.screen()[-1]), "the line to come back")
+        others = [it for it in last_screen(terminal) if not re.search(line, it)]
+        assert others == ["before", "logged", "[red]one", "two", "from the JVM"]
+
+
+def test_the_streams_are_left_alone_and_markup_is_only_text():
+    with starting() as terminal:
+        terminal.type("assert (sys.stdout, sys.stderr) == (sys.__stdout__, sys.__stderr__)\n")
+        terminal.type("assert 'write' not in {**vars(sys.stdout), **vars(sys.stderr)}\n")
+        terminal.type("progress.update('[/red] :smile: [b]x')\n")
+        terminal.wait_for(re.escape(" [/red] :smile: [b]x"))
+        assert last_screen(terminal) == ["before"]
 
 
 def test_redirected_output_stays_redirected(tmp_path):
