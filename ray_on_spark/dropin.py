@@ -183,7 +183,7 @@ def _setup(arguments: dict[str, Any], is_global: bool) -> Launched:
         config = config.model_copy(update={"head_node_options": options})
     mode = Mode(
         is_global=is_global,
-        vet=_require_recommended_size if arguments["strict_mode"] else lambda plan: None,
+        check_plan=_require_recommended_size if arguments["strict_mode"] else lambda plan: None,
         settle_for_fewer=True,
     )
     try:

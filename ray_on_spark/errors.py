@@ -51,9 +51,9 @@ def refuse_windows() -> None:
 
 
 def with_short_tracebacks(call: _Function) -> _Function:
-    """Our errors say all in their message, so they leave `call` without the frames below it.
+    """Removes the frames below `call` from this package's errors, whose messages say it all.
 
-    Their causes, and all other exceptions, keep theirs.
+    The causes of those errors, and all other exceptions, keep their frames.
     """
 
     @functools.wraps(call)

@@ -26,4 +26,5 @@ def card(
     sections: Mapping[str, Sequence[str]],
     links: Mapping[str, str | None] | None = None,
 ) -> str:
+    """A title with links, above a table with a row of lines for each section. All is escaped."""
     return _CARD.render(title=title, sections=sections, links=links or {}, rows=_ROWS)

@@ -65,7 +65,7 @@ class TrialCluster:
 
     def start(self) -> Finding:
         before = dict(os.environ)
-        mode = Mode(vet=lambda plan: self.plan_warnings.update(plan.warnings))
+        mode = Mode(check_plan=lambda plan: self.plan_warnings.update(plan.warnings))
         self._runtime, self.cluster = launch(self._session, self.config, mode)
         self.is_started = True
         self.variables = {name for name, _ in os.environ.items() ^ before.items()}

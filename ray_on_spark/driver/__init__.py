@@ -1,1 +1,5 @@
-"""The driver's side of a cluster: its start-up, its lifetime, its head and its credentials."""
+"""The part of a cluster that lives in the user's process: its start, its head and its close.
+
+Begin with `startup.start`. It settles a `ClusterSpec`, has `assembly` start the parts on the
+clean-up stack of a `Lifetime`, and returns them as a `Runtime`, which `active` then holds.
+"""

@@ -32,6 +32,12 @@ def _unsupported_as_config_error() -> Iterator[None]:
 
 
 class Application:
+    """What the driver has learnt of the user's Spark session, classic or Connect.
+
+    `head_host` is the address at which executors reach this host, and `bind_host` the one on which
+    to listen. They differ behind NAT, as with `spark.driver.bindAddress`.
+    """
+
     @_unsupported_as_config_error()
     def __init__(self, session: Any, config: ClusterConfig) -> None:
         self.session = session
@@ -55,6 +61,7 @@ class Application:
     def plan(
         self, is_global: bool, growth: Growth | None, say: Callable[[str], None]
     ) -> ClusterPlan:
+        """Runs one Spark task to measure an executor, and sizes the nodes from that."""
         timeout = self._config.startup_timeout
         with self.jobs.trial():
             executor = probe_executor(
@@ -67,13 +74,13 @@ class Application:
         return plan
 
     def allocation_ratio(self) -> float:
-        """Spark has checked that it is above 0 and at most 1."""
+        """The share of its pending tasks for which Spark requests executors, from above 0 to 1."""
         if not is_on(self.conf, "spark.dynamicAllocation.enabled"):
             return 1.0
         return float(self.conf.get("spark.dynamicAllocation.executorAllocationRatio", 1))
 
     def executor_variables(self) -> list[str]:
-        """Those that the user set for executors."""
+        """The names of the environment variables that the user set for executors."""
         prefix = "spark.executorEnv."
         names = [key.removeprefix(prefix) for key in self.conf if key.startswith(prefix)]
         # PySpark adds these two to the settings by itself.
@@ -122,7 +129,7 @@ def _jobs_of(session: Any) -> SparkJobs:
 
 
 def _refuse_old_connect(session: Any) -> None:
-    """Before 4.0, a client cannot list Spark's settings, and a server takes no resource profile."""
+    """Before Spark 4.0, a client cannot list settings, and a server takes no resource profile."""
     import pyspark
 
     def require(what: str, version: str, fix: str) -> None:

@@ -1,6 +1,6 @@
-"""Starts a cluster's parts, each on the clean-up stack. They go in the opposite order.
+"""Builds a cluster's parts and connects them: the head, the job server and the control loop.
 
-A cluster's last words, once its workers have gone: what it cost, and why it ended.
+Each part goes on the cluster's clean-up stack as it starts, so they stop in the opposite order.
 """
 
 from __future__ import annotations
@@ -41,46 +41,31 @@ from ..reporting.meter import Meter
 from ..reporting.reporter import HandoverEvents, NodeEvents, Reporter
 from ..reporting.usage import on_one_line
 from ..sizing.plan import first_bounds
-from .auth.security import Security
 from .cluster_spec import ClusterSpec
 from .head import Head, started_head
 from .lifetime import DID_NOT_START, Lifetime
-from .node_specs import Specs
+from .node_specs import NodeSpecs
 from .operations import Operations, RemoteControl, Threads
+
+_USUAL_METRICS_PORTS = (44217, 44227)  # of Ray's autoscaler and dashboard
 
 _log = logging.getLogger("ray_on_spark")
 
 
-def record_shutdown_summary(
-    spec: ClusterSpec, lifetime: Lifetime, events: EventLog, reporter: Reporter, meter: Meter
-) -> None:
-    reporter.flush()
-    meter.stop()
-    if lifetime.why_closed != DID_NOT_START:
-        usage = meter.usage(lifetime.state)
-        line = on_one_line(usage)
-        events.record("usage", line, **usage.to_dict())
-        if not _log.isEnabledFor(logging.INFO):  # or it would be shown twice
-            Progress(spec.config.progress).say(line)
-    kind = "cluster_failed" if lifetime.failed else "closed"
-    events.record(kind, f"Ray cluster {spec.settings.name} has ended. {lifetime.why_closed}")
-
-
-_USUAL_METRICS_PORTS = (44217, 44227)  # of Ray's autoscaler and dashboard
-
-
 @dataclass(frozen=True)
 class Parts:
+    """What the rest of the start needs of the parts that `assemble` has started."""
+
     operations: Operations
     reporter: Reporter
     job_server_url: str
     status_page_link: str
 
 
-def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts:
+def assemble(spec: ClusterSpec, lifetime: Lifetime) -> Parts:
     """Returns with the head booting, and the minimum workers on their way."""
     settings, jobs, enter = spec.settings, spec.application.jobs, lifetime.enter
-    specs = Specs(spec, security)
+    specs = NodeSpecs(spec)
     threads = Threads(
         Repeater("loop", timings.current().loop_interval),
         Repeater("reader of Ray", timings.current().read_interval),
@@ -89,7 +74,7 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
         Repeater("inventory reader", math.inf),  # it works only when it is woken
     )
     wake, clock = threads.loop.wake, time.monotonic
-    # A reader that waits for a frozen head is set free by the head's end.
+    # The readers stop after the head, whose end releases one that is waiting for its answer.
     readers = enter(contextlib.ExitStack())
     variables = functools.partial(_head_variables, spec)
     head = enter(
@@ -97,7 +82,7 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
             specs.head(settings.autoscaler),
             jobs.python_paths(),
             variables,
-            security.prepare_head,
+            spec.security.prepare_head,
             wake,
         )
     )
@@ -128,8 +113,8 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
         needs_diagnosis=needs_diagnosis if settings.plan.executors_container else lambda *_: False,
     )
     ray = RayReader(head, registry, reporter.tell, threads.ray_reader, wake, clock)
-    users_absence = spec.platform.seconds_since_user_activity
-    spark = SparkReader(jobs, users_absence, threads.spark_reader, wake, clock)
+    user_idle_seconds = spec.platform.seconds_since_user_activity
+    spark = SparkReader(jobs, user_idle_seconds, threads.spark_reader, wake, clock)
     observer = Observer(settings, registry, head, ray, spark, clock)
     link = _dashboard_link(spec, head)
     inventory = InventoryReader(head.take_inventory, observer.cluster_state, clock)
@@ -137,25 +122,12 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
         lifetime, registry, observer, threads, head, events, link, inventory, meter
     )
 
-    page_key = secrets.token_urlsafe(16)
-    control = RemoteControl(operations, reporter, security)
-    app = create_app(registry, control, security.secret, page_key)
-
-    def serve(routes: Any, host: str, tls: ssl.SSLContext | None = None) -> int:
-        port = head.reserve_port() if spec.config.port_range else 0
-        return enter(contextlib.closing(BackgroundServer(routes, host, port, tls))).port
-
-    head_host = spec.application.head_host
-    port = serve(app, spec.application.bind_host, security.for_job_server(head.folder))
-    url = f"{'https' if security.encrypts else 'http'}://{join_address(head_host, port)}"
-    page_address = head_host, port
-    if security.encrypts:
-        page_address = specs.host_of_pages, serve(only_the_page(app), specs.host_of_pages)
-    head.folder.write(head.folder.secret, security.secret)
+    port, url, status_page = _start_job_server(spec, operations, reporter, specs.host_of_pages)
     job_for = functools.partial(specs.worker_job, port, head.spec.gcs_port)
     launcher = enter(contextlib.closing(Launcher(registry, jobs, job_for)))
 
-    # Before the autoscaler has its config, so that it adopts them and adds none.
+    # The minimum workers are created before Ray's autoscaler has its config, so that it adopts
+    # them and launches no others.
     for name, group in settings.plan.groups.items():
         if group.min_workers:
             registry.create(name, group.min_workers, f"minimum of {name}")
@@ -168,7 +140,7 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
         reporter.report()
         head.folder.rewrite_missing()
 
-    publish = functools.partial(_publish, spec, head, url)
+    publish = functools.partial(_write_autoscaler_config, spec, head, url)
     tell, close = reporter.tell, lifetime.close_in_background
     loop = Loop(observer, registry, ray, spark, launcher, publish, tell, reporter.show, close)
     readers.callback(spark.close)
@@ -180,11 +152,34 @@ def assemble(spec: ClusterSpec, security: Security, lifetime: Lifetime) -> Parts
     enter(threads.loop.running(loop.step))
     lifetime.on_close(launcher.stop_workers)
     lifetime.on_close(lambda: observer.reach(Phase.CLOSING))
-    page = _link_to(spec, *page_address)
-    return Parts(operations, reporter, url, f"{page}?key={page_key}")
+    return Parts(operations, reporter, url, status_page)
+
+
+def _start_job_server(
+    spec: ClusterSpec, operations: Operations, reporter: Reporter, host_of_pages: str
+) -> tuple[int, str, str]:
+    """Returns its port, its URL, and the link to its status page."""
+    security, head, head_host = spec.security, operations.head, spec.application.head_host
+    page_key = secrets.token_urlsafe(16)
+    control = RemoteControl(operations, reporter, security)
+    app = create_app(operations.registry, control, security.secret, page_key)
+
+    def serve(routes: Any, host: str, tls: ssl.SSLContext | None = None) -> int:
+        port = head.reserve_port() if spec.config.port_range else 0
+        server = BackgroundServer(routes, host, port, tls)
+        return operations.lifetime.enter(contextlib.closing(server)).port
+
+    port = serve(app, spec.application.bind_host, security.for_job_server(head.folder))
+    url = f"{'https' if security.encrypts else 'http'}://{join_address(head_host, port)}"
+    page_address = head_host, port
+    if security.encrypts:  # a browser would not trust the cluster's own certificate
+        page_address = host_of_pages, serve(only_the_page(app), host_of_pages)
+    head.folder.write(head.folder.secret, security.secret)
+    return port, url, f"{_link_to(spec, *page_address)}?key={page_key}"
 
 
 def _head_variables(spec: ClusterSpec, reserve: Callable[[], int]) -> dict[str, str]:
+    """The settings of Ray's autoscaler, and the metrics ports. `reserve` finds a free port."""
     has_usual = spec.mode.is_global and not spec.config.port_range
     autoscaler, dashboard = _USUAL_METRICS_PORTS if has_usual else (reserve(), reserve())
     settings = spec.settings
@@ -209,12 +204,15 @@ def _dashboard_link(spec: ClusterSpec, head: Head) -> str | None:
 
 
 def _link_to(spec: ClusterSpec, host: str, port: int, ending: str = "/") -> str:
-    """For a browser. A link through a platform's proxy always ends in a slash."""
+    """A link for a browser. One through a platform's proxy always ends in a slash."""
     shown = spec.application.head_host if host in ("0.0.0.0", "::") else host
     return spec.platform.link_to(port) or f"http://{join_address(shown, port)}{ending}"
 
 
-def _publish(spec: ClusterSpec, head: Head, job_server_url: str, bounds: GroupBounds) -> None:
+def _write_autoscaler_config(
+    spec: ClusterSpec, head: Head, job_server_url: str, bounds: GroupBounds
+) -> None:
+    """Ray's autoscaler reads this file again on each of its passes."""
     settings, folder = spec.settings, head.folder
     provider = {"job_server_url": job_server_url, "secret_file": str(folder.secret)}
     if head.spec.server_authority:
@@ -224,3 +222,19 @@ def _publish(spec: ClusterSpec, head: Head, job_server_url: str, bounds: GroupBo
         settings.name, settings.plan, bounds, settings.autoscaler, speed, provider
     )
     folder.write(folder.autoscaler_config, json.dumps(config))
+
+
+def record_shutdown_summary(
+    spec: ClusterSpec, lifetime: Lifetime, events: EventLog, reporter: Reporter, meter: Meter
+) -> None:
+    """Runs once the workers have gone, and says what the cluster cost and why it ended."""
+    reporter.flush()
+    meter.stop()
+    if lifetime.why_closed != DID_NOT_START:
+        usage = meter.usage(lifetime.state)
+        line = on_one_line(usage)
+        events.record("usage", line, **usage.to_dict())
+        if not _log.isEnabledFor(logging.INFO):  # or it would be shown twice
+            Progress(spec.config.progress).say(line)
+    kind = "cluster_failed" if lifetime.failed else "closed"
+    events.record(kind, f"Ray cluster {spec.settings.name} has ended. {lifetime.why_closed}")

@@ -11,17 +11,20 @@ from ..control.explanations import is_scaling
 from ..errors import ConfigError, WorkerTimeoutError
 from .operations import Operations
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_SECONDS_BETWEEN_CHECKS = 0.5
 _SECONDS_TO_SEE_NO_GROWTH = 5.0
 
 
 class Capacity:
+    """Answers the patches of joblib, `Pool` and Ray Data about the cluster at `address`."""
+
     def __init__(self, address: str, operations: Operations, timeout: float) -> None:
         self.address = address
         self._operations = operations
         self._timeout = timeout
 
     def most_cpus(self) -> int:
+        """The CPUs of the head and of as many workers as the bounds allow, largest first."""
         cluster = self._operations.observer.cluster_state()
         workers = [it.shape.cpus for it in cluster.groups.values() for _ in range(it.max_workers)]
         largest = sorted(workers, reverse=True)[: cluster.registry.bounds.max_nodes]
@@ -36,6 +39,7 @@ class Capacity:
         return holding < min(most, bounds.max_nodes or most)
 
     def grow_to(self, cpus: int) -> None:
+        """Returns when the cluster has that many CPUs, or has some and will get no more."""
         import ray
 
         if not 0 < cpus <= (most := self.most_cpus()):
@@ -43,6 +47,7 @@ class Capacity:
                 f"A pool needs a CPU for each of its processes, here {max(cpus, 1)}, and this Ray "
                 f"cluster can have {counted(most, 'CPU')}. Ask for fewer, or raise max_workers."
             )
+        # A pending placement group makes the autoscaler add workers.
         demand = ray.util.placement_group([{"CPU": 1}] * cpus) if _cpus_now() < cpus else None
         began = last_growth = time.monotonic()
         try:
@@ -51,7 +56,7 @@ class Capacity:
                     last_growth = now
                 elif now - last_growth > _SECONDS_TO_SEE_NO_GROWTH:
                     break
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                time.sleep(_SECONDS_BETWEEN_CHECKS)
         finally:
             if demand:
                 ray.util.remove_placement_group(demand)

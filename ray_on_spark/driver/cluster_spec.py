@@ -1,7 +1,4 @@
-"""All that is settled about a cluster before any of it starts.
-
-Finds out before the start whether the paths that the user gave for logs can be written.
-"""
+"""Checks the user's settings against their Spark application, and settles what to start."""
 
 from __future__ import annotations
 
@@ -24,9 +21,91 @@ from ..platforms.base import Platform
 from ..reporting.events import append
 from ..sizing.plan import ClusterPlan
 from .application import Application, session_or_active
+from .auth.security import Security
+
+_log = logging.getLogger("ray_on_spark")
 
 
-def check_log_paths(config: ClusterConfig) -> None:
+@dataclass(frozen=True)
+class Mode:
+    """How the drop-in functions differ from `start_cluster`."""
+
+    is_global: bool = False  # other processes on this host find it with a bare `ray.init()`
+    check_plan: Callable[[ClusterPlan], None] = lambda plan: None  # may raise, to stop the start
+    settle_for_fewer: bool = False  # one worker is enough for the start to succeed
+
+
+@dataclass(frozen=True, repr=False)
+class ClusterSpec:
+    """All that is settled about a cluster before any of it starts.
+
+    `config` is what the user asked for. `settings` is what follows from it on this Spark
+    application, including the plan of node sizes, and is what the control loop reads.
+    """
+
+    cluster_id: str
+    config: ClusterConfig
+    mode: Mode
+    application: Application
+    platform: Platform
+    settings: Settings
+    security: Security
+
+
+def plan_only(session: Any, config: ClusterConfig) -> ClusterPlan:
+    with Progress(config.progress) as progress:
+        application, platform = _application_and_platform(session, config, is_global=False)
+        return _plan(application, platform, config, progress)
+
+
+def make_cluster_spec(
+    session: Any, config: ClusterConfig, mode: Mode, progress: Progress
+) -> ClusterSpec:
+    """The quick checks come before the plan, which has to run a Spark task."""
+    application, platform = _application_and_platform(session, config, mode.is_global)
+    autoscaler = choose_autoscaler(config.autoscaler, application.ray_release)
+    idle_limit = platform.idle_limit()
+    _check_log_paths(config)
+    plan = _plan(application, platform, config, progress)
+    mode.check_plan(plan)
+    for warning in plan.warnings:
+        _log.warning("%s", warning)
+    cluster_id = secrets.token_hex(4)
+    settings = Settings(
+        name=config.name or f"ray-{cluster_id}",
+        autoscaler=autoscaler,
+        plan=plan,
+        lend_to_spark=config.lend_to_spark,
+        reserve_for_spark=config.reserve_for_spark,
+        ray_share=config.ray_share,
+        idle_limit=idle_limit,
+        allocation_ratio=application.allocation_ratio(),
+    )
+    security = Security(cluster_id, config, application)
+    return ClusterSpec(cluster_id, config, mode, application, platform, settings, security)
+
+
+def _application_and_platform(
+    session: Any, config: ClusterConfig, is_global: bool
+) -> tuple[Application, Platform]:
+    """The platform checks the session first: one that it refuses fails other calls obscurely."""
+    session = session_or_active(session)
+    platform = detect_platform(session, is_global)
+    platform.check_session()
+    return Application(session, config), platform
+
+
+def _plan(
+    application: Application, platform: Platform, config: ClusterConfig, progress: Progress
+) -> ClusterPlan:
+    plan = application.plan(platform.is_global, platform.growth(), progress.update)
+    warnings = (*plan.warnings, *platform.warnings(plan, config.lend_to_spark))
+    return dataclasses.replace(plan, warnings=warnings)
+
+
+def _check_log_paths(config: ClusterConfig) -> None:
+    """A path that cannot be written would otherwise be noticed only when the cluster ends."""
+
     def probe_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
@@ -48,75 +127,3 @@ def check_log_paths(config: ClusterConfig) -> None:
                 raise ConfigError(
                     f"{setting}: cannot write to {path} ({error.strerror}). Choose another path."
                 ) from None
-
-
-_log = logging.getLogger("ray_on_spark")
-
-
-@dataclass(frozen=True)
-class Mode:
-    """How the drop-in functions differ from `start_cluster`."""
-
-    is_global: bool = False
-    vet: Callable[[ClusterPlan], None] = lambda plan: None
-    settle_for_fewer: bool = False
-
-
-@dataclass(frozen=True, repr=False)
-class ClusterSpec:
-    cluster_id: str
-    config: ClusterConfig
-    mode: Mode
-    application: Application
-    platform: Platform
-    settings: Settings
-
-
-def plan_only(session: Any, config: ClusterConfig) -> ClusterPlan:
-    with Progress(config.progress) as progress:
-        application, platform = _find_host(session, config, is_global=False)
-        return _plan(application, platform, config, progress)
-
-
-def make_cluster_spec(
-    session: Any, config: ClusterConfig, mode: Mode, progress: Progress
-) -> ClusterSpec:
-    """What is quick to check comes before the plan, which runs a Spark task."""
-    application, platform = _find_host(session, config, mode.is_global)
-    autoscaler = choose_autoscaler(config.autoscaler, application.ray_release)
-    idle_limit = platform.idle_limit()
-    check_log_paths(config)
-    plan = _plan(application, platform, config, progress)
-    mode.vet(plan)
-    for warning in plan.warnings:
-        _log.warning("%s", warning)
-    cluster_id = secrets.token_hex(4)
-    settings = Settings(
-        name=config.name or f"ray-{cluster_id}",
-        autoscaler=autoscaler,
-        plan=plan,
-        lend_to_spark=config.lend_to_spark,
-        reserve_for_spark=config.reserve_for_spark,
-        ray_share=config.ray_share,
-        idle_limit=idle_limit,
-        allocation_ratio=application.allocation_ratio(),
-    )
-    return ClusterSpec(cluster_id, config, mode, application, platform, settings)
-
-
-def _find_host(
-    session: Any, config: ClusterConfig, is_global: bool
-) -> tuple[Application, Platform]:
-    """The platform comes first: a session that it refuses may fail any call, with no reason."""
-    session = session_or_active(session)
-    platform = detect_platform(session, is_global)
-    platform.check_session()
-    return Application(session, config), platform
-
-
-def _plan(
-    application: Application, platform: Platform, config: ClusterConfig, progress: Progress
-) -> ClusterPlan:
-    plan = application.plan(platform.is_global, platform.growth(), progress.update)
-    warnings = (*plan.warnings, *platform.warnings(plan, config.lend_to_spark))
-    return dataclasses.replace(plan, warnings=warnings)

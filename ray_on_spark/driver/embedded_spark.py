@@ -1,4 +1,4 @@
-"""A Spark session for the front doors that are not handed one: the command line and pytest."""
+"""Makes a Spark session for the command line and the pytest plugin, which are not given one."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ def embedded_spark(master: str | None = None) -> Iterator[Any]:
         try:
             spark = (builder.master(master) if master else builder).getOrCreate()
         except Exception as error:
-            told = [line for line in str(error).splitlines() if not line.startswith("\t")]
-            raise StartupError(f"Spark did not start: {' '.join(told)}") from None
+            lines = [line for line in str(error).splitlines() if not line.startswith("\t")]
+            raise StartupError(f"Spark did not start: {' '.join(lines)}") from None
         try:
             yield spark
         finally:

@@ -1,4 +1,4 @@
-"""The Ray head, as the driver sees it."""
+"""Starts the Ray head on the driver's host, and talks to it."""
 
 from __future__ import annotations
 
@@ -48,7 +48,12 @@ def started_head(
     prepare: Callable[[NodeFolder], None],
     on_report: Callable[[], object],
 ) -> Iterator[Head]:
-    """It is still booting. `variables` takes a function that reserves a port."""
+    """Yields the head while it is still booting, and stops it afterwards.
+
+    `added_paths` go on its PYTHONPATH. `variables` makes its environment variables, given a
+    function that reserves a port. `prepare` writes files into its folder before it starts, and
+    `on_report` is called whenever its supervisor reports.
+    """
     with contextlib.ExitStack() as stack:
         try:
             process = NodeProcess(spec)
@@ -62,23 +67,23 @@ def started_head(
         except NoFreePort as error:
             raise StartupError(str(error)) from None
         head = Head(process, metrics_port=int(own["AUTOSCALER_METRIC_PORT"]))
-        heard, switch = (stack.enter_context(it) for it in socket.socketpair())
+        stop_reader, stop_writer = (stack.enter_context(it) for it in socket.socketpair())
         listener = threading.Thread(
-            target=head.listen, args=(heard, on_report), name="ray-on-spark head", daemon=True
+            target=head.listen, args=(stop_reader, on_report), name="ray-on-spark head", daemon=True
         )
         listener.start()
         stack.callback(listener.join)
-        stack.callback(switch.send, b"!")
+        stack.callback(stop_writer.send, b"!")
         yield head
 
 
-def _close(process: NodeProcess) -> None:
-    process.close()
-    if problem := (process.ended or {}).get("log_problem"):
-        _log.warning("The Ray head: %s", problem)
-
-
 class Head:
+    """The driver's handle of the head, which it reaches in two ways.
+
+    The head's supervisor reports through a pipe when the head is ready and when it has ended. The
+    head's proxy answers calls about Ray's state, so that this process need not connect to Ray.
+    """
+
     def __init__(self, process: NodeProcess, metrics_port: int) -> None:
         self.spec = process.spec
         self.folder = process.folder
@@ -91,20 +96,20 @@ class Head:
         self._created_at = self._heard_at = time.monotonic()
 
     def listen(self, stop: socket.socket, on_report: Callable[[], object]) -> None:
-        """To its supervisor, until the head ends or `stop` is readable."""
+        """Reads the supervisor's reports, until the head ends or `stop` is readable."""
         while not self._process.ended and stop not in readable(None, self._process, stop):
             self._read_reports()
             on_report()
 
     def reserve_port(self) -> int:
-        """For a server in this process."""
+        """Finds a port in the cluster's range for a server in this process."""
         try:
             return self._process.ports.reserve()
         except NoFreePort as error:
             raise StartupError(str(error)) from None
 
     def wait_until_ready(self, deadline: float) -> str:
-        """Returns its address."""
+        """Returns the head's address."""
         process = self._process
         with self._reported:
             self._reported.wait_for(
@@ -122,6 +127,7 @@ class Head:
         return str(process.ready["address"])
 
     def view(self) -> HeadView:
+        """The head as the control loop sees it, from the reports so far."""
         exit_reason = f"The Ray head died. {self._failure()}" if self._process.ended else ""
         if not (ready := self._process.ready):
             return HeadView(None, exit_reason)
@@ -141,7 +147,7 @@ class Head:
         return HeadView(node, exit_reason)
 
     def exit_reason(self) -> str:
-        """Nothing while it lives, by all that its supervisor has said up to this instant."""
+        """Why the head died, or "" if it lives. Reports that have just arrived are included."""
         self._read_reports()
         return self.view().exit_reason
 
@@ -193,3 +199,9 @@ class Head:
             raise HeadUnavailable(f"The Ray head did not answer: {problem}")
         self._heard_at = time.monotonic()
         return result
+
+
+def _close(process: NodeProcess) -> None:
+    process.close()
+    if problem := (process.ended or {}).get("log_problem"):
+        _log.warning("The Ray head: %s", problem)

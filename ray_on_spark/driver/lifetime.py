@@ -18,10 +18,16 @@ _Part = TypeVar("_Part")
 
 
 class Lifetime:
+    """Closes a cluster's parts in the opposite order of their start, once.
+
+    A cluster can close by itself, as after a failure. The user *acknowledges* that by calling
+    `close`, perhaps much later. Until then some things stay, such as the refusal of `ray.init()`.
+    """
+
     def __init__(self, name: str) -> None:
-        self.why_closed: str | None = None
+        self.why_closed: str | None = None  # set as the close begins
         self.failed = False
-        self.closed = threading.Event()
+        self.closed = threading.Event()  # set when it has finished
         self._name = name
         self._cleanup = contextlib.ExitStack()
         self._until_acknowledged = contextlib.ExitStack()
@@ -38,11 +44,11 @@ class Lifetime:
         return self._cleanup.enter_context(part)
 
     def on_close(self, action: Callable[[], object]) -> None:
-        """It runs before anything goes that came earlier."""
+        """`action` runs before the parts that were entered earlier are closed."""
         self._cleanup.callback(action)
 
     def on_acknowledged(self, action: Callable[[], object]) -> None:
-        """It runs when the owner calls `close`, which may be long after the cluster has gone."""
+        """`action` runs when the user calls `close`."""
         self._until_acknowledged.callback(action)
 
     def close(self, why: str = ASKED_FOR, failed: bool = False) -> None:
@@ -59,13 +65,13 @@ class Lifetime:
                 self.closed.set()
 
     def close_in_background(self, why: str, failed: bool = False) -> None:
-        """For the cluster's own threads, which closing waits for."""
+        """For the cluster's own threads, which cannot call `close`: it waits for them to end."""
         threading.Thread(
             target=self.close, args=(why, failed), name="ray-on-spark closer", daemon=True
         ).start()
 
     def mark_failed(self, why: str) -> None:
-        """Of a cluster that is closing for another reason."""
+        """For a failure that comes to light while the cluster is closing for another reason."""
         if not self.failed:
             self.why_closed, self.failed = why, True
 

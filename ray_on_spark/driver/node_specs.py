@@ -1,4 +1,4 @@
-"""From a cluster's settings to each node's spec, and each worker's Spark job."""
+"""Turns a cluster's spec into each node's spec, and into the Spark job that runs a worker."""
 
 from __future__ import annotations
 
@@ -18,13 +18,14 @@ from ..node.spec import HEAD, NodeSpec
 from ..sizing import memory_environment
 from ..sizing.plan import NodeShape
 from ..sizing.spark_conf import manager_of
-from .auth.security import Security
 from .cluster_spec import ClusterSpec
 
 
-class Specs:
-    def __init__(self, spec: ClusterSpec, security: Security) -> None:
-        self._security = security
+class NodeSpecs:
+    """Makes the `NodeSpec`s of one cluster. A node knows nothing but what is in its spec."""
+
+    def __init__(self, spec: ClusterSpec) -> None:
+        self._security = spec.security
         self._cluster_id = spec.cluster_id
         self._name = spec.settings.name
         self._plan = spec.settings.plan
@@ -33,8 +34,9 @@ class Specs:
         self._platform = platform = spec.platform
         self._env = platform.node_environment() | config.node_variables()
         self._temp_root = config.temp_root or platform.temp_root()
-        rays_own = str(current_cluster_file().parent) if platform.is_global else None
-        self._stable_dir = config.stable_dir or rays_own
+        rays_folder = str(current_cluster_file().parent) if platform.is_global else None
+        self._stable_dir = config.stable_dir or rays_folder
+        # Where the dashboard listens, and the status page too if it has a server of its own.
         public = platform.dashboard_needs_all_interfaces
         self.host_of_pages = config.dashboard_host or ("0.0.0.0" if public else "127.0.0.1")
 
@@ -55,6 +57,7 @@ class Specs:
         )
 
     def worker_job(self, server_port: int, gcs_port: int, node: Node) -> Job:
+        """A job that starts the worker, or that only holds slots for one that is parked."""
         group, claim = self._plan.groups[node.group], node.claim
         is_local = manager_of(self._application.conf) == "local"
         spec = self._spec(
@@ -92,16 +95,16 @@ class Specs:
         plan, security = self._plan, self._security
         container = plan.drivers_container if group == HEAD else plan.executors_container
         # YARN itself sets the allocator's variable in every container.
-        drivers = os.environ.keys() - {"MALLOC_ARENA_MAX"}
-        users = drivers if group == HEAD else self._application.executor_variables()
-        thrifty = memory_environment.for_node(container, shape, but=users)
+        set_in_driver = os.environ.keys() - {"MALLOC_ARENA_MAX"}
+        set_by_user = set_in_driver if group == HEAD else self._application.executor_variables()
+        memory_variables = memory_environment.for_node(container, shape, but=set_by_user)
         return NodeSpec(
             cluster_id=self._cluster_id,
             node_id=node_id,
             group=group,
             **dataclasses.asdict(dataclasses.replace(shape, resources=shape.custom_resources())),
             options=_plain(options),
-            env=thrifty | self._env,
+            env=memory_variables | self._env,
             memory_advice=plan.head_advice if group == HEAD else plan.worker_advice,
             ray_token=security.token,
             ray_checks_token=security.ray_checks_token,

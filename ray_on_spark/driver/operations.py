@@ -1,7 +1,4 @@
-"""A cluster as the job server shows it to the status page and to other processes.
-
-What can be asked of a running cluster, from this process or through the job server.
-"""
+"""What can be asked of a running cluster, from this process or through the job server."""
 
 from __future__ import annotations
 
@@ -36,10 +33,13 @@ _SECONDS_FOR_LOGS = 5.0
 _SECONDS_FOR_READINGS = 5.0
 _SECONDS_FOR_A_PASS = 2.0
 _SECONDS_FOR_AN_INVENTORY = 2.0
+_EVENTS_ON_THE_PAGE = 100
 
 
 @dataclass(frozen=True)
 class Threads:
+    """The cluster's background threads. Each repeats one job, and can be woken to do it now."""
+
     loop: Repeater
     ray_reader: Repeater
     spark_reader: Repeater
@@ -49,6 +49,8 @@ class Threads:
 
 @dataclass(frozen=True)
 class Operations:
+    """A cluster's running parts, and the requests that need several of them."""
+
     lifetime: Lifetime
     registry: Registry
     observer: Observer
@@ -66,9 +68,9 @@ class Operations:
             status = status_of(cluster, tallies)
             return dataclasses.replace(status, dashboard_link=self.dashboard_link)
         ray, spark = RayView(Reading(None, cluster.now)), SparkView(Reading(None, cluster.now))
-        remains = dataclasses.replace(cluster, head=HeadView(), ray=ray, spark=spark)
+        without_engines = dataclasses.replace(cluster, head=HeadView(), ray=ray, spark=spark)
         return dataclasses.replace(
-            status_of(remains),
+            status_of(without_engines),
             state=lifetime.state,
             failure=lifetime.why_closed if lifetime.failed else None,
         )
@@ -77,7 +79,10 @@ class Operations:
         return self.meter.usage(self.lifetime.state)
 
     def take_inventory(self, wait: bool = True) -> Tallies:
-        """The last one, if no new one comes in time. A head that is silent is not waited for."""
+        """Asks each worker what runs on it, and returns the last answers if none come in time.
+
+        It does not wait if the head has stopped answering.
+        """
         self.inventory.want()
         reader = self.threads.inventory_reader
         number = reader.wake()
@@ -86,9 +91,10 @@ class Operations:
         return self.inventory.latest()
 
     def catch_up(self) -> None:
-        """Waits for new readings, and for the loop to act on them. Not for a route's handler.
+        """Waits for new readings of Ray and Spark, and for the control loop to act on them.
 
-        An engine whose last reading failed is not waited for.
+        An engine whose last reading failed is not waited for. This can take seconds, so the job
+        server's handlers must not call it.
         """
         cluster, threads = self.observer.cluster_state(), self.threads
         readers = (
@@ -125,10 +131,9 @@ class Operations:
         return {name: text for name, text in (self.head.logs() | tails).items() if text}
 
 
-_EVENTS_ON_THE_PAGE = 100
-
-
 class RemoteControl:
+    """Answers the job server's routes for the status page, `attach` and the command line."""
+
     def __init__(self, operations: Operations, reporter: Reporter, security: Security) -> None:
         self._security = security
         self._operations = operations
@@ -136,6 +141,7 @@ class RemoteControl:
         self._waiting = threading.Lock()
 
     def snapshot(self) -> dict[str, Any]:
+        """All that the status page shows."""
         now = time.monotonic()
         return {
             "status": self.status(),

@@ -45,7 +45,7 @@ def to_spark(dataset: Any, /, spark: Any, **options: Any) -> Any:
 
 
 def _are_one_session(ours: Any, theirs: Any) -> bool:
-    """PySpark makes several objects for one session. They share their settings."""
+    """PySpark can make several objects for one session, which shows in their shared settings."""
     key = f"ray_on_spark.probe.{uuid.uuid4().hex}"
     ours.conf.set(key, "seen")
     try:
@@ -55,7 +55,7 @@ def _are_one_session(ours: Any, theirs: Any) -> bool:
 
 
 def _moved(frame: Any, spark: Any) -> Any:
-    """To a sibling session, whose views and settings the caller expects it to have."""
+    """The same rows in another session of the application, with its views and settings."""
     view = f"ray_on_spark_{uuid.uuid4().hex}"
     frame.createGlobalTempView(view)
     try:

@@ -13,6 +13,8 @@ from ..node.folder import NodeFolder, live_folders
 
 
 class Record(BaseModel):
+    """The stored format "cluster record 1". `pid` is the process that started the cluster."""
+
     format: int = 1
     release: str | None = None  # of this package; format 1 does not require it
     name: str
@@ -29,7 +31,7 @@ class Record(BaseModel):
 
 
 def find_records() -> list[tuple[Record, NodeFolder]]:
-    """Of this user's running clusters, oldest first. Abandoned folders are removed on the way."""
+    """This user's running clusters, oldest first. It also removes abandoned node folders."""
     found = []
     for folder in live_folders():
         with contextlib.suppress(OSError, ValueError, psutil.Error):

@@ -1,4 +1,4 @@
-"""A running cluster, complete. This is all that the rest of the package sees of one."""
+"""A started cluster, as the rest of the package sees it."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from .waiting import Waiter
 
 @dataclass(frozen=True)
 class Addresses:
+    """Where the cluster's services listen. `gcs` and `client` are for `ray.init`."""
+
     gcs: str
     client: str
     job_server: str
@@ -31,6 +33,8 @@ class Addresses:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Runtime:
+    """The only way to a cluster's parts from outside `driver/`. `RayCluster` wraps one."""
+
     name: str
     cluster_id: str
     spark: Any
@@ -38,30 +42,31 @@ class Runtime:
     plan: ClusterPlan
     addresses: Addresses
     lifetime: Lifetime
-    tls_for_rows: str | None  # a key and certificates as PEM
+    tls_for_rows: str | None  # for transfers: a key and certificates as PEM, if they are encrypted
     _operations: Operations
     _reporter: Reporter
     _waiter: Waiter
     _connection: DriverConnection
 
     def status(self) -> ClusterStatus:
+        """Waits for new readings of Ray and Spark."""
         if self.lifetime.why_closed is None:
             self._operations.catch_up()
         return self._operations.status()
 
     def status_with_inventory(self) -> ClusterStatus:
-        """For people: each worker is also asked what runs on it."""
+        """Like `status`, but it also asks each worker what runs on it, to show to the user."""
         if self.lifetime.why_closed is not None:
             return self._operations.status()
         self._operations.catch_up()
         return self._operations.status(self._operations.take_inventory())
 
     def last_status(self) -> ClusterStatus:
-        """At once: the nodes as they are, and each engine's load as it was last read."""
+        """Does not wait: the nodes are current, and each engine's load is its last reading."""
         return self._operations.status()
 
     def job_groups_without_slots(self) -> list[str]:
-        """Of the workers that have asked Spark for slots, and still lack some."""
+        """The Spark job groups of the workers that have asked for slots, and still lack some."""
         return [
             it.spark_job_group_id
             for it in self._operations.registry.nodes()
@@ -70,7 +75,7 @@ class Runtime:
         ]
 
     def work_without_slots(self, seconds: float) -> None:
-        """For so long, the parked workers that Ray needs may start work beside Spark's tasks."""
+        """Lets the parked workers that Ray needs start tasks for that long, without slots."""
         self._operations.registry.lift_cordons(seconds)
 
     def running_workers(self) -> int:
@@ -94,7 +99,7 @@ class Runtime:
         self._waiter.wait_for_workers(wanted, timeout, group)
 
     def wait_for_services(self) -> dict[str, str]:
-        """The errors of the dashboard and client server, once both have had their start."""
+        """Starts the dashboard and the client server now, and returns the errors of either."""
         self.lifetime.require_open()
         while (errors := self._operations.head.start_services(within=0)) is None:
             self.lifetime.closed.wait(0.1)

@@ -21,6 +21,8 @@ _HOSTS_SHOWN = 3
 
 
 class StorageCheck:
+    """Puts a file in a folder, and has a short Spark job look for it from the executors."""
+
     def __init__(self, spec: ClusterSpec, events: EventLog) -> None:
         self._application = spec.application
         self._platform = spec.platform
@@ -41,7 +43,7 @@ class StorageCheck:
             if not hosts:
                 return
             shown = ", ".join(hosts[:_HOSTS_SHOWN]) + (", ..." * (len(hosts) > _HOSTS_SHOWN))
-            finding = f"The executors on {shown} do not see this host's {folder}. Left there"
+            finding = f"The executors on {shown} do not see this host's {folder}. As a result"
         self._events.record(
             "storage_not_shared",
             f"{finding}, the first checkpoint of Ray Train or Tune will fail. Set "
@@ -50,7 +52,7 @@ class StorageCheck:
 
     def _hosts_without(self, folder: str) -> list[str]:
         jobs = self._application.jobs
-        # Spark deals a stage's tasks out to its executors in turn.
+        # Spark spreads a stage's tasks over its executors, one each at first.
         tasks = min(_MOST_TASKS, len(jobs.executors() or ()) or 2)
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".ray-on-spark-", delete=False) as file:
             pass  # closed first, since a mounted bucket shows a file only then

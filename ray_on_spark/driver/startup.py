@@ -1,4 +1,4 @@
-"""A cluster's start, from its settings to its minimum workers. One that fails is rolled back."""
+"""Starts a cluster and waits for its minimum workers. A start that fails is rolled back."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ from .shared_storage import StorageCheck
 from .waiting import Waiter
 
 # On a host with no core to spare, the dashboard and client server begin this long after the start.
-_SERVICES_WAIT_AT_MOST = 8.0
+_LONGEST_DELAY_OF_SERVICES = 8.0
 
 
 @with_short_tracebacks
 def start(
     session: Any, config: ClusterConfig, mode: Mode, handle_for: Callable[[Runtime], Any]
 ) -> active.Launched:
-    """`handle_for` makes what the platform and the user are given."""
+    """`handle_for` makes the `RayCluster` that the user and the platform get."""
     with active.start_lock, contextlib.ExitStack() as rollback:
         active.prepare_for_start()
         began = time.monotonic()
@@ -52,26 +52,26 @@ def start(
             lifetime = Lifetime(name)
             rollback.callback(patches.closed_cluster.stop_refusing)  # the user gets the exception
             rollback.callback(lifetime.close, DID_NOT_START)
-            security = Security(spec.cluster_id, config, spec.application)
             deadline = began + config.startup_timeout
-            parts, address = _start_head(spec, security, lifetime, deadline)
+            parts, address = _start_head(spec, lifetime, deadline)
             operations = parts.operations
             waiter = Waiter(name, config, spec.settings.plan, operations)
-            runtime = _hand_over(spec, security, parts, address, waiter)
+            runtime = _make_runtime(spec, parts, address, waiter)
             operations.observer.reach(Phase.AWAITING_WORKERS)
             operations.threads.loop.wake()
             operations.threads.reporter.wake()
             running = waiter.wait_for_minimum(began, mode.settle_for_fewer, progress)
-            operations.head.start_services(within=_SERVICES_WAIT_AT_MOST)
+            operations.head.start_services(within=_LONGEST_DELAY_OF_SERVICES)
             operations.observer.reach(Phase.RUNNING)
             link = runtime.addresses.dashboard
             if config.head_node_options.get("dashboard_port") and link:
-                runtime.wait_for_services()  # who names the port will call it without asking us
+                # A user who chose the port will call it without reading `dashboard_link` first.
+                runtime.wait_for_services()
         progress.say(
             f"Ray cluster {name} is up with {counted(running, 'worker')} after "
             f"{time.monotonic() - began:.1f} s.{f' Dashboard: {link}' if link else ''}"
         )
-        if steps := _steps_for_others(name, security, operations.head.folder, bool(link)):
+        if steps := _how_others_connect(name, spec.security, operations.head.folder, bool(link)):
             progress.say(steps)
         launched = active.Launched(runtime, handle_for(runtime))
         active.activate(launched)
@@ -80,42 +80,20 @@ def start(
     return launched
 
 
-def _steps_for_others(name: str, security: Security, head: NodeFolder, has_dashboard: bool) -> str:
-    """Nothing where Ray's own defaults let the owner's other processes in."""
-    if not variables.changes(security.for_callers(head), {}):
-        return ""
-    source = f"first run `source {head.connection_variables}`."
-    if not security.token:
-        return f"For ray.init() or Ray's commands in another process, {source}"
-    steps = (
-        f"Another process joins with ray.init(ray_on_spark.attach({name!r}).address). For a bare "
-        f"ray.init() or Ray's commands, {source}"
-    )
-    if has_dashboard and not security.ray_checks_token:
-        steps += (
-            " From another host or account, `ray job submit` needs "
-            """--headers '{"Authorization": "Bearer TOKEN"}', with Ray's token from """
-            f"{ray_token.source()}."
-        )
-    return steps
-
-
-def _start_head(
-    spec: ClusterSpec, security: Security, lifetime: Lifetime, deadline: float
-) -> tuple[Parts, str]:
-    """Returns when it is up, and this process and its Spark tasks can find it."""
-    application = spec.application
+def _start_head(spec: ClusterSpec, lifetime: Lifetime, deadline: float) -> tuple[Parts, str]:
+    """Returns the parts and the head's address, once this process and Spark's tasks can connect."""
+    application, security = spec.application, spec.security
     if spec.mode.is_global:
         lifetime.enter(global_cluster.global_lock())
     lifetime.enter(patches.spark.interrupt_one_jvm_call(application.session))
     application.jobs.set_for_now(spec.settings.plan.spark_settings)
     lifetime.on_close(lambda: application.jobs.set_for_now({}))
-    parts = assemble(spec, security, lifetime)
+    parts = assemble(spec, lifetime)
     folder = parts.operations.head.folder
     address = parts.operations.head.wait_until_ready(deadline)
     parts.operations.threads.ray_reader.wake()
-    thrifty = memory_environment.for_sparks_python(spec.settings.plan.executors_container)
-    application.jobs.give_to_users_tasks(security.for_spark_tasks() | thrifty)
+    memory_variables = memory_environment.for_sparks_python(spec.settings.plan.executors_container)
+    application.jobs.give_to_users_tasks(security.for_spark_tasks() | memory_variables)
     lifetime.on_close(lambda: application.jobs.give_to_users_tasks({}))
     variables.save(folder, security.for_callers(folder) | {"RAY_ADDRESS": address})
     lifetime.enter(variables.applied(security.for_this_process(folder)))
@@ -145,19 +123,15 @@ def _apply_patches(spec: ClusterSpec, operations: Operations, address: str) -> N
     enter(patches.train.check_storage(StorageCheck(spec, operations.events)))
 
 
-def _hand_over(
-    spec: ClusterSpec, security: Security, parts: Parts, address: str, waiter: Waiter
-) -> Runtime:
-    name, spark, platform = (
-        spec.settings.name,
-        spec.application.session,
-        spec.platform,
-    )
+def _make_runtime(spec: ClusterSpec, parts: Parts, address: str, waiter: Waiter) -> Runtime:
+    """Makes the cluster known to this process, to the platform and to `attach`."""
+    name, security, platform = spec.settings.name, spec.security, spec.platform
     operations = parts.operations
     lifetime, head = operations.lifetime, operations.head
     # The patches go on first, so that they are still there while the user is disconnected.
     _apply_patches(spec, operations, address)
     connection = DriverConnection(name, address, operations)
+    # A close runs these three first, from the bottom up.
     lifetime.on_close(connection.leave)
     lifetime.on_close(lambda: operations.observer.reach(Phase.CLOSING))
     lifetime.on_close(connection.wait_for_cause_of_error)
@@ -185,16 +159,38 @@ def _hand_over(
     ).write(head.folder)
     lifetime.on_close(lambda: head.folder.erase(head.folder.record))
     return Runtime(
-        name,
-        spec.cluster_id,
-        spark,
-        spec.config,
-        spec.settings.plan,
-        addresses,
-        lifetime,
-        security.for_rows(),
-        operations,
-        parts.reporter,
-        waiter,
-        connection,
+        name=name,
+        cluster_id=spec.cluster_id,
+        spark=spec.application.session,
+        config=spec.config,
+        plan=spec.settings.plan,
+        addresses=addresses,
+        lifetime=lifetime,
+        tls_for_rows=security.for_rows(),
+        _operations=operations,
+        _reporter=parts.reporter,
+        _waiter=waiter,
+        _connection=connection,
     )
+
+
+def _how_others_connect(
+    name: str, security: Security, head: NodeFolder, has_dashboard: bool
+) -> str:
+    """Advice for the user's other processes. Empty if Ray's defaults already let them in."""
+    if not variables.changes(security.for_callers(head), {}):
+        return ""
+    source = f"first run `source {head.connection_variables}`."
+    if not security.token:
+        return f"For ray.init() or Ray's commands in another process, {source}"
+    steps = (
+        f"Another process joins with ray.init(ray_on_spark.attach({name!r}).address). For a bare "
+        f"ray.init() or Ray's commands, {source}"
+    )
+    if has_dashboard and not security.ray_checks_token:
+        steps += (
+            " From another host or account, `ray job submit` needs "
+            """--headers '{"Authorization": "Bearer TOKEN"}', with Ray's token from """
+            f"{ray_token.source()}."
+        )
+    return steps

@@ -24,14 +24,18 @@ _log = logging.getLogger("ray_on_spark")
 
 @dataclass(frozen=True)
 class Waiter:
+    """Waits for one cluster's workers, during its start and for `wait_for_workers`."""
+
     name: str
     config: ClusterConfig
     plan: ClusterPlan
     operations: Operations
 
     def wait_for_minimum(self, began: float, settle_for_fewer: bool, progress: Progress) -> int:
-        """Returns how many run. With `settle_for_fewer`, the timeout restarts at each new worker,
-        one is enough, and there is no wait for those that Spark has no room for.
+        """Returns how many workers are running.
+
+        With `settle_for_fewer`, one worker is enough, each new worker restarts the timeout, and
+        workers for which Spark has no slots are not waited for.
         """
         timeout = self.config.startup_timeout
         wanted = sum(group.min_workers for group in self.plan.groups.values())
@@ -60,7 +64,7 @@ class Waiter:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         lifetime = self.operations.lifetime
         lifetime.require_open()
-        self._let_shrinking_take_hold()
+        self._wait_for_scale_down()
         if (running := self._count(group)) >= wanted:
             return
         with Progress(self.config.progress) as progress:
@@ -74,8 +78,8 @@ class Waiter:
                 lifetime.require_open()
         progress.say(f"Ray cluster {self.name} has {counted(running, 'worker')}.")
 
-    def _let_shrinking_take_hold(self) -> None:
-        """Workers that an earlier `scale` takes away must not be counted, nor get later work."""
+    def _wait_for_scale_down(self) -> None:
+        """Workers that an earlier `scale` removes must not be counted, or get later work."""
         registry = self.operations.registry
         registry.wait_for(lambda: not registry.snapshot().resizes, _SECONDS_FOR_A_RESIZE)
         deadline = time.monotonic() + _SECONDS_FOR_DRAINS
@@ -89,9 +93,9 @@ class Waiter:
         return len(self.operations.registry.nodes(State.RUNNING, group=group))
 
     def _next_count(self, known: int, deadline: float, group: str | None = None) -> int:
-        """The number of running workers, as soon as it changes and within half a second anyway."""
-        patience = max(0.0, min(0.5, deadline - time.monotonic()))
-        self.operations.registry.wait_for(lambda: self._count(group) != known, patience)
+        """The number of running workers, once it differs from `known` or after half a second."""
+        timeout = max(0.0, min(0.5, deadline - time.monotonic()))
+        self.operations.registry.wait_for(lambda: self._count(group) != known, timeout)
         return self._count(group)
 
     def _spark_is_full(self) -> bool:
@@ -111,6 +115,7 @@ class Waiter:
                 raise StartupError(node.describe_failure())
 
     def _shortfall(self, running: int, wanted: int, timeout: float) -> str:
+        """Says how many workers are missing, and what holds them up."""
         lines = [f"{running} of {wanted} Ray workers were running after {timeout:g} s."]
         self.operations.catch_up()
         status = self.operations.status()

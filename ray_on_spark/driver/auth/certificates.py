@@ -18,13 +18,15 @@ _PEM = serialization.Encoding.PEM
 
 
 class Issued(NamedTuple):
-    """As PEM."""
+    """A private key and its certificate, both as PEM."""
 
     key: str
     certificate: str
 
 
 class Authority:
+    """Issues certificates. Its own `certificate`, as PEM, is what verifies them."""
+
     def __init__(self, cluster_id: str) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _named(f"ray-on-spark {cluster_id}")
@@ -46,7 +48,7 @@ class Authority:
         )
 
     def issue(self, hosts: Iterable[str]) -> Issued:
-        """For a server or a client that goes by any of these names and addresses."""
+        """Makes a certificate for a server or client with these host names and addresses."""
         key = ec.generate_private_key(ec.SECP256R1())
         names = [_alternative_name(it) for it in hosts if it.isascii()]
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
@@ -77,7 +79,7 @@ class Authority:
 
 
 def addresses_in(certificate: str) -> list[str]:
-    """The IP addresses for which it is valid. Raises ValueError if it is no certificate."""
+    """The addresses for which a PEM certificate is valid. Raises ValueError for other text."""
     extensions = x509.load_pem_x509_certificate(certificate.encode()).extensions
     try:
         names = extensions.get_extension_for_class(x509.SubjectAlternativeName).value

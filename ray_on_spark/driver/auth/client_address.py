@@ -13,8 +13,8 @@ from typing import Any
 
 from ...node import tls
 
-# Run where the address is unpickled, which may be without this package. The files have no name,
-# so they go with the process. Spark reuses that, and a second task finds them there.
+# This runs where the address is unpickled, perhaps without this package. The files that it writes
+# have no name, so they go with the process. A later task in the same process reuses them.
 _ARRIVAL = """
 import os, tempfile
 if os.environ.get("RAY_ON_SPARK_CERTIFICATE_OF") != owner:
@@ -29,7 +29,7 @@ if os.environ.get("RAY_ON_SPARK_CERTIFICATE_OF") != owner:
 
 
 class ClientAddress(str):
-    """Pickled by anything but PySpark, it is a plain string and holds no secret."""
+    """Carries the TLS files when PySpark pickles it. Other pickles hold only the plain string."""
 
     _paths: dict[str, str]
 

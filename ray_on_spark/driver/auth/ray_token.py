@@ -15,6 +15,7 @@ MODE, TOKEN = "RAY_AUTH_MODE", "RAY_AUTH_TOKEN"
 
 
 def is_wanted(setting: bool | None) -> bool:
+    """`setting` is the user's `authenticate`. Without it, Ray's own variable decides."""
     mode = os.environ.get(MODE, "").strip().lower() or "token"
     if mode not in ("token", "disabled"):
         raise ConfigError(f"{MODE} is {mode!r}. Set it to 'token' or 'disabled'.")
@@ -49,7 +50,7 @@ def _token_at_home() -> str:
     path = Path.home() / ".ray" / "auth_token"
     if not path.exists():
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        # Linked into place whole, so that two clusters starting at once agree on one token.
+        # The finished file is linked into place, so that two starts at once agree on one token.
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
             draft.write(_token_of_this_process())
             draft.flush()

@@ -1,4 +1,4 @@
-"""How one cluster is closed to strangers, and whether its traffic is encrypted."""
+"""How a cluster keeps other users out, and whether its traffic is encrypted."""
 
 from __future__ import annotations
 
@@ -35,14 +35,27 @@ _ALL_THREE = f"Set {', '.join(tls.FILES)} to PEM files, or unset {tls.SWITCH}."
 
 
 class Security:
-    """Ray's gRPC ports are closed by its token where it has one, and else by its mutual TLS."""
+    """One cluster's credentials. Each `for_` method returns what that party needs of them.
+
+    Ray's gRPC ports are protected by Ray's token where the release has one, and by Ray's mutual
+    TLS on earlier releases.
+
+    Attributes:
+        secret: What callers of the job server must present.
+        token: Ray's token, or None if the user has turned authentication off.
+        ray_checks_token: Whether this release of Ray checks the token itself.
+        read_key: Lets a browser read the dashboard, on releases where our own guard protects it.
+        users_files: The paths of the user's own TLS files, by Ray's variable for each.
+        encrypts: Whether the job server and transfers use TLS.
+        ray_has_tls: Whether Ray uses TLS, be it for encryption or only in place of the token.
+    """
 
     def __init__(self, cluster_id: str, config: ClusterConfig, application: Application) -> None:
         self._cluster_id = cluster_id
         self._application = application
         self._head_host = config.head_host
         release = application.ray_release
-        self.secret = secrets.token_urlsafe(32)  # the job server's
+        self.secret = secrets.token_urlsafe(32)
 
         self.token, self._token_variables = None, dict[str, str]()
         if ray_token.is_wanted(config.authenticate):
@@ -53,13 +66,15 @@ class Security:
             self.read_key = secrets.token_hex(16)
 
         self.users_files = _users_files(config.node_variables(), application.conf)
-        others_do = bool(self.users_files) or any(
+        spark_or_user_encrypts = bool(self.users_files) or any(
             is_on(application.conf, it) for it in _SPARK_ENCRYPTS
         )
-        self.encrypts = others_do if config.encrypt is None else config.encrypt
-        tls_closes_ray = bool(self.token) and not self.ray_checks_token
-        self.ray_has_tls = self.encrypts or bool(self.users_files) or tls_closes_ray
-        if self.users_files and (problem := self._check_users(application.head_host, None)):
+        self.encrypts = spark_or_user_encrypts if config.encrypt is None else config.encrypt
+        tls_replaces_token = bool(self.token) and not self.ray_checks_token
+        self.ray_has_tls = self.encrypts or bool(self.users_files) or tls_replaces_token
+        if self.users_files and (
+            problem := self._users_certificate_problem(application.head_host, None)
+        ):
             raise ConfigError(problem)
 
     def prepare_head(self, folder: NodeFolder) -> None:
@@ -71,16 +86,16 @@ class Security:
             folder.write(folder.job_server_authority, self._authority.certificate)
 
     def for_worker(self, call: AskCertificate) -> Certificate:
-        """The files that it lacks."""
+        """The TLS files that a starting worker lacks, or what is wrong with the user's own."""
         if not self.users_files:
             return Certificate(files=self._issue(call.names))
-        if problem := self._check_users(call.names[0], call.own):
+        if problem := self._users_certificate_problem(call.names[0], call.own):
             return Certificate(problem=problem)
         return Certificate(files={} if call.own else _read(self.users_files))
 
     @property
     def job_servers_authority(self) -> str | None:
-        """The certificate by which callers know it. None where it speaks plain HTTP."""
+        """The certificate with which callers verify the job server. None for plain HTTP."""
         return self._authority.certificate if self.encrypts else None
 
     def for_job_server(self, folder: NodeFolder) -> ssl.SSLContext | None:
@@ -94,15 +109,16 @@ class Security:
         return context
 
     def for_rows(self) -> str | None:
+        """A key and certificates, as PEM, for the connections of transfers."""
         if not self.encrypts:
             return None
         from .certificates import Authority
 
-        authority = Authority(self._cluster_id)  # another, so that this key opens nothing of Ray's
+        authority = Authority(self._cluster_id)  # a separate one, so that Ray refuses this key
         return "".join([*authority.issue(["localhost"]), authority.certificate])
 
     def for_callers(self, head: NodeFolder) -> dict[str, str]:
-        """What a process on the head's host must have, beside the token, for `ray.init()`."""
+        """The variables, besides the token, that `ray.init()` needs on the head's host."""
         variables = {tls.SWITCH: "0"}
         if self.ray_has_tls:
             variables = tls.variables(head) | self.users_files
@@ -114,21 +130,21 @@ class Security:
         return self.for_callers(head) | self._token_variables
 
     def for_spark_tasks(self) -> dict[str, str]:
-        """With these a task's `ray.init` is let in, whatever its HOME."""
+        """The variables with which a Spark task can call `ray.init`, even with another HOME."""
         variables = {}
         if self.ray_checks_token and self.token:
             variables = {ray_token.MODE: "token", ray_token.TOKEN: self.token}
         elif self._application.ray_release >= TOKENS_SINCE:
             variables = connection_variables.changes({ray_token.MODE: "disabled"}, {})
         if self.ray_has_tls:
-            # `ClientAddress` brings the certificate, and leaves its variables in the process. Spark
-            # reuses a process only for tasks with the same environment, so this limits them.
+            # `ClientAddress` leaves TLS variables in a task's Python process. Spark reuses that
+            # process only for tasks with the same environment, so this keeps them to one cluster.
             variables["RAY_ON_SPARK_CLUSTER_ID"] = self._cluster_id
         return variables
 
     @functools.cached_property
     def _authority(self) -> Authority:
-        from .certificates import Authority  # not sooner: most clusters on a new Ray need none
+        from .certificates import Authority  # slow to import, and often not needed
 
         return Authority(self._cluster_id)
 
@@ -144,8 +160,8 @@ class Security:
         given = self._head_host or self._application.jobs.driver_addresses()[0]
         return [*tls.own_names(self._application.head_host), given]
 
-    def _check_users(self, address: str, certificate: str | None) -> str | None:
-        """Ray would only time out, a minute later."""
+    def _users_certificate_problem(self, address: str, certificate: str | None) -> str | None:
+        """What is wrong with the user's certificate, if anything. Ray would only time out."""
         from .certificates import addresses_in
 
         try:
@@ -163,8 +179,8 @@ class Security:
 
 
 def _users_files(for_nodes: Mapping[str, str], conf: Mapping[str, str]) -> dict[str, str]:
-    """By variable, the paths of the user's own certificates. Nothing if they want none."""
-    # A process that another cluster's owner started has that cluster's variables.
+    """The paths of the user's own TLS files, by variable. Empty if they have not set any."""
+    # A child of another cluster's driver inherits that cluster's variables. Ignore them.
     is_ours = re.search(rf"/{PREFIX}\w+/ray/tls/|^/proc/", os.environ.get(tls.KEY, ""))
     env = {**for_nodes, **({} if is_ours else os.environ)}
     if not tls.is_on(env):

@@ -1,4 +1,4 @@
-"""The variables with which this process's `ray.init()` is let in to a cluster."""
+"""The environment variables that `ray.init()` needs to connect to a cluster."""
 
 from __future__ import annotations
 
@@ -16,11 +16,14 @@ from .. import ray_compat
 
 _TOKEN_BY_DEFAULT_SINCE = (2, 61)
 
-_adopted: dict[Path, contextlib.ExitStack] = {}  # by the head's folder; one at most
+# The variables that `attach` has taken from another process's cluster, by its head's folder.
+# There is at most one entry.
+_adopted: dict[Path, contextlib.ExitStack] = {}
 
 
 @contextlib.contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets them in this process for a while."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -36,7 +39,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def changes(variables: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
-    """Those that would make a difference to Ray in a process that has `env`."""
+    """Those of `variables` that would make a difference to Ray in a process that has `env`."""
     mode = "token" if release() >= _TOKEN_BY_DEFAULT_SINCE else "disabled"
     now = {"RAY_AUTH_MODE": mode, tls.SWITCH: "0", **env}
     return {name: value for name, value in variables.items() if now.get(name) != value}
@@ -44,7 +47,7 @@ def changes(variables: Mapping[str, str], env: Mapping[str, str]) -> dict[str, s
 
 @contextlib.contextmanager
 def applied(variables: Mapping[str, str]) -> Iterator[None]:
-    """Also to a Ray that is imported already."""
+    """Like `environment`, but a Ray that is already imported also takes notice."""
     with contextlib.ExitStack() as stack:
         if changed := changes(variables, os.environ):
             stack.callback(ray_compat.reread_settings)
@@ -55,21 +58,22 @@ def applied(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def save(head: NodeFolder, variables: Mapping[str, str]) -> None:
-    """For the owner's other processes, as a file that a shell can source."""
+    """Writes them for the user's other processes, as a file that a shell can source."""
     lines = (f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
     head.write(head.connection_variables, "".join(lines))
 
 
 def adopt(head: NodeFolder) -> None:
-    """Those of a cluster that another process owns, in place of any adopted before."""
+    """Sets the variables of another process's cluster, in place of any adopted before."""
     drop_adopted()
-    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:  # it has closed
+    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:  # if it closed
         words = shlex.split(head.connection_variables.read_text("utf-8"))
         variables = dict(it.split("=", 1) for it in words if it != "export")
         variables.pop("RAY_ADDRESS", None)  # the caller names the cluster
         if variables.get("RAY_AUTH_MODE") == "disabled":
             del variables["RAY_AUTH_MODE"]  # it would also open any Ray that this process starts
-        # Held open, so that a Ray which this process starts after that cluster's end finds them.
+        # The TLS files go with their cluster, but the variables stay. Holding the files open lets
+        # this process start a Ray of its own afterwards.
         for name in tls.FILES.keys() & variables.keys() if sys.platform == "linux" else ():
             held = stack.enter_context(open(variables[name], "rb"))
             variables[name] = f"/proc/{os.getpid()}/fd/{held.fileno()}"
@@ -78,6 +82,6 @@ def adopt(head: NodeFolder) -> None:
 
 
 def drop_adopted(head: NodeFolder | None = None) -> None:
-    """Those of that cluster, or of any."""
+    """Undoes `adopt`, for that cluster or for any."""
     for path in [it for it in _adopted if head is None or it == head.path]:
         _adopted.pop(path).close()
