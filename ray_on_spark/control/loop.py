@@ -164,14 +164,14 @@ class Loop:
             case actions.Explain(node, ending):
                 registry.explain(node.node_id, ending)
             case actions.Conclude(node, ending):
-                registry.conclude(node.node_id, ending)
+                registry.conclude_diagnosis(node.node_id, ending)
             case actions.CancelJob(node):
                 registry.note_job_cancelled(node.node_id)
                 self.jobs.cancel(node)
             case actions.Abandon(node):
                 if node.has_job:
                     _log.warning("Spark has not ended the job group %s.", node.spark_job_group_id)
-                registry.give_up(node.node_id)
+                registry.abandon(node.node_id)
             case actions.ResizesApplied(count):
                 registry.resizes_applied(count)
             case actions.Publish(bounds):

@@ -137,12 +137,12 @@ class RayReader:
         manners = {Reason.IDLE: cordons.IF_IDLE, Reason.SHARE: cordons.AFTER_TASKS}
         return {
             it.ray_node_id: (
-                it.cordon_order,
-                manners[it.reason] if it.slot is Slot.LEAVING else cordons.REGARDLESS,
+                it.sharing.cordon_order,
+                manners[it.sharing.reason] if it.slot is Slot.LEAVING else cordons.REGARDLESS,
             )
             for it in nodes
             if it.ray_node_id
-            and not (it.is_parked and self._clock() < it.open_until)
+            and not (it.is_parked and self._clock() < it.sharing.uncordoned_until)
             and (it.slot is Slot.LEAVING or (it.slot is not Slot.HOLDING and not it.drained))
         }
 

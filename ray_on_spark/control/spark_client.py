@@ -167,7 +167,7 @@ class SparkReader:
 
     def _failure_of(self, node: Node) -> Ending | None:
         assert node.owner
-        if node.executor and (node.slot_socket or node.awaits_diagnosis):  # no task would tell
+        if node.executor and (node.sharing.socket or node.awaits_diagnosis):  # no task would tell
             return self._spark.executor_loss(node.executor[1])
         return self._spark.task_failure(node.spark_job_group_id, node.owner)
 

@@ -156,7 +156,7 @@ class ClusterState:
 
     def can_park(self, node: Node) -> bool:
         """So that Spark has use of its slots."""
-        if not (node.slot_socket and self.ray.has_cordons) or self.is_doomed(node):
+        if not (node.sharing.socket and self.ray.has_cordons) or self.is_doomed(node):
             return False
         return not self.settings.plan.groups[node.group].has_own_executors
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Client
 from typing import Any
 
-from ray_on_spark_server.nodes import Node, State
+from ray_on_spark_server.nodes import Heartbeat, Node, State
 
 from ..control.load import Tallies
 from ..control.ray_client import HeadUnavailable
@@ -140,9 +140,9 @@ class Head:
             state=State.RUNNING,
             host=self._host,
             ray_node_id=ready["ray_node_id"],
-            heard_at=self._heard_at,
-            problems=tuple(self._process.problems),
-            **self._spilled,
+            heartbeat=Heartbeat(
+                self._heard_at, problems=tuple(self._process.problems), **self._spilled
+            ),
         )
         return HeadView(node, exit_reason)
 

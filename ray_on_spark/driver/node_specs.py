@@ -58,7 +58,7 @@ class NodeSpecs:
 
     def worker_job(self, server_port: int, gcs_port: int, node: Node) -> Job:
         """A job that starts the worker, or that only holds slots for one that is parked."""
-        group, claim = self._plan.groups[node.group], node.claim
+        group, claim = self._plan.groups[node.group], node.job.claim
         is_local = manager_of(self._application.conf) == "local"
         spec = self._spec(
             node.node_id,
@@ -71,9 +71,11 @@ class NodeSpecs:
             turn=node.epoch,
             outlives_task=group.outlives_task,
         )
-        if node.slot_socket:
+        if node.sharing.socket:
             spec.executor = None if is_local else node.executor
-            task = portable("task", "hold", dataclasses.asdict(spec), node.slot_socket, claim.tasks)
+            task = portable(
+                "task", "hold", dataclasses.asdict(spec), node.sharing.socket, claim.tasks
+            )
         else:
             spec.executor = LOCAL_EXECUTOR if is_local else None
             task = portable("task", "run", dataclasses.asdict(spec))

@@ -157,9 +157,9 @@ class HandoverEvents:
         """Records the queued changes. With `now`, also records the count if it is due."""
         while self._changes:
             node = self._changes.popleft()
-            self._record_count_if_due(node.slot_since)
-            reason = node.reason if node.slot is Slot.PARKED else None
-            self._since = node.slot_since if self._since is None else self._since
+            self._record_count_if_due(node.sharing.since)
+            reason = node.sharing.reason if node.slot is Slot.PARKED else None
+            self._since = node.sharing.since if self._since is None else self._since
             self._counts[reason] += 1
             if self._counts[reason] > 1:
                 continue

@@ -31,7 +31,7 @@ from .stay_reasons import StayExplainer
 def status_of(cluster: ClusterState, tallies: Tallies | None = None) -> ClusterStatus:
     settings, head, load = cluster.settings, cluster.head.node, cluster.ray_load or Load()
     everyone = [head, *cluster.nodes()] if head else cluster.nodes()
-    heard = sorted((it.heard_at, it.node_id) for it in everyone if it.heard_at is not None)
+    heard = sorted((it.heartbeat.at, it.node_id) for it in everyone if it.heartbeat.at is not None)
     spark_slots, demand = slots(cluster), pending_demand(cluster)
     stays = StayExplainer(cluster, tallies or {})
     listed = [kind[:DEMAND_LIMIT] for kind in demand]
@@ -53,7 +53,7 @@ def status_of(cluster: ClusterState, tallies: Tallies | None = None) -> ClusterS
         lend_to_spark=settings.lend_to_spark and cluster.spark.load.value is not None,
         lending=any(it.is_parked for it in everyone) or any(map(cluster.has_lent, cluster.groups)),
         dashboard_link=None,  # the driver knows it, and fills it in
-        spilled_bytes=sum(node.spilled_bytes for node in everyone),
+        spilled_bytes=sum(node.heartbeat.spilled_bytes for node in everyone),
         problems=[*problems_of_nodes(cluster), *problems_of_readings(cluster).values()],
     )
 
@@ -120,8 +120,10 @@ def problems_of_nodes(cluster: ClusterState) -> list[str]:
     if head := cluster.head.node:
         parts = cluster.ray.broken_parts.items()
         broken = (f"Its {part} does not work. {why}" for part, why in parts)
-        found = [f"{head.node_id}: {it}" for it in (*head.problems, *broken)]
-    return found + [f"{node.node_id}: {it}" for node in cluster.nodes() for it in node.problems]
+        found = [f"{head.node_id}: {it}" for it in (*head.heartbeat.problems, *broken)]
+    return found + [
+        f"{node.node_id}: {it}" for node in cluster.nodes() for it in node.heartbeat.problems
+    ]
 
 
 def problems_of_readings(cluster: ClusterState) -> dict[str, str]:
@@ -157,10 +159,10 @@ def why_in_its_state(node: Node, cluster: ClusterState, spark_slots: Slots) -> s
     if node.slot is Slot.RETURNING:
         return "it has asked Spark for its slots"
     if node.slot is Slot.PARKED:
-        return node.reason.value
+        return node.sharing.reason.value
     if kept_by := _kept_by(node, cluster):
         return f"Spark waits for its slots, which are kept by {kept_by}"
-    if node.slot is Slot.LEAVING and node.reason is Reason.SHARE:
+    if node.slot is Slot.LEAVING and node.sharing.reason is Reason.SHARE:
         return "it hands its slots to Spark when its tasks end"
     if node.state is not State.QUEUED:
         return ""
@@ -175,7 +177,7 @@ def why_in_its_state(node: Node, cluster: ClusterState, spark_slots: Slots) -> s
 
 def _kept_by(node: Node, cluster: ClusterState) -> str:
     """A node's `kept_by` is updated only while Spark waits, so at other times it is stale."""
-    return node.kept_by if cluster.spark_load and cluster.spark_load.waiting_tasks else ""
+    return node.sharing.kept_by if cluster.spark_load and cluster.spark_load.waiting_tasks else ""
 
 
 def _group_status(name: str, cluster: ClusterState) -> GroupStatus:
@@ -201,8 +203,8 @@ def _node_status(
         age_seconds=cluster.now - node.created_at,
         idle_seconds=ray_node.idle_seconds if ray_node else None,
         resources=resources_of([ray_node] if ray_node else []),
-        spilled_bytes=node.spilled_bytes,
-        spill_folder=node.spill_folder,
+        spilled_bytes=node.heartbeat.spilled_bytes,
+        spill_folder=node.heartbeat.spill_folder,
         parked=node.is_parked,
         can_park=cluster.can_park(node),
         kept_by=_kept_by(node, cluster),

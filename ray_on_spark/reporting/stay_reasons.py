@@ -66,13 +66,13 @@ class StayExplainer:
             return ""
         ray_node, holdings = self._ray_node(node), self.holdings(node)
         work = _describe(holdings or Holdings(object_bytes=_object_bytes(ray_node)))
-        if node.spilled_bytes and not (ray_node and ray_node.idle_seconds):
-            work.append(f"{format_size(node.spilled_bytes)} of spilled objects")
+        if node.heartbeat.spilled_bytes and not (ray_node and ray_node.idle_seconds):
+            work.append(f"{format_size(node.heartbeat.spilled_bytes)} of spilled objects")
         floor = self._floor(node)
         if ray_node is None:
             return ", ".join(work)
         is_wanted = node.state is State.RUNNING and node.group in self._wanted_groups
-        if node.is_parked and (node.has_queue or is_wanted):
+        if node.is_parked and (node.sharing.has_queue or is_wanted):
             work.append("work that waits for its slots")
         if not ray_node.idle_seconds:
             if holdings is None and (ray_node.is_computing or not work):

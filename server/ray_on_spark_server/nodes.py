@@ -1,11 +1,23 @@
-"""What a worker node is: its states, the ways it can end, and its record."""
+"""The record of a Ray worker node: its states, its hold on Spark's slots, and how it can end.
+
+Every type here is an immutable value. Times are from the driver's monotonic clock.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
+
+# An executor's host and id. Compare only the ids, because Spark may spell an IPv6 host in
+# another way than a task does.
+ExecutorName = tuple[str, str]
+LOCAL_EXECUTOR = ("localhost", "driver")
+# Where a Spark task or a node agent listens for the datagram that makes it check in at once.
+WakeupAddress = tuple[str, int]
+
+_NEVER = float("-inf")
 
 
 class _Text(str, Enum):
@@ -14,52 +26,89 @@ class _Text(str, Enum):
 
 
 class State(_Text):
-    HELD = "held"  # known to Ray, but without a Spark job yet
-    QUEUED = "queued"
-    STARTING = "starting"
-    RUNNING = "running"
-    DRAINING = "draining"
-    STOPPING = "stopping"  # its ending is decided, but its Spark job is still there
-    ENDED = "ended"
+    """Where a node is in its life. Parking is no state: a parked worker is still running."""
+
+    HELD = "held"  # Ray's autoscaler knows it, but it has no Spark job yet
+    QUEUED = "queued"  # its Spark job waits for a slot
+    STARTING = "starting"  # its task has checked in, and its raylet has not yet joined
+    RUNNING = "running"  # its raylet has joined the cluster
+    DRAINING = "draining"  # its raylet takes no new work, and exits when it has none left
+    STOPPING = "stopping"  # it must end, but its job, its processes or its cause are outstanding
+    ENDED = "ended"  # it is only in the history
 
 
 TRANSITIONS: dict[State, set[State]] = {
-    State.HELD: {State.QUEUED, State.STOPPING, State.ENDED},
-    State.QUEUED: {State.HELD, State.STARTING, State.STOPPING},
-    State.STARTING: {State.HELD, State.RUNNING, State.STOPPING},
-    State.RUNNING: {State.DRAINING, State.STOPPING},
-    State.DRAINING: {State.STOPPING},
-    State.STOPPING: {State.ENDED},
+    State.HELD: {
+        State.QUEUED,  # the loop submits its Spark job
+        State.STOPPING,  # it is stopped while a job that was withdrawn is still in Spark
+        State.ENDED,  # it is stopped, and has no job to wait for
+    },
+    State.QUEUED: {
+        State.HELD,  # its request for slots is withdrawn, or all of Spark's jobs are cancelled
+        State.STARTING,  # its first task checks in
+        State.STOPPING,  # it is no longer wanted, its job fails, or its task never checks in
+    },
+    State.STARTING: {
+        State.HELD,  # as from QUEUED, or a task ran on the wrong executor; only before the boot
+        State.RUNNING,  # its agent checks in with the id of its raylet
+        State.STOPPING,  # it is no longer wanted, its boot fails, or it falls silent
+    },
+    State.RUNNING: {
+        State.DRAINING,  # the loop drains it, or its raylet agrees to a drain "only if idle"
+        State.STOPPING,  # Ray removes it, it fails, or it is stopped by force
+    },
+    State.DRAINING: {
+        State.STOPPING,  # its raylet has exited, it fails, or it is stopped by force
+    },
+    State.STOPPING: {
+        State.ENDED,  # its job has ended and its cause is known, or the loop stops waiting
+    },
     State.ENDED: set(),
 }
 
 WAITING = (State.HELD, State.QUEUED)
 JOINED = (State.RUNNING, State.DRAINING)
-# What Ray's autoscaler is shown and a group's maximum counts. A draining node is left out so
-# that a lower maximum cannot make Ray stop it by force.
+# The nodes that Ray's autoscaler is shown, and that count towards a group's maximum. Draining
+# nodes are left out, so that a lower maximum cannot make Ray stop them by force.
 LISTED = (*WAITING, State.STARTING, State.RUNNING)
 
 
 class Slot(_Text):
-    """Where a worker stands with its Spark slots. In all but the first, its cordon is closed."""
+    """Whether a worker has its Spark slots.
 
-    HOLDING = "holding"
-    LEAVING = "leaving"  # it has them until its running tasks end
-    PARKED = "parked"
-    RETURNING = "returning"  # it has asked Spark for them
+    Unless it is HOLDING, the worker is cordoned: the head has reserved its CPUs and GPUs, so
+    that Ray starts no work there that needs them.
+    """
+
+    HOLDING = "holding"  # it has its slots, or has not yet started
+    LEAVING = "leaving"  # it keeps its slots until its running Ray tasks have ended
+    PARKED = "parked"  # Spark has its slots, and it keeps its objects and idle processes
+    RETURNING = "returning"  # it is still parked, and has asked Spark for its slots
 
 
 SLOT_TRANSITIONS: dict[Slot, set[Slot]] = {
-    Slot.HOLDING: {Slot.LEAVING, Slot.PARKED},
-    Slot.LEAVING: {Slot.HOLDING, Slot.LEAVING, Slot.PARKED},
-    Slot.PARKED: {Slot.RETURNING},
-    Slot.RETURNING: {Slot.HOLDING, Slot.PARKED},
+    Slot.HOLDING: {
+        Slot.LEAVING,  # the loop wants its slots for Spark
+        Slot.PARKED,  # its Spark task was killed or cancelled from outside
+    },
+    Slot.LEAVING: {
+        Slot.HOLDING,  # its work cannot be waited for, or the loop no longer wants its slots
+        Slot.LEAVING,  # it was asked to leave if idle, and must now leave after its tasks
+        Slot.PARKED,  # nothing computes there any more, or its Spark task was killed
+    },
+    Slot.PARKED: {
+        Slot.RETURNING,  # the loop submits a new Spark job for it
+    },
+    Slot.RETURNING: {
+        Slot.HOLDING,  # all the tasks of that job have reached its agent
+        Slot.PARKED,  # the request is withdrawn, or its job fails or runs on another executor
+    },
 }
 WITHOUT_SLOTS = (Slot.PARKED, Slot.RETURNING)
 
 
 class Reason(_Text):
-    """Why a worker gives up its slots."""
+    """Why a worker gives up its slots. The status and the events show the text."""
 
     IDLE = "it had no task, and Spark had tasks waiting"
     SHARE = "both engines have work, and Ray had more than its share"
@@ -67,6 +116,8 @@ class Reason(_Text):
 
 
 class Cause(_Text):
+    """Why a node ended. The status and the events show the text."""
+
     IDLE = "idle"
     OUTDATED = "outdated"
     CLUSTER_MAXIMUM = "cluster maximum"
@@ -98,12 +149,14 @@ FAILURES = frozenset(
         Cause.TERMINATED,
     }
 )
-# What is assumed when Ray removes a node, since it does not tell its provider why.
+# Ray does not tell its node provider why it removes a node, so one of these is assumed at first.
 GUESSES = frozenset({Cause.GROUP_MAXIMUM, Cause.CLUSTER_MAXIMUM, Cause.NO_DEMAND, Cause.OUTDATED})
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a node ended. Only the node's own report of a failure has a `log_tail`."""
+
     cause: Cause
     detail: str = ""
     exit_code: int | None = None
@@ -125,18 +178,26 @@ class TaskShape:
     gpus: int
 
 
-# Its host and its id. Compare only ids: Spark may spell an IPv6 host otherwise than a task does.
-ExecutorName = tuple[str, str]
-LOCAL_EXECUTOR = ("localhost", "driver")
+@dataclass(frozen=True)
+class Claim:
+    """A node's request for slots: the tasks that its Spark job runs, only to occupy them.
+
+    A wide worker, which has more CPUs than one of Spark's tasks, claims either one task of its
+    own shape, or several tasks of the default shape on one executor.
+    """
+
+    tasks: int = 1
+    shape: TaskShape | None = None  # None: the application's default
+    executor: ExecutorName | None = None  # None: any executor
 
 
 @dataclass(frozen=True)
-class Claim:
-    """The tasks with which a node's Spark job holds its slots."""
+class NodeJob:
+    """The Spark job that was last submitted for a node."""
 
-    tasks: int = 1
-    shape: TaskShape | None = None
-    executor: ExecutorName | None = None  # None: any
+    claim: Claim = Claim()
+    epoch: int | None = None  # the node's epoch when it was submitted; None once it has ended
+    cancelled: bool = False  # by the loop
 
 
 @dataclass(frozen=True)
@@ -146,12 +207,114 @@ class DrainRequest:
     asked_at: float
 
 
-WakeupAddress = tuple[str, int]
+@dataclass(frozen=True)
+class Heartbeat:
+    """What a node said when it last checked in."""
+
+    at: float | None = None  # None before the first check-in
+    interval: float = 0.0  # the next check-in is due within this many seconds
+    problems: tuple[str, ...] = ()
+    spilled_bytes: int = 0
+    spill_folder: str = ""
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How one worker shares its slots with Spark. Each method returns the state after a change."""
+
+    slot: Slot = Slot.HOLDING
+    since: float = 0.0  # when `slot` was last set
+    # Where the node agent accepts new Spark tasks. Empty if the worker ends with its first task.
+    socket: str = ""
+    got_slots_at: float = 0.0
+    got_epoch: int | None = None  # the last epoch in which it had all its slots
+    handover_seconds: float = 0.0  # how long it last took to leave or to return
+
+    # Giving the slots up
+    reason: Reason = Reason.IDLE
+    cordon_order: int = 0  # counts the orders to cordon it, so that a late answer is recognised
+    kept_by: str = ""  # the work that kept it from leaving, when it was last asked to
+    kept_at: float = _NEVER
+    times_kept: int = 0  # how often in a row it gave up waiting for a long task
+
+    # While it is parked
+    has_queue: bool = False  # Ray tasks wait at its raylet
+    uncordoned_until: float = _NEVER  # until then it may start work without slots
+    parked_too_soon: bool = False  # the last time that it parked, it was needed again at once
+
+    # Asking for slots. The counts start again whenever it has returned.
+    may_ask_at: float = _NEVER
+    failed_claims: tuple[str, ...] = ()  # why each claim failed
+    misses: int = 0  # tasks that could not be sent to its executor, and ran on another
+    times_short: int = 0  # how often it gave up waiting for the last of its slots
+
+    def leaving(self, now: float, reason: Reason) -> Sharing:
+        return self._moved(Slot.LEAVING, now, reason=reason, cordon_order=self.cordon_order + 1)
+
+    def staying(self, now: float, kept_by: str) -> Sharing:
+        """The loop has called the handover off. `kept_by` is what it gave up waiting for."""
+        if not kept_by:
+            return self._moved(Slot.HOLDING, now)
+        return replace(self.refusing(now, kept_by), times_kept=self.times_kept + 1)
+
+    def refusing(self, now: float, kept_by: str) -> Sharing:
+        """The head has found work on the worker that keeps its slots."""
+        return self._moved(Slot.HOLDING, now, kept_by=kept_by, kept_at=now)
+
+    def parked(self, now: float) -> Sharing:
+        """Its last Ray task has ended."""
+        return self._parked(now, handover_seconds=now - self.since, kept_by="", times_kept=0)
+
+    def lost(self, now: float) -> Sharing:
+        """Its Spark task was killed, so the slots have gone before any cordon was in place."""
+        return self._parked(now, reason=Reason.LOST, cordon_order=self.cordon_order + 1)
+
+    def returning(self, now: float, too_soon_within: float) -> Sharing:
+        too_soon = self.reason is Reason.IDLE and now - self.since < too_soon_within
+        return self._moved(Slot.RETURNING, now, parked_too_soon=too_soon)
+
+    def withdrawn(self, now: float, problem: str) -> Sharing:
+        """Its request for slots was taken back. With a `problem`, that is a failed claim."""
+        failed = (*self.failed_claims, problem) if problem else self.failed_claims
+        return self._parked(now, failed_claims=failed)
+
+    def returned(self, now: float, epoch: int) -> Sharing:
+        return self._moved(
+            Slot.HOLDING,
+            now,
+            got_slots_at=now,
+            got_epoch=epoch,
+            handover_seconds=now - self.since,
+            has_queue=False,
+            failed_claims=(),
+            misses=0,
+            times_short=0,
+        )
+
+    def has_returned_since(self, moment: float) -> bool:
+        return self.cordon_order > 0 and self.got_slots_at > moment
+
+    def _parked(self, now: float, **changes: Any) -> Sharing:
+        return self._moved(Slot.PARKED, now, has_queue=False, **changes)
+
+    def _moved(self, slot: Slot, now: float, **changes: Any) -> Sharing:
+        if slot not in SLOT_TRANSITIONS[self.slot]:
+            raise AssertionError(f"A worker cannot go from {self.slot} to {slot}")
+        return replace(self, slot=slot, since=now, **changes)
 
 
 @dataclass(frozen=True)
 class Node:
-    """Times are monotonic."""
+    """One Ray worker, from the request for it until it has ended.
+
+    A node gets its slots through a Spark job, and has at most one job at a time. An *attempt* is
+    one run of one of that job's tasks. The first attempt to check in is the node's *owner*: it
+    starts the node agent, which goes on checking in under that attempt's id. Other attempts only
+    occupy slots.
+
+    The node's *epoch* goes up whenever it gives up its slots or its request for them. Each job
+    belongs to one epoch, and its tasks exit when they hear of a later one.
+    """
 
     node_id: str
     group: str
@@ -160,64 +323,51 @@ class Node:
     state_since: float
     state: State = State.HELD
     held_because: str = ""
+
+    # Its Spark job and slots
+    epoch: int = 0
+    job: NodeJob = NodeJob()
+    # By Spark's task attempt id: the owner first, then this epoch's others that have checked in.
+    attempts: Mapping[str, WakeupAddress] = field(default_factory=dict)
+    sharing: Sharing = Sharing()
+
+    # Where it runs, and what it reports
     host: str | None = None
     host_cores: int = 1
-    ray_node_id: str | None = None
-    heard_at: float | None = None
-    check_in_interval: float = 0.0
-    # By Spark's id: the task that started it, and the others of this epoch that check in.
-    attempts: Mapping[str, WakeupAddress] = field(default_factory=dict)
+    executor: ExecutorName | None = None
     boot_began_at: float | None = None
-    drain_request: DrainRequest | None = None  # one that its raylet has not answered
-    ending: Ending | None = None
-    unexplained: bool = False  # Ray removed it, and has yet to be asked why
-    awaits_diagnosis: bool = False  # Spark may yet say why its executor went
-    drained: bool = False  # its raylet has agreed to take no more work
-    cleared: bool = False  # its host has said that nothing of it is left
-    problems: tuple[str, ...] = ()
-    spilled_bytes: int = 0
-    spill_folder: str = ""
-    wants_logs: bool = False
+    ray_node_id: str | None = None
+    heartbeat: Heartbeat = Heartbeat()
+    wants_logs: bool = False  # its next check-in is to bring a new `log_tail`
     log_tail: str = ""
 
-    epoch: int = 0  # goes up whenever it gives up its slots, or its request for them
-    job_epoch: int | None = None  # that of the job which Spark has for it
-    job_cancelled: bool = False
-    claim: Claim = Claim()  # of its latest job
-    executor: ExecutorName | None = None
-    slot_socket: str = ""  # where its agent takes new tasks; empty if it ends with its first
-    slot: Slot = Slot.HOLDING
-    slot_since: float = 0.0
-    got_slots_at: float = 0.0
-    got_epoch: int | None = None  # the last in which it had all its slots
-    handover_seconds: float = 0.0  # from the last decision to leave or to return, until it had
-    reason: Reason = Reason.IDLE
-    cordon_order: int = 0
-    open_until: float = float("-inf")  # its cordon is open until then, though it has no slots
-    has_queue: bool = False  # while parked: tasks wait at its raylet
-    parked_rashly: bool = False  # the last time, it was needed again at once
-    failed_claims: tuple[str, ...] = ()  # in a row
-    misses: int = 0  # in a row: a task that could not be sent to its executor ran on another
-    times_short: int = 0  # in a row: it stopped waiting for the last of its slots
-    may_ask_at: float = float("-inf")
-    kept_by: str = ""  # what kept it from leaving, when it was last asked to
-    kept_at: float = float("-inf")
-    times_kept: int = 0  # in a row, by tasks that did not end
+    # Its end
+    drain_request: DrainRequest | None = None  # one that its raylet has not answered
+    drained: bool = False  # its raylet has agreed to take no more work
+    ending: Ending | None = None
+    unexplained: bool = False  # Ray removed it, and has not yet been asked why
+    awaits_diagnosis: bool = False  # Spark may yet say why its executor went away
+    cleared: bool = False  # it has reported that its processes and files are gone
+
+    @property
+    def slot(self) -> Slot:
+        return self.sharing.slot
 
     @property
     def has_job(self) -> bool:
-        return self.job_epoch is not None
+        return self.job.epoch is not None
 
     @property
     def is_parked(self) -> bool:
-        return self.slot in WITHOUT_SLOTS and self.state is not State.STOPPING
+        """Also true while it is returning."""
+        return self.sharing.slot in WITHOUT_SLOTS and self.state is not State.STOPPING
 
     @property
     def share_of_its_slots(self) -> float:
-        """That its tasks hold: more than all, with a speculative copy."""
-        if self.slot in WITHOUT_SLOTS:
+        """The fraction of its slots that its tasks hold. A speculative copy takes it above 1."""
+        if self.sharing.slot in WITHOUT_SLOTS:
             return 0
-        return max(bool(self.slot_socket), len(self.attempts) / self.claim.tasks)
+        return max(bool(self.sharing.socket), len(self.attempts) / self.job.claim.tasks)
 
     @property
     def owner(self) -> str | None:
@@ -225,14 +375,12 @@ class Node:
 
     @property
     def may_boot(self) -> bool:
+        """Whether its owner has been allowed to start Ray. It stays true from then on."""
         return self.boot_began_at is not None
 
     @property
     def failed(self) -> bool:
         return self.ending is not None and self.ending.failed
-
-    def has_returned_since(self, moment: float) -> bool:
-        return self.cordon_order > 0 and self.got_slots_at > moment
 
     def describe_failure(self) -> str:
         assert self.ending
@@ -243,6 +391,10 @@ class Node:
         ).strip()
 
     def but(self, **changes: Any) -> Node:
-        twin = object.__new__(Node)  # several times faster than dataclasses.replace
-        twin.__dict__.update(self.__dict__, **changes)
-        return twin
+        """A copy with those changes. It is several times faster than `dataclasses.replace`."""
+        copy = object.__new__(Node)
+        copy.__dict__.update(self.__dict__, **changes)
+        return copy
+
+    def with_sharing(self, **changes: Any) -> Node:
+        return self.but(sharing=replace(self.sharing, **changes))

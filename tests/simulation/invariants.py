@@ -137,7 +137,7 @@ class Invariants:
             if (n := sum(it.group == group and it.state in LISTED for it in snapshot.nodes)) > most:
                 raise Violation(rule, f"{group} has {n}, and may have {most}")
             rays_least, rays_most = world.ray.bounds.get(group, (None, 0))
-            has_parked = any(it.cordon_order for it in (*snapshot.nodes, *snapshot.history))
+            has_parked = any(it.sharing.cordon_order for it in (*snapshot.nodes, *snapshot.history))
             is_whole = rays_least == least and (
                 rays_most == most or (has_parked and rays_most < most)
             )

@@ -60,8 +60,12 @@ class Spark:
     def submit(self, node):
         self._world.invariants.note_submission(node.node_id)
         self.cancelling.discard(node.node_id)
-        facts = {"claim": node.claim, "epoch": node.epoch, "is_return": bool(node.slot_socket)}
-        self.jobs[node.node_id] = job = Job(node.node_id, node.claim.tasks, **facts)
+        facts = {
+            "claim": node.job.claim,
+            "epoch": node.epoch,
+            "is_return": bool(node.sharing.socket),
+        }
+        self.jobs[node.node_id] = job = Job(node.node_id, node.job.claim.tasks, **facts)
         self._later(lambda: self._enqueue(job, job.unfinished))
 
     def cancel(self, node):
@@ -123,7 +127,7 @@ class Spark:
         self.cancel_users_jobs()
         for job in list(self.jobs.values()):
             agent = self._world.agents.get(job.node_id)
-            if not (agent and self._world.registry.find(job.node_id).slot_socket):
+            if not (agent and self._world.registry.find(job.node_id).sharing.socket):
                 self._world.invariants.happened(job.node_id, Cause.CANCELLED, Cause.TASK_KILLED)
             self._end(job, error="Job 1 cancelled as part of cancellation of all jobs")
 

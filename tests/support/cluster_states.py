@@ -13,7 +13,7 @@ from ray_on_spark.control.state import (
 )
 from ray_on_spark.control.timings import Timings
 from ray_on_spark.sizing.plan import first_bounds
-from ray_on_spark_server.nodes import Node, State
+from ray_on_spark_server.nodes import Heartbeat, Node, NodeJob, Sharing, State
 from ray_on_spark_server.registry.snapshot import Snapshot
 from ray_on_spark_server.spark.jobs import SparkLoad
 from tests.support.plans import plan_for
@@ -23,10 +23,11 @@ PLAN = plan_for(min_workers=0, max_workers=2, cpus=1)
 QUIET_SPARK = SparkLoad(total_slots=8, running_tasks=0, waiting_tasks=0, busy=False)
 
 
-def worker(state, number=1, since=NOW, group="worker", **facts):
-    usual = {"heard_at": NOW, "check_in_interval": 2.0}
+def worker(state, number=1, since=NOW, group="worker", heard_at=NOW, sharing=None, **facts):
+    """`sharing` has fields of `Sharing`, and `facts` has fields of `Node`."""
+    usual = {"heartbeat": Heartbeat(heard_at, 2.0), "sharing": Sharing(**sharing or {})}
     if state is not State.HELD:
-        usual["job_epoch"] = 0
+        usual["job"] = NodeJob(epoch=0)
     if state not in (State.HELD, State.QUEUED):
         usual |= {"attempts": {"7": ("", 9)}, "boot_began_at": since}
     if state in (State.RUNNING, State.DRAINING, State.STOPPING):

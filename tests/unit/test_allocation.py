@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ray_on_spark.control.actions import KeepBacklog
 from ray_on_spark.control.policies import decide
 from ray_on_spark.control.state import Phase, Reading, SparkView
-from ray_on_spark_server.nodes import Claim, State, TaskShape
+from ray_on_spark_server.nodes import Claim, NodeJob, State, TaskShape
 from ray_on_spark_server.spark import backlog
 from ray_on_spark_server.spark.jobs import SparkLoad
 from tests.support.cluster_states import NOW, state_of, worker
@@ -26,7 +26,7 @@ def wanted(running, queued, slots=4, users=(0, 0), ratio=0.3, shape=None, waited
     """Executors have four cores. Without `slots`, Spark shows no load, as over Connect."""
     plan = plan_for(DYNAMIC, min_workers=0, max_workers=100, cpus=shape.cpus if shape else 1)
     nodes = [
-        worker(state, number, NOW - waited, claim=Claim(1, shape))
+        worker(state, number, NOW - waited, job=NodeJob(Claim(1, shape), 0))
         for number, state in enumerate([State.RUNNING] * running + [State.QUEUED] * queued)
     ]
     load = SparkLoad(slots, *users, busy=any(users), worker_jobs=len(nodes)) if slots else None

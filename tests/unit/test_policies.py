@@ -8,7 +8,7 @@ from ray_on_spark.control import actions
 from ray_on_spark.control.policies import decide
 from ray_on_spark.control.state import Phase, RayView, Reading, SparkView
 from ray_on_spark.reporting.status_builder import status_of
-from ray_on_spark_server.nodes import Cause, Ending, State
+from ray_on_spark_server.nodes import Cause, Ending, NodeJob, State
 from ray_on_spark_server.registry.bounds import Resize
 from ray_on_spark_server.spark.errors import read_executor_loss
 from tests.support.cluster_states import NOW, QUIET_SPARK, load_of, state_of, worker
@@ -58,7 +58,10 @@ def test_a_job_is_cancelled_and_then_given_up_on():
         return [type(it) for it in decided(actions.CancelJob | actions.Abandon, state_of(node))]
 
     assert (after(9), after(10), after(0, attempts={})) == ([], *[[actions.CancelJob]] * 2)
-    assert [after(it, job_cancelled=True) for it in (119, 120)] == [[], [actions.Abandon]]
+    assert [after(it, job=NodeJob(epoch=0, cancelled=True)) for it in (119, 120)] == [
+        [],
+        [actions.Abandon],
+    ]
 
 
 def test_a_silent_task_is_asked_about_and_sparks_word_ends_its_node():

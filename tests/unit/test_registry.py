@@ -174,7 +174,7 @@ def test_a_task_that_could_go_anywhere_may_miss_its_executor_only_so_often(execu
     registry = registry_of(1)
     node_id = running(registry)
     registry.leave(node_id, Reason.IDLE)
-    registry.cordon_answered(node_id, registry.find(node_id).cordon_order, True, "")
+    registry.cordon_answered(node_id, registry.find(node_id).sharing.cordon_order, True, "")
     call = {"node_id": node_id, "host": "host", "host_cores": 2, "wakeup_port": 1}
     registry.check_in(CheckIn(**call, attempt="first", slot_socket="it"), "127.0.0.1")
     for attempt in range(30):
@@ -182,4 +182,4 @@ def test_a_task_that_could_go_anywhere_may_miss_its_executor_only_so_often(execu
         epoch = registry.reclaim(node_id, Claim(executor=executor)).epoch
         elsewhere = CheckIn(**call, attempt=str(attempt), epoch=epoch)
         assert registry.check_in(elsewhere, "127.0.0.1").action == "stop"
-    assert len(registry.find(node_id).failed_claims) == failed_claims
+    assert len(registry.find(node_id).sharing.failed_claims) == failed_claims

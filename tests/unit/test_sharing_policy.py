@@ -13,7 +13,7 @@ from ray_on_spark.control.policies.shares import BESIDE_FREE_SLOTS, QUIET, ROOM,
 from ray_on_spark.control.state import Reading, SparkView
 from ray_on_spark.reporting.events import EventLog
 from ray_on_spark.reporting.reporter import HandoverEvents
-from ray_on_spark_server.nodes import Claim, Reason, Slot, State, TaskShape
+from ray_on_spark_server.nodes import Claim, NodeJob, Reason, Slot, State, TaskShape
 from ray_on_spark_server.spark.jobs import SparkLoad
 from tests.support.cluster_states import NOW, state_of, worker
 from tests.support.plans import plan_for
@@ -23,11 +23,12 @@ WIDE = plan_for(min_workers=0, max_workers=2, cpus=4)
 ONE_CPU = Request((("CPU", 1),))
 
 
-def node(number, slot=Slot.HOLDING, **facts):
-    usual = {"slot_socket": "it", "slot": slot, "executor": ("host", "1")}
+def node(number, slot=Slot.HOLDING, executor=("host", "1"), claim=None, **sharing):
+    facts, usual = {"job": NodeJob(claim or Claim(), 0)}, {"socket": "it", "slot": slot}
     if slot is Slot.PARKED:
-        usual |= {"epoch": 1, "got_epoch": 0, "job_epoch": None, "cordon_order": 1}
-    return worker(State.RUNNING, number, **usual | facts)
+        facts = {"epoch": 1, "job": NodeJob()}
+        usual |= {"got_epoch": 0, "cordon_order": 1}
+    return worker(State.RUNNING, number, executor=executor, sharing=usual | sharing, **facts)
 
 
 def situation(*nodes, busy=(), empty=(), spark=(4, 0, 0), demand=0, gangs=(), plan=NARROW, **rest):
@@ -99,7 +100,7 @@ def test_a_worker_as_wide_as_spark_takes_turns_and_an_overrun_is_made_up_for(ove
         return count(actions.Leave, situation(it, busy=[1], spark=(4, 0, 99), **both))
 
     def returns(after):
-        facts = {"slot_since": NOW - after, "reason": Reason.SHARE, "handover_seconds": overrun}
+        facts = {"since": NOW - after, "reason": Reason.SHARE, "handover_seconds": overrun}
         return count(
             actions.Reclaim, situation(node(1, Slot.PARKED, **facts), spark=(4, 4, 99), **both)
         )
@@ -151,7 +152,7 @@ def test_what_keeps_slots_leaves_room_for_a_group_and_for_the_tasks_that_it_may_
 @pytest.mark.parametrize("spark", [(2, 1, 0), (2, 2, 9)], ids=["a straggler", "long tasks"])
 def test_a_second_worker_asks_too_when_the_firsts_executor_is_busy(spark):
     def changes(waited):
-        first = node(1, Slot.RETURNING, slot_since=NOW - waited)
+        first = node(1, Slot.RETURNING, since=NOW - waited)
         cluster = situation(first, node(2, Slot.PARKED), spark=spark, demand=1)
         return [type(it) for it in decided(actions.Reclaim | actions.Withdraw, cluster)]
 
@@ -161,7 +162,7 @@ def test_a_second_worker_asks_too_when_the_firsts_executor_is_busy(spark):
 @pytest.mark.parametrize(("times_short", "patience"), [(0, 30), (2, 120)])
 def test_a_wide_worker_does_not_sit_for_ever_on_some_of_its_cores(times_short, patience):
     def pauses(waited, waiting=9):
-        facts = {"slot_since": NOW - waited, "times_short": times_short, "claim": Claim(4)}
+        facts = {"since": NOW - waited, "times_short": times_short, "claim": Claim(4)}
         it = node(1, Slot.RETURNING, **facts)
         cluster = situation(it, spark=(4, 1, waiting), demand=9, plan=WIDE)
         return [it.pause for it in decided(actions.Withdraw, cluster)]
@@ -171,7 +172,7 @@ def test_a_wide_worker_does_not_sit_for_ever_on_some_of_its_cores(times_short, p
 
 def test_another_worker_is_asked_when_the_first_has_a_long_task():
     def asked(waited):
-        first = node(1, Slot.LEAVING, reason=Reason.SHARE, slot_since=NOW - waited)
+        first = node(1, Slot.LEAVING, reason=Reason.SHARE, since=NOW - waited)
         return count(actions.Leave, situation(first, node(2), busy=(1, 2), spark=(2, 0, 9)))
 
     assert (asked(1), asked(3)) == (0, 1)
@@ -180,7 +181,7 @@ def test_another_worker_is_asked_when_the_first_has_a_long_task():
 @pytest.mark.parametrize(("times_kept", "patience"), [(0, 30), (2, 120)])
 def test_a_wide_worker_stops_idling_its_cores_for_a_long_task(times_kept, patience):
     def gives_up(waited):
-        facts = {"reason": Reason.SHARE, "slot_since": NOW - waited, "times_kept": times_kept}
+        facts = {"reason": Reason.SHARE, "since": NOW - waited, "times_kept": times_kept}
         cluster = situation(node(1, Slot.LEAVING, **facts), busy=[1], spark=(4, 0, 9), plan=WIDE)
         return [it.kept_by for it in decided(actions.Stay, cluster)]
 
@@ -210,7 +211,7 @@ def test_before_an_executor_would_be_taken_a_worker_with_state_returns_and_one_w
 
 def test_a_full_executor_is_known_by_its_id_however_its_host_is_spelled():
     full = node(1, Slot.PARKED, executor=("[fd00:0:0:0:0:0:0:1]", "1"))
-    cluster = situation(full, worker(State.HELD, 2, job_epoch=None), spark=(8, 0, 0), plan=WIDE)
+    cluster = situation(full, worker(State.HELD, 2), spark=(8, 0, 0), plan=WIDE)
     listed = (("[fd00::1]", "1"), ("[fd00::2]", "2"))
     view = dataclasses.replace(cluster.spark, executors=listed)
     (submitted,) = decided(actions.Submit, dataclasses.replace(cluster, spark=view))
@@ -223,9 +224,7 @@ def test_where_no_executor_can_be_chosen_workers_ask_for_any_with_one_task():
         load = SparkLoad(8, 1, 0, busy=True, can_choose_executors=False)
         return dataclasses.replace(cluster, spark=SparkView(Reading(load, NOW)))
 
-    asked = decided(
-        actions.Reclaim | actions.Submit, state_with(worker(State.HELD, 2, job_epoch=None))
-    )
+    asked = decided(actions.Reclaim | actions.Submit, state_with(worker(State.HELD, 2)))
     assert [it.claim for it in asked] == [Claim(1, TaskShape(4, 0))] * 2
     assert not count(actions.Withdraw, state_with(worker(State.QUEUED, 2)))
 
@@ -235,8 +234,8 @@ def test_the_autoscaler_may_add_a_worker_only_if_no_parked_one_will_do():
         (published,) = decided(actions.Publish, situation(*nodes, demand=9))
         return published.bounds["worker"][1]
 
-    assert most(node(1, Slot.PARKED)) == most(node(1, Slot.RETURNING, slot_since=NOW - 2)) == 1
-    assert most(node(1)) == most(node(1, Slot.RETURNING, slot_since=NOW - 3)) == 8
+    assert most(node(1, Slot.PARKED)) == most(node(1, Slot.RETURNING, since=NOW - 2)) == 1
+    assert most(node(1)) == most(node(1, Slot.RETURNING, since=NOW - 3)) == 8
 
 
 def test_a_worker_that_cannot_get_its_slots_back_is_drained_and_the_user_told():
@@ -261,7 +260,7 @@ def test_an_hour_of_hand_overs_every_second_makes_eighteen_events():
     log = EventLog("name", [])
     handovers, before = HandoverEvents(log), node(1)
     for second in range(3600):
-        after = node(1, Slot.HOLDING if second % 2 else Slot.PARKED, slot_since=second)
+        after = node(1, Slot.HOLDING if second % 2 else Slot.PARKED, since=second)
         handovers.note(before, after)
         handovers.flush(now=second + 1)
         before = after

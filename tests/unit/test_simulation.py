@@ -9,7 +9,7 @@ from ray_on_spark.control import policies
 from ray_on_spark.control.policies import admission, deadlines, sharing
 from ray_on_spark.control.policies.shares import Shares
 from ray_on_spark_server.nodes import Cause
-from ray_on_spark_server.registry import check_ins
+from ray_on_spark_server.registry import rules
 from ray_on_spark_server.registry.registry import Registry
 from tests.simulation.histories import STATES, first_failure, history_from
 from tests.simulation.world import NODE_FAULTS, OUTAGES, World
@@ -70,7 +70,7 @@ def a_worker_parks_while_its_task_runs(patch):
 
 
 def a_parked_workers_room_counts_as_free(patch):
-    for module in (admission, check_ins):
+    for module in (admission, rules):
         patch.setattr(module, "fit_on_one_executor", lambda footprints: True)
 
 

@@ -59,7 +59,7 @@ def test_where_spark_is_full_a_higher_maximum_is_no_cure():
         {"reserved": (2, 1)},
         {"reserved": (0, 0)},
         {"most": 3},
-        {"nodes": (RUNNING[0], worker(State.RUNNING, 2, slot=Slot.LEAVING))},
+        {"nodes": (RUNNING[0], worker(State.RUNNING, 2, sharing={"slot": Slot.LEAVING}))},
         {"request": Request(((f"CPU_group_{GROUP}", 1.0),))},
         {"request": Request((("CPU", 3.0),))},
     ],

@@ -20,7 +20,7 @@ from ray_on_spark.node.head.inventory import Inventory
 from ray_on_spark.node.ray_compat.raylet import Workload
 from ray_on_spark.reporting.status import STORE, Holdings
 from ray_on_spark.reporting.status_builder import status_of
-from ray_on_spark_server.nodes import Slot, State
+from ray_on_spark_server.nodes import Heartbeat, Slot, State
 from tests.support.cluster_states import load_of, state_of, worker
 from tests.support.job_server import PAGE_KEY, job_server
 from tests.support.plans import plan_for
@@ -147,7 +147,7 @@ def test_the_status_names_all_that_a_worker_holds_and_the_minimum_that_would_kee
     tally = {"actors": {"Model": 2}, "other_actors": 1, "placement_groups": ["trial"]}
     tally |= {"other_placement_groups": 2, "tasks": 3, "data_helpers": 1}
     load = Load({"ray-1": RayNode({STORE: 9 << 20}, {STORE: 1 << 20}, 0, {})})
-    node = worker(State.RUNNING, spilled_bytes=1 << 30)
+    node = worker(State.RUNNING, heartbeat=Heartbeat(spilled_bytes=1 << 30))
     assert stays(minimum=1, load=load, nodes=[node], tallies={"ray-1": tally}) == [
         "2 actors Model, 1 other actor, placement group 'trial', 2 other placement groups, "
         "3 running tasks, 1 helper of to_ray or map_in_ray, 8 MiB of objects, "
@@ -177,11 +177,11 @@ def test_it_claims_no_more_than_is_known():
 
 
 def test_a_parked_worker_stays_for_the_work_that_waits_for_it():
-    parked = [worker(State.RUNNING, slot=Slot.PARKED)]
+    parked = [worker(State.RUNNING, sharing={"slot": Slot.PARKED})]
     wanted = dataclasses.replace(load_of(30), requests={ONE_CPU: 1})
     assert stays(30, nodes=parked) == ["only the idle timeout, with 30 s left"]
     assert stays(load=wanted, nodes=parked) == ["work that waits for its slots"]
-    leaving = [worker(State.DRAINING, slot=Slot.PARKED)]
+    leaving = [worker(State.DRAINING, sharing={"slot": Slot.PARKED})]
     assert stays(load=wanted, nodes=leaving) == ["nothing: it is about to go"]
 
 

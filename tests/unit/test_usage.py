@@ -65,13 +65,15 @@ class Cluster:
 
     def park(self, node_id):
         self.registry.leave(node_id, Reason.IDLE)
-        self.registry.cordon_answered(node_id, self.registry.find(node_id).cordon_order, True, "")
+        self.registry.cordon_answered(
+            node_id, self.registry.find(node_id).sharing.cordon_order, True, ""
+        )
         self.registry.job_ended(node_id, Ending(Cause.LAUNCH_FAILED))
 
     def end(self, node_id, cause=Cause.IDLE, seconds_to_stop=0):
         self.registry.stop(node_id, Ending(cause))
         self.run(seconds_to_stop)
-        self.registry.give_up(node_id)
+        self.registry.abandon(node_id)
 
     def run(self, seconds):
         """A worker that is in `in_use` is not idle."""

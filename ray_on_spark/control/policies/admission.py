@@ -76,7 +76,7 @@ class _Rooms:
         self._taken: dict[str, list[Footprint]] = defaultdict(list)  # by executor id
         self._untried: dict[str, deque[ExecutorName]] = {}  # by group
         for node in placed:
-            if executor := node.executor or node.claim.executor:
+            if executor := node.executor or node.job.claim.executor:
                 self._taken[executor[1]].append(self._groups[node.group].footprint)
 
     def must_choose_for(self, node: Node) -> bool:
@@ -133,8 +133,8 @@ def ask_for_executors(cluster: ClusterState) -> Iterator[Action]:
         return
     by_shape: dict[TaskShape | None, list[Node]] = defaultdict(list)
     for node in cluster.nodes():
-        if node.has_job and not node.job_cancelled:
-            by_shape[node.claim.shape].append(node)
+        if node.has_job and not node.job.cancelled:
+            by_shape[node.job.claim.shape].append(node)
     for shape, nodes in by_shape.items():
         tasks = _tasks_that_need_room(cluster, shape, nodes)
         # The fewest whose share exceeds all but one of them, since Spark rounds up.
@@ -145,11 +145,11 @@ def ask_for_executors(cluster: ClusterState) -> Iterator[Action]:
 def _tasks_that_need_room(cluster: ClusterState, shape: TaskShape | None, nodes: list[Node]) -> int:
     """All that must run at once on that kind of executor. 0 if more of those would not help."""
     # One that was sent to an executor waits for that one.
-    queued = [it for it in nodes if it.state is State.QUEUED and not it.claim.executor]
+    queued = [it for it in nodes if it.state is State.QUEUED and not it.job.claim.executor]
     if not any(cluster.now - it.state_since >= cluster.timings.backlog_after for it in queued):
         return 0
     plan, spark = cluster.settings.plan, cluster.spark_load
-    tasks = sum(it.claim.tasks for it in nodes)
+    tasks = sum(it.job.claim.tasks for it in nodes)
     if shape is None and spark and plan.max_slots:
         others = max(0, spark.worker_jobs - cluster.jobs_in_spark())
         # A queue of the user's would take each new slot, and so be given more and more.

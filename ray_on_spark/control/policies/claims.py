@@ -27,24 +27,29 @@ def gathering_claim(cluster: ClusterState, node: Node) -> Claim | None:
     if not cluster.can_choose_executors:  # small tasks would be spread over several
         return None
     # Only a task of the worker's own shape tells a new worker which GPUs it has.
-    if spark and spark.busy and cluster.is_sharing and (node.slot_socket or not group.shape.gpus):
+    if (
+        spark
+        and spark.busy
+        and cluster.is_sharing
+        and (node.sharing.socket or not group.shape.gpus)
+    ):
         return group.narrow_claim
     return None
 
 
 def is_stranded(node: Node) -> bool:
-    return len(node.failed_claims) >= _CLAIMS_TO_TRY
+    return len(node.sharing.failed_claims) >= _CLAIMS_TO_TRY
 
 
 def end_old_jobs(cluster: ClusterState) -> Iterator[Action]:
     """Tasks that run leave by themselves. Those still in Spark's queue must be cancelled."""
     for node in cluster.nodes():
-        is_old = node.has_job and node.job_epoch != node.epoch and not node.job_cancelled
+        is_old = node.has_job and node.job.epoch != node.epoch and not node.job.cancelled
         if is_old and node.state is not State.STOPPING:
-            has_run = node.slot is Slot.PARKED and node.got_epoch == node.job_epoch
+            has_run = node.slot is Slot.PARKED and node.sharing.got_epoch == node.job.epoch
             if (
                 not has_run
-                or cluster.now - node.slot_since >= cluster.timings.parked_tasks_exit_timeout
+                or cluster.now - node.sharing.since >= cluster.timings.parked_tasks_exit_timeout
             ):
                 yield CancelJob(node)
 
@@ -64,6 +69,7 @@ def replace_stranded_workers(cluster: ClusterState) -> Iterator[Action]:
             yield Tell(
                 "degraded",
                 f"Ray worker {node.node_id} cannot get its Spark slots back, so it is replaced. "
-                f"It stays until its objects and actors have gone. {node.failed_claims[-1]}",
+                f"It stays until its objects and actors have gone. "
+                f"{node.sharing.failed_claims[-1]}",
             )
             yield Drain(node, Cause.LENT, only_if_idle=False)

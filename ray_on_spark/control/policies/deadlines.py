@@ -31,9 +31,9 @@ def fail_tasks_that_never_come(cluster: ClusterState) -> Iterator[Action]:
     free = spark.total_slots - cluster.slots_held()
     for node in lacking:
         group = cluster.settings.plan.groups[node.group]
-        if (missing := node.claim.tasks - len(node.attempts)) <= 0:
+        if (missing := node.job.claim.tasks - len(node.attempts)) <= 0:
             continue  # it waits for its turn to boot
-        if group.task_shape or (free := free - missing * group.slots // node.claim.tasks) < 0:
+        if group.task_shape or (free := free - missing * group.slots // node.job.claim.tasks) < 0:
             return  # it, and those behind it, may be waiting for an executor
         condition = ("beside a free slot", node.node_id)
         yield Standing(condition)
@@ -48,9 +48,9 @@ def fail_tasks_that_never_come(cluster: ClusterState) -> Iterator[Action]:
 def fail_silent_nodes(cluster: ClusterState) -> Iterator[Action]:
     """When a whole executor goes, nothing is left to report it, and Spark only retries the task."""
     for node in cluster.nodes(State.STARTING, *JOINED):
-        assert node.heard_at is not None
-        silence = cluster.seconds_since(node.heard_at)
-        overdue = silence - 2 * node.check_in_interval
+        assert node.heartbeat.at is not None
+        silence = cluster.seconds_since(node.heartbeat.at)
+        overdue = silence - 2 * node.heartbeat.interval
         if overdue <= 0 and not _spark_lacks_its_executor(cluster, node):
             continue
         limit = (
@@ -110,7 +110,7 @@ def end_stopping_nodes(cluster: ClusterState) -> Iterator[Action]:
         if not node.has_job:
             if waited >= cluster.timings.graceful_stop_timeout and not node.awaits_diagnosis:
                 yield Abandon(node)
-        elif not node.job_cancelled:
+        elif not node.job.cancelled:
             if not node.share_of_its_slots or waited >= cluster.timings.graceful_stop_timeout:
                 yield CancelJob(node)
         elif waited >= cluster.timings.job_end_timeout:

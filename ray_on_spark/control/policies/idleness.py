@@ -71,7 +71,9 @@ def spare_workers(cluster: ClusterState) -> list[Node]:
         running = cluster.nodes(State.RUNNING, group=name)
         staying = sum(not awaits_drain_answer(cluster, it) for it in running)
         idle = [it for it in parked if it.group == name and load.idle_seconds(it.ray_node_id)]
-        idle = [it for it in idle if it.node_id not in needed and it.reason is not Reason.LOST]
+        idle = [
+            it for it in idle if it.node_id not in needed and it.sharing.reason is not Reason.LOST
+        ]
         idle.sort(key=lambda it: -load.idle_seconds(it.ray_node_id))
         spare += idle[: max(0, staying - floor(group, load))]
     return spare

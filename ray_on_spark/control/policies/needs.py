@@ -22,12 +22,12 @@ def needed_workers(cluster: ClusterState) -> set[str]:
     if (load := cluster.ray_load) is None:
         return set()
     running = cluster.nodes(State.RUNNING)
-    queued = (it for it in running if it.has_queue)
+    queued = (it for it in running if it.sharing.has_queue)
     needed = {it.node_id for it in queued if not _queues_for_a_new_worker(cluster, load, it)}
     if not (load.requests or load.placement_groups):
         return needed
     order = (Slot.HOLDING, Slot.RETURNING, Slot.LEAVING, Slot.PARKED)
-    running.sort(key=lambda it: (order.index(it.slot), it.slot_since))
+    running.sort(key=lambda it: (order.index(it.slot), it.sharing.since))
     overdue = {it.node_id for it in running if is_overdue(cluster, it)}
     # The overdue ones stay needed, so the work gets whichever slot comes free first.
     for left_out in (overdue, set()) if overdue else (overdue,):
@@ -51,15 +51,18 @@ def is_overdue(cluster: ClusterState, node: Node) -> bool:
     """It has asked for slots in vain, and holds none meanwhile that Spark could use."""
     if node.slot is not Slot.RETURNING:
         return False
-    is_in_the_way = node.claim.tasks > 1 and cluster.spark_load and cluster.spark_load.waiting_tasks
+    is_in_the_way = (
+        node.job.claim.tasks > 1 and cluster.spark_load and cluster.spark_load.waiting_tasks
+    )
     return (
-        not is_in_the_way and cluster.now - node.slot_since >= cluster.timings.return_overdue_after
+        not is_in_the_way
+        and cluster.now - node.sharing.since >= cluster.timings.return_overdue_after
     )
 
 
 def is_pausing(cluster: ClusterState, node: Node) -> bool:
     """Its last request for slots came to nothing, and it may not make another yet."""
-    return cluster.now < node.may_ask_at
+    return cluster.now < node.sharing.may_ask_at
 
 
 def widest_gang(cluster: ClusterState) -> list[Node]:
@@ -113,7 +116,9 @@ def _empty_room(name: Any, shape: NodeShape) -> _Room:
 
 
 def _room(cluster: ClusterState, node: Node, ray_node: RayNode) -> dict[str, float]:
-    is_settling = node.has_returned_since(cluster.now - cluster.timings.load_lag_after_return)
+    is_settling = node.sharing.has_returned_since(
+        cluster.now - cluster.timings.load_lag_after_return
+    )
     return dict(ray_node.total if is_settling else ray_node.available)
 
 

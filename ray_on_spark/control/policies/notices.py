@@ -30,7 +30,9 @@ def warn_of_kept_slots(cluster: ClusterState) -> Iterator[Action]:
         return
     spark = cluster.spark_load
     holders = [it for it in cluster.nodes(*JOINED) if not it.is_parked]
-    kept = {it.node_id: ("told", it.node_id, it.kept_by) for it in holders if it.kept_by}
+    kept = {
+        it.node_id: ("told", it.node_id, it.sharing.kept_by) for it in holders if it.sharing.kept_by
+    }
     yield from (Standing(it) for it in kept.values() if cluster.is_standing(it))
     is_recent = cluster.is_standing(_RECENT)
     if is_recent and cluster.seconds_standing(_RECENT) < cluster.timings.slots_kept_notice_interval:
@@ -41,7 +43,7 @@ def warn_of_kept_slots(cluster: ClusterState) -> Iterator[Action]:
         return
     untold = [it for it in holders if not cluster.is_standing(kept.get(it.node_id))]
     if spark.running_tasks:
-        untold = [it for it in untold if it.kept_by and not is_recent]
+        untold = [it for it in untold if it.sharing.kept_by and not is_recent]
         is_due = cluster.seconds_standing(WAITING) >= cluster.timings.warn_spark_waiting_after
     else:
         yield Standing(_BLOCKED)
@@ -78,7 +80,9 @@ def _warning(cluster: ClusterState, spark: SparkLoad, holders: list[Node]) -> st
 
 
 def _listed(holders: list[Node], load: Load | None) -> str:
-    shown = (f"{it.node_id} ({it.kept_by or _work(it, load)})" for it in holders[:_WORKERS_SHOWN])
+    shown = (
+        f"{it.node_id} ({it.sharing.kept_by or _work(it, load)})" for it in holders[:_WORKERS_SHOWN]
+    )
     more = len(holders) - _WORKERS_SHOWN
     return ", ".join(shown) + (f" and {more} more" if more > 0 else "")
 

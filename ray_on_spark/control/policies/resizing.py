@@ -44,12 +44,16 @@ def _ceiling(cluster: ClusterState, name: str) -> int:
 
 def _looks_full(cluster: ClusterState, node: Node) -> bool:
     if node.slot is Slot.RETURNING:
-        return cluster.now - node.slot_since < cluster.timings.scale_up_despite_return_after
+        return cluster.now - node.sharing.since < cluster.timings.scale_up_despite_return_after
     if is_pausing(cluster, node):
         return False
-    if node.slot is Slot.PARKED or (node.slot is Slot.LEAVING and node.reason is Reason.SHARE):
+    if node.slot is Slot.PARKED or (
+        node.slot is Slot.LEAVING and node.sharing.reason is Reason.SHARE
+    ):
         return True
-    return node.has_returned_since(cluster.now - cluster.timings.autoscaler_lag_after_return)
+    return node.sharing.has_returned_since(
+        cluster.now - cluster.timings.autoscaler_lag_after_return
+    )
 
 
 def apply_resizes(cluster: ClusterState) -> Iterator[Action]:

@@ -63,8 +63,8 @@ class Shares:
         part, last = (self.allowance - taken) / self.size(node), self._last_to_give_way
         if part <= 0 or last is None:
             return part > 0
-        turn = _turn(self.cluster, 1 - part, last.handover_seconds) if part < 1 else 0
-        return self.cluster.now - last.slot_since >= max(
+        turn = _turn(self.cluster, 1 - part, last.sharing.handover_seconds) if part < 1 else 0
+        return self.cluster.now - last.sharing.since >= max(
             turn, self.cluster.timings.gap_between_stages
         )
 
@@ -75,17 +75,19 @@ class Shares:
         part, last = (self.allowance - taken) / self.size(node) + 1, self._last_to_come
         if part <= 0 or last is None:
             return part <= 0
-        return self.cluster.now - last.got_slots_at >= _turn(
-            self.cluster, part, last.handover_seconds
+        return self.cluster.now - last.sharing.got_slots_at >= _turn(
+            self.cluster, part, last.sharing.handover_seconds
         )
 
     @cached_property
     def _last_to_give_way(self) -> Node | None:
         parked = (it for it in self.cluster.nodes(*JOINED) if it.slot is Slot.PARKED)
         gave_way = (
-            it for it in parked if it.reason is Reason.SHARE and it.got_epoch == it.epoch - 1
+            it
+            for it in parked
+            if it.sharing.reason is Reason.SHARE and it.sharing.got_epoch == it.epoch - 1
         )
-        return max(gave_way, key=lambda it: it.slot_since, default=None)
+        return max(gave_way, key=lambda it: it.sharing.since, default=None)
 
     @cached_property
     def _last_to_come(self) -> Node | None:
@@ -98,7 +100,7 @@ class Shares:
         ]
         if any(it.state is State.STARTING or it.slot is Slot.RETURNING for it in nodes):
             return None
-        return max(nodes, key=lambda it: it.got_slots_at, default=None)
+        return max(nodes, key=lambda it: it.sharing.got_slots_at, default=None)
 
 
 def spark_is_done(cluster: ClusterState) -> bool:
@@ -115,7 +117,7 @@ def spark_is_done(cluster: ClusterState) -> bool:
 def may_lose_its_executor(cluster: ClusterState, node: Node) -> bool:
     """Dynamic allocation takes one that has had no task for a while, whatever is parked there."""
     limit = cluster.settings.plan.executor_idle_timeout
-    without_slots = math.inf if node.slot is Slot.RETURNING else cluster.now - node.slot_since
+    without_slots = math.inf if node.slot is Slot.RETURNING else cluster.now - node.sharing.since
     return limit is not None and min(cluster.seconds_standing(ROOM), without_slots) >= limit / 2
 
 
@@ -128,7 +130,7 @@ def is_computing(cluster: ClusterState, node: Node) -> bool | None:
 def _share_with_exceptions(cluster: ClusterState, share: float) -> float:
     """Neither exception grows with what it lets in, or actors and groups would creep over all."""
     load = cluster.ray_load
-    kept = [it for it in cluster.nodes(*JOINED) if it.kept_by and is_computing(cluster, it)]
+    kept = [it for it in cluster.nodes(*JOINED) if it.sharing.kept_by and is_computing(cluster, it)]
     slots_kept = cluster.shared_slots(kept)
     if not (load and share):
         return share

@@ -62,17 +62,17 @@ def who_leaves(
     taken = shares.taken()
     candidates.sort(key=lambda it: (it.node_id not in idle, it.slot is Slot.HOLDING))
     for node in candidates:
-        since_kept = cluster.now - node.kept_at
+        since_kept = cluster.now - node.sharing.kept_at
         is_leaving = node.slot is Slot.LEAVING
-        waited = cluster.now - node.slot_since if is_leaving else 0
+        waited = cluster.now - node.sharing.since if is_leaving else 0
         if (
             is_leaving
-            and node.reason is Reason.IDLE
+            and node.sharing.reason is Reason.IDLE
             and waited < cluster.timings.leave_overdue_after
         ):
             taken -= shares.size(node) * (node.node_id in idle)  # its answer is a moment away
         elif node.node_id in idle and not (
-            node.kept_by and since_kept < cluster.timings.busy_after_refusal
+            node.sharing.kept_by and since_kept < cluster.timings.busy_after_refusal
         ):
             if taken <= shares.spare:
                 if is_leaving:
@@ -90,17 +90,17 @@ def who_leaves(
                 yield Stay(node)
             elif _is_due_a_look(cluster, node):
                 yield Leave(node, Reason.IDLE)  # which it refuses, saying why
-        elif is_leaving and node.reason is Reason.SHARE:
+        elif is_leaving and node.sharing.reason is Reason.SHARE:
             if (
                 waited >= _patience(cluster, node)
-                and not node.kept_by
+                and not node.sharing.kept_by
                 and _idles_cpus(cluster, node)
             ):
                 yield Stay(node, kept_by=LONG_TASK)
-            elif waited < cluster.timings.leave_overdue_after and not node.kept_by:
+            elif waited < cluster.timings.leave_overdue_after and not node.sharing.kept_by:
                 taken -= shares.size(node)
-        elif not node.kept_by or since_kept >= _pause(cluster, node):
-            taken -= shares.size(node) * (not node.kept_by)
+        elif not node.sharing.kept_by or since_kept >= _pause(cluster, node):
+            taken -= shares.size(node) * (not node.sharing.kept_by)
             yield Leave(node, Reason.SHARE)
 
 
@@ -110,29 +110,29 @@ def _has_idled(cluster: ClusterState, node: Node) -> bool:
         cluster.ray_load.idle_seconds(node.ray_node_id),
         cluster.seconds_standing(("no task", node.node_id)),
     )
-    is_settled = cluster.now - node.got_slots_at >= cluster.timings.load_lag_after_return
+    is_settled = cluster.now - node.sharing.got_slots_at >= cluster.timings.load_lag_after_return
     return is_settled and seconds >= (
         cluster.timings.park_after_idle_cautious
-        if node.parked_rashly
+        if node.sharing.parked_too_soon
         else cluster.timings.park_after_idle
     )
 
 
 def _is_due_a_look(cluster: ClusterState, node: Node) -> bool:
     """At what keeps its slots, so that the user can be told."""
-    unseen = cluster.now - max(node.kept_at, node.got_slots_at)
+    unseen = cluster.now - max(node.sharing.kept_at, node.sharing.got_slots_at)
     is_due = min(cluster.seconds_standing(WAITING), unseen) >= cluster.timings.park_retry_interval
     return is_due and bool(is_computing(cluster, node))
 
 
 def _patience(cluster: ClusterState, node: Node) -> float:
-    return float(cluster.timings.running_tasks_timeout * 2 ** min(node.times_kept, 20))
+    return float(cluster.timings.running_tasks_timeout * 2 ** min(node.sharing.times_kept, 20))
 
 
 def _pause(cluster: ClusterState, node: Node) -> float:
     return (
         cluster.timings.running_tasks_timeout
-        if node.kept_by == LONG_TASK
+        if node.sharing.kept_by == LONG_TASK
         else cluster.timings.park_retry_interval
     )
 
@@ -150,7 +150,7 @@ def who_returns(cluster: ClusterState, shares: Shares, needed: set[str]) -> Iter
     # Spark adds executors only while it is full, so a new worker needs the parked ones back.
     is_growing = cluster.settings.plan.max_slots is not None and bool(cluster.nodes(State.HELD))
     is_done = spark_is_done(cluster)
-    for node in sorted(parked, key=lambda it: (it.node_id not in needed, it.slot_since)):
+    for node in sorted(parked, key=lambda it: (it.node_id not in needed, it.sharing.since)):
         if node.has_job or is_pausing(cluster, node) or _is_on_its_way_out(cluster, node):
             continue
         is_worth_keeping = node.node_id not in spare
@@ -174,13 +174,13 @@ def withdraw_new_workers(
         size, is_queued = shares.size(node), node.state is State.QUEUED
         if not size or node.may_boot:
             continue
-        would_take_a_parked_slot = must_choose and not node.claim.executor
+        would_take_a_parked_slot = must_choose and not node.job.claim.executor
         # Slots that look free may be its own, until its task has checked in.
         is_beyond_share = is_waiting and taken - size >= shares.allowance and shares.free < size
         if is_queued and (would_take_a_parked_slot or is_beyond_share):
             taken -= size
             yield Withdraw(node)
-        elif is_waiting and len(node.attempts) < node.claim.tasks:
+        elif is_waiting and len(node.attempts) < node.job.claim.tasks:
             yield from _end_a_hopeless_request(cluster, node, node.state_since)
 
 
@@ -196,20 +196,20 @@ def withdraw_returns(cluster: ClusterState, shares: Shares, needed: set[str]) ->
             taken -= size * is_counted
             yield Withdraw(node)
         else:
-            yield from _end_a_hopeless_request(cluster, node, node.slot_since)
+            yield from _end_a_hopeless_request(cluster, node, node.sharing.since)
 
 
 def _end_a_hopeless_request(cluster: ClusterState, node: Node, asked_at: float) -> Iterator[Action]:
     narrow = gathering_claim(cluster, node)
-    patience = cluster.timings.gather_slots_timeout * 2 ** min(node.times_short, 20)
-    if narrow and node.claim.tasks < narrow.tasks:
+    patience = cluster.timings.gather_slots_timeout * 2 ** min(node.sharing.times_short, 20)
+    if narrow and node.job.claim.tasks < narrow.tasks:
         yield Withdraw(node)
-    elif node.claim.tasks > 1 and cluster.now - asked_at >= patience:
+    elif node.job.claim.tasks > 1 and cluster.now - asked_at >= patience:
         yield Withdraw(node, pause=patience / 2)
-        if not node.times_short:
+        if not node.sharing.times_short:
             yield Tell(
                 "slots_kept",
-                f"Ray worker {node.node_id} needs {node.claim.tasks} slots at once, and a long "
+                f"Ray worker {node.node_id} needs {node.job.claim.tasks} slots at once, and a long "
                 "Spark task keeps one of them. It will ask again. Narrower workers (cpus=1) "
                 "would use the others meanwhile.",
             )
@@ -222,7 +222,7 @@ def _is_on_its_way_out(cluster: ClusterState, node: Node) -> bool:
 
 def _is_owed(cluster: ClusterState, node: Node) -> bool:
     """Its slots, whatever Spark wants: it lost them, or its executor would be taken away."""
-    return node.reason is Reason.LOST or may_lose_its_executor(cluster, node)
+    return node.sharing.reason is Reason.LOST or may_lose_its_executor(cluster, node)
 
 
 def lend_slots(cluster: ClusterState) -> Iterator[Action]:

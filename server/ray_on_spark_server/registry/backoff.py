@@ -1,4 +1,4 @@
-"""How long to wait after failures: not at all after the first, then 2, 4, ... 60 seconds."""
+"""How long to wait after failures: not at all after the first, and then 2, 4, ... seconds."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,8 @@ from .timings import RegistryTimings
 
 
 class Backoff:
+    """`until` is the earliest time for the next attempt."""
+
     def __init__(self, timings: Callable[[], RegistryTimings] = RegistryTimings) -> None:
         self._timings = timings
         self.until = float("-inf")
@@ -14,7 +16,7 @@ class Backoff:
 
     def failed(self, now: float, attempted_at: float) -> None:
         if attempted_at < self._last_failure:
-            return  # made before the last failure was known: one fault, such as a lost executor
+            return  # it began before the last failure, so both have one cause, like a lost executor
         timings = self._timings()
         if now - self.until > timings.backoff_resets_after:
             self._streak = 0

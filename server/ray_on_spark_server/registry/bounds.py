@@ -1,4 +1,4 @@
-"""How many nodes each group may have."""
+"""How many nodes each worker group may have, and how many fit on one executor."""
 
 from __future__ import annotations
 
@@ -10,10 +10,6 @@ from dataclasses import dataclass
 Footprint = tuple[float, ...]
 
 
-def fit_on_one_executor(footprints: Iterable[Footprint]) -> bool:
-    return all(sum(it) <= 1 + 1e-9 for it in zip(*footprints, strict=True))
-
-
 class Refused(Exception):
     """A call that cannot be granted. Nothing was changed."""
 
@@ -22,13 +18,13 @@ class Refused(Exception):
 class GroupLimits:
     max_nodes: int
     min_nodes: int = 0
-    tasks: int = 1  # Spark tasks that hold one node's slots
+    tasks: int = 1  # the number of Spark tasks that hold one node's slots
     footprint: Footprint = ()
 
 
 @dataclass(frozen=True)
 class Resize:
-    """A wish that the nodes have yet to be brought in line with."""
+    """A change of bounds that the loop has not yet applied to the nodes."""
 
     group: str
     max_nodes: int
@@ -42,7 +38,7 @@ class Bounds:
     max_nodes: int | None = None  # a cap on the sum of the groups
 
     def name_of(self, group: str | None) -> str:
-        """The only group needs no name."""
+        """Checks the name. It may be left out if there is only one group."""
         if group is None and len(self.groups) == 1:
             [group] = self.groups
         if group is None or group not in self.groups:
@@ -50,8 +46,17 @@ class Bounds:
             raise Refused(f"{problem}. The groups: {', '.join(self.groups)}.")
         return group
 
+    def check_room(self, group: str, present: int, more: int) -> None:
+        if group not in self.groups:
+            raise Refused(f"No worker group {group!r}. The groups: {', '.join(self.groups)}.")
+        if present + more > (maximum := self.groups[group].max_nodes):
+            raise Refused(
+                f"Group {group!r} has {present} nodes; {more} more would pass its maximum of "
+                f"{maximum}."
+            )
+
     def resized(self, group: str, minimum: int | None, maximum: int | None) -> Bounds:
-        """A bound that is left out moves only if it must."""
+        """A bound that is left out moves only as far as the other bound forces it to."""
         old = self.groups[group]
         if maximum is None:
             maximum = max(old.max_nodes, minimum or 0)
@@ -66,3 +71,7 @@ class Bounds:
                 f"max_workers={self.max_nodes}. Shrink another group first."
             )
         return Bounds(groups, self.max_nodes)
+
+
+def fit_on_one_executor(footprints: Iterable[Footprint]) -> bool:
+    return all(sum(it) <= 1 + 1e-9 for it in zip(*footprints, strict=True))

@@ -1,4 +1,4 @@
-"""The registry as a value."""
+"""The registry as a value, for the policies and the status, which may not import `Registry`."""
 
 from __future__ import annotations
 
@@ -17,4 +17,4 @@ class Snapshot:
     history: tuple[Node, ...]
     bounds: Bounds
     resizes: tuple[Resize, ...]
-    backoff_until: Mapping[str, float]
+    backoff_until: Mapping[str, float]  # by group: when it may next launch a node

@@ -29,3 +29,13 @@ class RegistryTimings:
     longest_backoff: float = 60.0
     # The back-off starts again from zero once the group has gone this long without a failure.
     backoff_resets_after: float = 60.0
+
+    def check_in_intervals(self, nodes: int, is_running: bool) -> tuple[float, float]:
+        """The usual interval among so many nodes, and that for a node with nothing to report."""
+        if not is_running:
+            at_rate = nodes / self.starting_check_ins_per_second
+            return max(self.starting_check_in_interval, at_rate), 0.0
+        return (
+            max(self.running_check_in_interval, nodes / self.running_check_ins_per_second),
+            min(self.longest_idle_check_in_interval, nodes / self.idle_check_ins_per_second),
+        )
