@@ -1,6 +1,7 @@
 """Whatever part breaks, a job that needs it ends with the real cause, and never as a success."""
 
 import json
+import re
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.support.drivers import script
 from tests.support.leaks import nothing_left
 
 JOB = """
-    cluster = start_cluster(min_workers={least}, max_workers=1, env={env}, event_log={events!r})
+    cluster = start_cluster(event_log={events!r}, **{settings!r})
     try:
         ray.init()
         {work}
@@ -17,75 +18,86 @@ JOB = """
         print("\\nRAISED", type(error).__name__, repr(str(error)))
         cluster.close()
         print("\\nSTATUS", repr(cluster.status().failure))
+        for node in cluster.status().ended_nodes:
+            print("ENDED", node.node_id, node.cause, repr(node.detail + node.log_tail))
         raise
 """
 WAIT_FOR_EVER = "ray.get(ray.remote(max_retries=-1)(lambda: time.sleep(600)).remote())"
+FROM_NO_WORKER = {"min_workers": 0, "max_workers": 1}
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def extended(*values):
-    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.extended])
-
-
-def assert_fails_with(cause, folder, work, least=0, env=None):
-    log, events = folder / "log", folder / "events"
-    text = JOB.format(least=least, env=env, events=str(events), work=work)
+def assert_fails_with(cause, folder, work, **settings):
+    """Runs `work` in a user's script, and returns the lines that it printed."""
+    log, event_log = folder / "log", folder / "events"
+    text = JOB.format(events=str(event_log), settings=settings, work=work)
     with nothing_left(within=20), script(text, log) as owner:
-        code = owner.wait(120)
+        code = owner.wait(200)
     lines = log.read_text().splitlines()
     assert code == 1, lines
     told = [line for line in lines if line.startswith(("RAISED", "STATUS"))]
     if told and told[0].startswith("RAISED LocalRayletDiedError"):  # Ray's, which names no cause
         (told[0],) = [line for line in lines if " is closing. " in line]
     assert [cause in line for line in told] == [True, True], lines
-    last = json.loads(events.read_text().splitlines()[-1])
+    last = json.loads(event_log.read_text().splitlines()[-1])
     assert (last["kind"], cause in last["message"]) == ("cluster_failed", True)
+    return lines
 
 
-@pytest.mark.parametrize(
-    ("group", "program", "module"),
-    [
-        ("head", "dashboard/agent.py", "aiohttp_cors"),
-        slow("head", "autoscaler.monitor", "ray.autoscaler.node_provider"),
-        extended("worker", "dashboard/agent.py", "aiohttp_cors"),
-        extended("worker", "agent/main.py", "ray"),
-        extended("worker", "default_worker.py", "ray"),
-        extended("worker", "boot", "ray"),
-    ],
-)
-def test_a_process_that_cannot_import_fails_the_job(tmp_path, group, program, module):
-    env = breaking(tmp_path, (group, program, module))
-    assert_fails_with(CAUSE, tmp_path, WAIT_FOR_EVER, env=env)
+def test_a_head_whose_dashboard_agent_cannot_import_fails_the_job(tmp_path):
+    env = breaking(tmp_path, ("head", "dashboard/agent.py", "aiohttp_cors"))
+    assert_fails_with(CAUSE, tmp_path, WAIT_FOR_EVER, env=env, **FROM_NO_WORKER)
 
 
+@pytest.mark.slow
+def test_an_autoscaler_that_cannot_import_fails_a_job_that_needs_a_worker(tmp_path):
+    env = breaking(tmp_path, ("head", "autoscaler.monitor", "ray.autoscaler.node_provider"))
+    assert_fails_with(CAUSE, tmp_path, WAIT_FOR_EVER, env=env, dashboard=False, **FROM_NO_WORKER)
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_import_fail_the_job_whichever_of_their_processes_it_is(tmp_path):
+    # One worker group for each process, with the module that it cannot import.
+    faults = {
+        "dashboard_agent": ("dashboard/agent.py", "aiohttp_cors"),
+        "runtime_env_agent": ("agent/main.py", "ray"),
+        "python_worker": ("default_worker.py", "ray"),
+        "ray_start": ("boot", "ray"),
+    }
+    env = breaking(tmp_path, *((group, *fault) for group, fault in faults.items()))
+    groups = {group: FROM_NO_WORKER | {"resources": {group: 1}} for group in faults}
+    work = f"""task = ray.remote(max_retries=-1)(lambda: time.sleep(600))
+        ray.get([task.options(resources={{it: 1}}).remote() for it in {list(groups)}])"""
+    lines = assert_fails_with(CAUSE, tmp_path, work, env=env, groups=groups, dashboard=False)
+    for group in faults:
+        failed = [it for it in lines if re.match(rf"ENDED {group}-\d+ launch failed", it)]
+        assert failed and all(CAUSE in it for it in failed), (group, lines)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "cause"),
     [
-        slow("'gcs_server'", "Its GCS was killed by signal 9"),
-        extended("'raylet/raylet'", "Its raylet was killed by signal 9"),
-        extended("'ray::DashboardAgent'", "Its dashboard agent died"),
-        extended("'ray::RuntimeEnvAgent'", "Its runtime env agent died"),
-        extended("'/code boot'", "Its proxy was killed by signal 9"),
-        extended("'/code supervisor'", "Its supervisor was killed by signal 9"),
-        extended("None", "Spark died"),
+        pytest.param("gcs_server", "Its GCS was killed by signal 9", id="GCS"),
+        pytest.param("raylet/raylet", "Its raylet was killed by signal 9", id="raylet"),
+        pytest.param("ray::DashboardAgent", "Its dashboard agent died", id="dashboard agent"),
+        pytest.param("ray::RuntimeEnvAgent", "Its runtime env agent died", id="runtime env agent"),
+        pytest.param("/code boot", "Its proxy was killed by signal 9", id="proxy"),
+        pytest.param("/code supervisor", "Its supervisor was killed by signal 9", id="supervisor"),
+        pytest.param(None, "Spark died", id="Spark's JVM"),
     ],
 )
-def test_a_process_that_is_killed_later_fails_the_job(tmp_path, victim, cause):
-    work = f"""def kill(part={victim}):
+def test_killing_a_process_of_the_head_or_spark_fails_the_job(tmp_path, victim, cause):
+    work = f"""def kill(part={victim!r}):
             found = processes_of("head", part) if part else [spark.sparkContext._gateway.proc]
             found[0].kill()
         assert cluster.dashboard_link and ray.get(ray.remote(lambda: 1).remote())
         wait_until(lambda: processes_of("head", "ray::DashboardAgent"), "the agent")
         threading.Timer(1, kill).start()
         {WAIT_FOR_EVER}"""
-    assert_fails_with(cause, tmp_path, work, least=1)
+    assert_fails_with(cause, tmp_path, work, min_workers=1, max_workers=1)
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_closing_under_a_long_queue_returns_and_the_waiting_threads_get_an_exception(tmp_path):
     text = """
         import asyncio
