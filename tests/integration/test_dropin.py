@@ -65,7 +65,23 @@ def clean(spark):
         shutdown_ray_cluster()
 
 
-def test_the_maximum_fills_spark_with_executor_wide_workers(spark, monkeypatch):
+def answer_from_a_spark_task(spark, client_address, home):
+    """The task has a HOME of its own, so it finds no token file."""
+
+    def ask_ray(frames):
+        import os
+
+        os.environ["HOME"] = str(home)
+        with ray.init(client_address):
+            for frame in frames:
+                yield frame + ray.get(ray.remote(lambda: 42).remote())
+
+    return spark.range(0, 1, 1, 1).mapInPandas(ask_ray, "id long").first().id
+
+
+def test_the_maximum_fills_spark_calls_the_hook_and_lets_spark_tasks_connect(
+    spark, monkeypatch, tmp_path
+):
     monkeypatch.setenv("RAY_ON_SPARK_START_HOOK", f"{__name__}.Hook")
     with pytest.warns(DeprecationWarning, match="use object_store_memory_worker_node"):
         address, client_address = setup_ray_cluster(
@@ -89,7 +105,12 @@ def test_the_maximum_fills_spark_with_executor_wide_workers(spark, monkeypatch):
     ]
     with pytest.raises(StartupError, match="already has the Ray cluster"):
         setup_ray_cluster(max_worker_nodes=1)
+
+    assert answer_from_a_spark_task(spark, client_address, tmp_path) == 42
+    token = Path("~/.ray/auth_token").expanduser().read_text()
+    assert token not in str([spark.sparkContext.getConf().getAll(), spark.sql("set").collect()])
     shutdown_ray_cluster()
+    assert token not in spark.sparkContext.environment.values()
 
 
 def test_with_too_few_slots_it_warns_and_goes_on(spark, monkeypatch, caplog):
@@ -132,26 +153,6 @@ def test_a_global_cluster_blocks_is_alone_on_its_host_and_is_found_from_anywhere
         assert blocked.result() is None
     with global_cluster.global_lock():
         pass
-
-
-def test_a_spark_task_with_a_home_of_its_own_can_connect(spark, tmp_path):
-    _, client_address = setup_ray_cluster(
-        max_worker_nodes=1, num_cpus_worker_node=1, head_node_options=NO_DASHBOARD
-    )
-
-    def ask_ray(frames):
-        import os
-
-        os.environ["HOME"] = str(tmp_path)
-        with ray.init(client_address):
-            for frame in frames:
-                yield frame + ray.get(ray.remote(lambda: 42).remote())
-
-    assert spark.range(0, 1, 1, 1).mapInPandas(ask_ray, "id long").first().id == 42
-    token = Path("~/.ray/auth_token").expanduser().read_text()
-    assert token not in str([spark.sparkContext.getConf().getAll(), spark.sql("set").collect()])
-    shutdown_ray_cluster()
-    assert token not in spark.sparkContext.environment.values()
 
 
 @pytest.mark.slow
