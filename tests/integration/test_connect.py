@@ -5,21 +5,29 @@ import threading
 import pytest
 import ray
 
-from ray_on_spark import ConfigError, map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data import deadlocks, leases
-from ray_on_spark.data.block_server import BlockServer
-from ray_on_spark.data.recovery import Recomputation
+from ray_on_spark import ConfigError, doctor, map_in_ray, start_cluster, to_ray, to_spark
+from ray_on_spark.data import leases, slot_queue
+from ray_on_spark.data.recomputation import Recomputation
+from ray_on_spark.data.shelf import Shelf
 from tests.support.clusters import ending_of, node_id_task, raylet_of, settle, small_cluster
 from tests.support.connect import connect_session
 from tests.support.daemons import SPARK_HOME
+from tests.support.doctor import assert_healthy
+from tests.support.leaks import nothing_left
 from tests.support.namespaces import BRIDGE_ADDRESS, bridged_hosts
 from tests.support.sparks import SPARING
 
 pytestmark = pytest.mark.slow
 
 
-def test_it_scales_moves_data_and_gives_its_slots_back(monkeypatch):
-    with connect_session() as spark:
+class TestOnOneLocalServer:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def spark(cls):
+        with connect_session() as session:
+            yield session
+
+    def test_it_scales_moves_data_and_gives_its_slots_back(self, spark, monkeypatch):
         with pytest.raises(ConfigError, match="Pass max_workers="):
             start_cluster(spark)
         with small_cluster(spark, min_workers=0, max_workers=1) as cluster:
@@ -35,11 +43,9 @@ def test_it_scales_moves_data_and_gives_its_slots_back(monkeypatch):
             detached = to_spark(to_ray(spark.range(0, 20_000, 1, 1)), schema="id int", detach=True)
             assert map_in_ray(detached.coalesce(1), lambda it: it, "id long").count() == 20_000
 
-            released, close = [], BlockServer.close
+            released, close = [], Shelf.close
             monkeypatch.setattr(
-                BlockServer,
-                "close",
-                lambda it: released.append(it.credentials.handler_id) or close(it),
+                Shelf, "close", lambda it: released.append(it.ticket.topic) or close(it)
             )
             leases.sweep()
             released.clear()
@@ -52,7 +58,7 @@ def test_it_scales_moves_data_and_gives_its_slots_back(monkeypatch):
             leases.sweep()
             assert len(set(released)) == 2
 
-            # The third has no slot, so only its tag can end it.
+            # The third worker's job gets no slot, so only a cancel by its tag can end it.
             cluster.scale(3)
             cluster.wait_for_workers(2, timeout=60)
             cluster.scale(0, force=True)
@@ -61,33 +67,40 @@ def test_it_scales_moves_data_and_gives_its_slots_back(monkeypatch):
         assert spark.range(0, 4, 1, 4).count() == 4
         assert detached.tail(1) == [(19_999,)]
 
+    def test_lost_blocks_are_computed_again_and_a_stream_runs_through_ray(
+        self, spark, tmp_path, monkeypatch
+    ):
+        is_read, attend, compute = threading.Event(), Shelf.attend, Recomputation._compute
+        monkeypatch.setattr(Shelf, "attend", lambda *it: is_read.set() or attend(*it))
+        monkeypatch.setattr(
+            Recomputation, "_compute", lambda *it: is_read.wait(90) and compute(*it)
+        )
+        with small_cluster(spark, max_workers=1) as cluster:
+            (node,) = settle(cluster, 1)
+            df = to_spark(to_ray(spark.range(0, 60_000, 1, 2)))
+            raylet_of(node.node_id).kill()
+            ending_of(cluster, node)
+            settle(cluster, 1)
+            with monkeypatch.context() as patch:  # the query gets the one free slot first
+                patch.setattr(slot_queue, "SECONDS_TO_SUSPECT_A_CIRCLE", 1)
+                with pytest.raises(Exception, match=r"were lost .* Run the query again"):
+                    df.collect()
+            assert [row.id for row in df.collect()] == list(range(60_000))
 
-@pytest.mark.extended
-def test_lost_blocks_come_back_and_a_stream_runs_through_ray(tmp_path, monkeypatch):
-    is_read, serve, compute = threading.Event(), BlockServer.serve, Recomputation._compute
-    monkeypatch.setattr(BlockServer, "serve", lambda *it: is_read.set() or serve(*it))
-    monkeypatch.setattr(Recomputation, "_compute", lambda *it: is_read.wait(90) and compute(*it))
-    with connect_session() as spark, small_cluster(spark, max_workers=1) as cluster:
-        (node,) = settle(cluster, 1)
-        df = to_spark(to_ray(spark.range(0, 60_000, 1, 2)))
-        raylet_of(node.node_id).kill()
-        ending_of(cluster, node)
-        settle(cluster, 1)
-        with monkeypatch.context() as patch:  # the query gets the one free slot first
-            patch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_DEADLOCK", 1)
-            with pytest.raises(Exception, match=r"were lost .* Run the query again"):
-                df.collect()
-        assert [row.id for row in df.collect()] == list(range(60_000))
+            (tmp_path / "rows").write_text('{"id": 1}\n{"id": 2}')
+            source = spark.readStream.json(str(tmp_path), "id long")
+            doubled = map_in_ray(source, lambda it: {"id": it["id"].to_numpy() * 2}, "id long")
+            query = doubled.writeStream.format("memory").queryName("doubled").start()
+            del doubled  # the query alone keeps the pool
+            leases.sweep()
+            query.processAllAvailable()
+            query.stop()
+            assert sorted(spark.table("doubled").collect()) == [(2,), (4,)]
 
-        (tmp_path / "rows").write_text('{"id": 1}\n{"id": 2}')
-        source = spark.readStream.json(str(tmp_path), "id long")
-        doubled = map_in_ray(source, lambda it: {"id": it["id"].to_numpy() * 2}, "id long")
-        query = doubled.writeStream.format("memory").queryName("doubled").start()
-        del doubled  # the query alone keeps the pool
-        leases.sweep()
-        query.processAllAvailable()
-        query.stop()
-        assert sorted(spark.table("doubled").collect()) == [(2,), (4,)]
+    def test_the_doctor_finds_all_well_and_skips_parking(self, spark):
+        with nothing_left():
+            report = doctor(spark, object_store_memory="100m", dashboard=False, progress=False)
+        assert_healthy(report, skipped=["parking and return"])
 
 
 def test_a_server_on_another_host_reaches_the_client_or_the_start_says_that_it_cannot():
@@ -100,7 +113,6 @@ def test_a_server_on_another_host_reaches_the_client_or_the_start_says_that_it_c
             assert (node.host, node.ray_node_id) == ("server", ray.get(node_id_task().remote()))
 
 
-@pytest.mark.extended
 def test_wide_workers_get_a_resource_profile_and_all_its_executors():
     conf = SPARING | {"spark.executor.cores": "2", "spark.dynamicAllocation.maxExecutors": "2"}
     with (

@@ -12,11 +12,11 @@ import pytest
 import ray
 
 from ray_on_spark import ConfigError, StartupError, active_cluster, doctor
-from ray_on_spark.diagnostics import checks, on_hosts
 from ray_on_spark.diagnostics import doctor as steps
+from ray_on_spark.diagnostics import on_hosts, parking
 from ray_on_spark.diagnostics.report import Finding
+from ray_on_spark.diagnostics.small_cluster import SmallCluster
 from tests.support.clusters import events, head_folder, raylet_of, small_cluster, supervisor_of
-from tests.support.connect import connect_session
 from tests.support.databricks import databricks_runtime
 from tests.support.doctor import assert_healthy, check, not_ok
 from tests.support.hosts import standalone_cluster
@@ -59,7 +59,7 @@ def test_on_the_simulated_databricks_all_works_and_what_fell_back_has_no_secret(
         with pytest.raises(StartupError, match=r"already has doctor-\w+\. Call active_cluster"):
             doctor()
         assert spark.sparkContext.getLocalProperty("spark.scheduler.pool") == "notebook"
-        # What the last check looks for is all that the cluster has.
+        # The check for leftovers knows every folder, process and variable of the cluster.
         assert set(map(str, set(Path("/tmp").glob("ros-*")) - older)) <= small.folders
         marked = {int(pid) for pid, _ in on_hosts._processes_of(small.run_id)}
         assert {raylet_of("head").pid, supervisor_of("worker-1").pid} <= marked
@@ -109,7 +109,7 @@ class TestFaults:
         with spark_session("local[2]") as session:
             yield session
 
-    def test_a_head_host_that_is_not_this_machines_skips_what_needs_it(self, spark):
+    def test_a_head_host_of_another_machine_fails_one_check_and_skips_those_after_it(self, spark):
         with nothing_left(spark):
             report = doctor(spark, head_host="192.0.2.1", **QUICK)  # nothing is sent to it
         outcomes = not_ok(report)
@@ -118,7 +118,7 @@ class TestFaults:
         assert set(outcomes.values()) == {"skipped"}
         assert "start" in outcomes and "versions" not in outcomes
 
-    def test_a_start_that_fails_is_told_without_the_values_that_it_quotes(self, spark):
+    def test_a_start_that_fails_is_reported_without_the_values_of_env(self, spark):
         settings = {"env": {"A": "a-word"}, "head_node_options": {"port": "a-word"}}
         with nothing_left(spark):
             report = doctor(spark, **QUICK, **settings)
@@ -127,7 +127,7 @@ class TestFaults:
         assert check(report, "nothing left behind").outcome == "ok"
 
     def test_ctrl_c_while_its_query_fills_spark_leaves_nothing(self, spark, monkeypatch):
-        monkeypatch.setattr(checks, "_TASK_SECONDS", (600,))
+        monkeypatch.setattr(parking, "_TASK_SECONDS", (600,))
         # PySpark's own handler would cancel the query for the doctor.
         usual = signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -143,7 +143,6 @@ class TestFaults:
             signal.signal(signal.SIGINT, usual)
         assert not ray.is_initialized() and active_cluster() is None
 
-    @pytest.mark.extended
     def test_a_step_that_hangs_is_given_up_and_what_is_left_is_named(self, spark, monkeypatch):
         def leave_a_process(small):
             env = os.environ | {on_hosts.RUN_VARIABLE: small.run_id}
@@ -151,34 +150,33 @@ class TestFaults:
             assert not [it for it in active_job_groups(spark) if "doctor" in it]
             return Finding("ok", "")
 
-        left = []
-        monkeypatch.setattr(checks, "_TASK_SECONDS", (600,))
+        def in_new_thread(call, seconds, usual=steps.in_new_thread):
+            """Only the step that hangs gets less time, so a slow machine fails no other."""
+            if short_limits:
+                assert seconds == 100, "startup_timeout is the limit of each step"
+            return usual(call, short_limits.pop() if short_limits else seconds)
+
+        def check_task(small, usual=SmallCluster.check_task):
+            short_limits.append(5)  # for the next step, which is parking
+            return usual(small)
+
+        left, short_limits = [], []
+        monkeypatch.setattr(steps, "in_new_thread", in_new_thread)
+        monkeypatch.setattr(SmallCluster, "check_task", check_task)
+        monkeypatch.setattr(parking, "_TASK_SECONDS", (600,))
         monkeypatch.setattr(steps, "check_doors", leave_a_process)
         without_transfers(monkeypatch)
         with nothing_left(spark):
-            report = doctor(spark, startup_timeout=60, **QUICK)
+            report = doctor(spark, startup_timeout=100, **QUICK)
             left[0].kill()
             left[0].wait()
         assert not_ok(report) == {"parking and return": "failed", "nothing left behind": "failed"}
         assert "It had not finished" in check(report, "parking and return").detail
         assert f"process {left[0].pid} (sleep)" in check(report, "nothing left behind").detail
 
-    @pytest.mark.extended
-    def test_encrypted_then_opened_and_a_later_cluster_works(self, spark, monkeypatch):
-        without_transfers(monkeypatch)
-        report = doctor(spark, encrypt=True, port_range="20000-20999", **SMALL)
-        assert_healthy(report)
-        assert "encryption is on" in check(report, "start").detail
-        opened = check(doctor(spark, authenticate=False, **QUICK), "closed doors")
-        assert opened.outcome == "failed" and "Remove authenticate=False" in opened.fix
-        with small_cluster(spark, max_workers=1):
-            with pytest.raises(StartupError, match="already has"):
-                doctor(spark)
-            assert ray.get(ray.remote(lambda: 7).remote()) == 7
-
 
 @pytest.mark.slow
-def test_under_spark_submit_an_opened_cluster_is_told_as_that_with_exit_code_1():
+def test_under_spark_submit_a_cluster_without_authentication_gives_exit_code_1():
     command = ["spark-submit", "--master", "local[2]", "--conf", "spark.log.level=ERROR"]
     command += [BIN / "ray-on-spark.py", "doctor", "--config", "conf/local.yaml"]
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "RAY_AUTH_MODE": "disabled"}
@@ -191,41 +189,44 @@ def test_under_spark_submit_an_opened_cluster_is_told_as_that_with_exit_code_1()
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 class TestOtherSparks:
-    def test_on_several_hosts_that_have_only_ray(self, tmp_path):
+    def test_on_hosts_with_gpus_whose_python_has_only_ray(self, tmp_path):
         python = python_without(tmp_path, "ray_on_spark", "pandas")
+        gpus = {"spark.executor.resource.gpu.amount": "2", "spark.task.resource.gpu.amount": "1"}
         with (
-            standalone_cluster(shared_paths=[tmp_path]) as site,
-            spark_session(site.master_url, site.conf(), executors=2, python=python) as spark,
+            standalone_cluster(gpus=True, shared_paths=[tmp_path]) as site,
+            spark_session(site.master_url, site.conf(gpus), executors=2, python=python) as spark,
             nothing_left(spark),
         ):
             unreachable = doctor(spark, head_host="127.0.0.1", **QUICK)
-            report = doctor(spark, **SMALL)
+            all_gpus, one_gpu = doctor(spark, **SMALL), doctor(spark, gpus=1, **QUICK)
         assert "cannot reach this process" in check(unreachable, "executor to driver").detail
-        assert_healthy(report, warning=["versions"], skipped=["to_ray and to_spark", "map_in_ray"])
-        assert "(host-one, host-two)" in check(report, "nothing left behind").detail
 
-    def test_a_worker_with_some_of_its_executors_gpus_lends_by_ending(self, monkeypatch):
-        without_transfers(monkeypatch)
-        gpus = {"spark.executor.resource.gpu.amount": "2", "spark.task.resource.gpu.amount": "1"}
-        with (
-            standalone_cluster(gpus=True) as site,
-            spark_session(site.master_url, site.conf(gpus), executors=2) as spark,
-            nothing_left(spark),
-        ):
-            whole, part = doctor(spark, **QUICK), doctor(spark, gpus=1, **QUICK)
-        assert_healthy(whole)
-        assert "CUDA_VISIBLE_DEVICES=" in check(whole, "Ray task").detail
-        assert_healthy(part, warning=["parking and return"])
+        transfers = ["to_ray and to_spark", "map_in_ray"]
+        assert_healthy(all_gpus, warning=["versions"], skipped=transfers)
+        assert "(host-one, host-two)" in check(all_gpus, "nothing left behind").detail
+        assert "CUDA_VISIBLE_DEVICES=" in check(all_gpus, "Ray task").detail
 
-    def test_a_wide_executor_gets_a_narrower_worker_through_a_resource_profile(self):
+        # A worker with only some of its executor's GPUs cannot park.
+        assert_healthy(one_gpu, warning=["versions", "parking and return"], skipped=transfers)
+
+    def test_on_a_wide_executor_encrypted_then_open_and_a_later_cluster_works(self, monkeypatch):
         with spark_session("local-cluster[1,4,1024]", executors=1) as spark, nothing_left(spark):
-            report = doctor(spark, **QUICK)
-        assert_healthy(report)
-        assert "1 x (4 CPUs" in check(report, "plan").detail
-        assert "with 2 CPUs" in check(report, "start").detail
-        assert "through a resource profile" in check(report, "start").detail
+            report = doctor(spark, encrypt=True, port_range="20000-20999", **SMALL)
+            assert_healthy(report)
+            assert "1 x (4 CPUs" in check(report, "plan").detail
+            for words in ("with 2 CPUs", "through a resource profile", "encryption is on"):
+                assert words in check(report, "start").detail
+
+            without_transfers(monkeypatch)
+            report = doctor(spark, authenticate=False, lend_to_spark=False, **QUICK)
+            opened = check(report, "closed doors")
+            assert opened.outcome == "failed" and "Remove authenticate=False" in opened.fix
+
+            with small_cluster(spark, max_workers=1):
+                with pytest.raises(StartupError, match="already has"):
+                    doctor(spark)
+                assert ray.get(ray.remote(lambda: 7).remote()) == 7
 
     def test_under_dynamic_allocation_from_no_executor(self):
         conf = {
@@ -235,7 +236,3 @@ class TestOtherSparks:
         }
         with spark_session("local-cluster[2,1,1024]", conf) as spark, nothing_left(spark):
             assert_healthy(doctor(spark, **QUICK))
-
-    def test_over_connect(self):
-        with connect_session() as spark, nothing_left():
-            assert_healthy(doctor(spark, **QUICK), skipped=["parking and return"])
