@@ -61,25 +61,40 @@ def visible_devices(node):
     return ray.get(run_on(node, lambda: os.environ["CUDA_VISIBLE_DEVICES"], num_gpus=1))
 
 
-def test_dynamic_allocation_starts_on_the_executor_there_then_follows_ray(site):
+def test_dynamic_allocation_follows_ray_and_keeps_the_executor_of_a_parked_workers_objects(site):
     conf = {
         **DYNAMIC,
         "spark.dynamicAllocation.initialExecutors": "1",
-        "spark.dynamicAllocation.executorIdleTimeout": "5s",
+        "spark.dynamicAllocation.executorIdleTimeout": "4s",
     }
     with application(site, conf, executors=1) as spark:
         first = executor_ids(spark)
-        with small_cluster(spark, connect=False, cpus=None, max_workers=1) as cluster:
-            assert executor_ids(spark) == first
+        with small_cluster(spark, cpus=None, max_workers=1, idle_timeout="1h") as cluster:
+            assert executor_ids(spark) == first, "it starts on the executor that is there"
             cluster.scale(5)
             cluster.wait_for_workers(4, timeout=90)
             (queued,) = workers(cluster, "queued")
             assert queued.reason == "waiting for 1 Spark slot: of 4, Ray holds 4 and 0 are free"
+
+            cluster.scale(4)
+            holder, *others = settle(cluster, 4)
+            made = run_on(holder, lambda: np.arange(1 << 20), max_retries=0)
+            ray.wait([made], fetch_local=False)
+            cluster.adapt(minimum=0)
+
+            def stay_busy_on_the_other_host(_, host=holder.host):
+                time.sleep(3 if socket.gethostname() == host else 15)
+
+            spark.sparkContext.parallelize(range(4), 4).foreach(stay_busy_on_the_other_host)
+            wait_for(cluster, lambda: len(executor_ids(spark)) == 1, "the other executor to go")
+            assert {ending_of(cluster, it).cause for it in others} == {"idle"}
+            assert ray.get(made)[-1] == (1 << 20) - 1
+
+            del made
             cluster.scale(0)
             wait_for(cluster, lambda: not executor_ids(spark), "Spark to let its executors go")
 
 
-@pytest.mark.extended
 def test_a_platform_that_follows_sparks_queue_is_shown_the_workers_that_wait(site):
     with (
         databricks_runtime() as runtime,
@@ -103,28 +118,6 @@ def test_a_platform_that_follows_sparks_queue_is_shown_the_workers_that_wait(sit
             assert gang.wait(90)
 
 
-@pytest.mark.extended
-def test_an_executor_is_kept_for_a_parked_workers_objects_and_let_go_without(site):
-    conf = {**DYNAMIC, "spark.dynamicAllocation.executorIdleTimeout": "4s"}
-    with (
-        application(site, conf | {"spark.executor.cores": "2"}, executors=0) as spark,
-        small_cluster(spark, max_workers=4, idle_timeout="1h") as cluster,
-    ):
-        nodes = settle(cluster, 4)
-        made = run_on(nodes[0], lambda: np.arange(1 << 20), max_retries=0)
-        ray.wait([made], fetch_local=False)
-        cluster.adapt(minimum=0)
-
-        def stay_busy_on_the_other_host(_, holder=nodes[0].host):
-            time.sleep(3 if socket.gethostname() == holder else 15)
-
-        spark.sparkContext.parallelize(range(4), 4).foreach(stay_busy_on_the_other_host)
-        wait_for(cluster, lambda: len(executor_ids(spark)) == 1, "the other executor to go")
-        assert {ending_of(cluster, it).cause for it in nodes[1:]} == {"idle"}
-        assert ray.get(made)[-1] == (1 << 20) - 1
-
-
-@pytest.mark.extended
 def test_wide_gpu_workers_on_two_hosts_take_turns_with_spark_and_return_to_their_own(site):
     with (
         application(site, GPUS, executors=2) as spark,
@@ -152,7 +145,6 @@ def test_wide_gpu_workers_on_two_hosts_take_turns_with_spark_and_return_to_their
         assert not cluster.status().ended_nodes
 
 
-@pytest.mark.extended
 def test_under_dynamic_allocation_a_wide_gpu_worker_does_not_wait_for_idle_executors(site):
     conf = {
         **DYNAMIC,
