@@ -7,9 +7,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+import ray
 
-from ray_on_spark import ConfigError, attach
-from tests.support.clusters import head_folder, small_cluster
+from ray_on_spark import ConfigError, attach, shutdown_ray_cluster, start_cluster
+from tests.support.clusters import SMALL, head_folder, small_cluster, wait_for
 from tests.support.drivers import driver
 from tests.support.leaks import nothing_left, ray_processes
 from tests.support.processes import descendants, named, send
@@ -18,7 +19,6 @@ from tests.support.waiting import wait_until
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_a_cluster_outlives_ctrl_c_and_a_frozen_driver_but_not_its_exit():
     with nothing_left(within=15), driver() as owner:
         owner.ask("signal.signal(signal.SIGTERM, lambda *_: globals().update(handled=True))")
@@ -26,7 +26,7 @@ def test_a_cluster_outlives_ctrl_c_and_a_frozen_driver_but_not_its_exit():
         owner.process.terminate()
         wait_until(lambda: owner.ask("'handled' in globals()"), "the host's own handler")
 
-        # As a terminal sends it. PySpark answers by cancelling every job, ours too.
+        # A terminal sends Ctrl-C to the process group. PySpark then cancels every job, ours too.
         jobs = "list(spark.sparkContext.statusTracker().getActiveJobsIds())"
         before = owner.ask(jobs)
         os.killpg(owner.process.pid, signal.SIGINT)
@@ -47,7 +47,6 @@ def test_a_cluster_outlives_ctrl_c_and_a_frozen_driver_but_not_its_exit():
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_two_clusters_start_at_once_and_each_goes_with_its_own_driver():
     with (
         nothing_left(within=15),
@@ -73,7 +72,7 @@ def test_two_clusters_start_at_once_and_each_goes_with_its_own_driver():
 def test_a_killed_driver_leaves_nothing_though_a_fork_keeps_its_jvm_and_pipes():
     with nothing_left(within=15), driver() as owner:
         owner.ask("start()")
-        # With the worker parked, no task's end can take it along.
+        # A parked worker has no Spark task, so the end of a task cannot be what stops it.
         hold = (
             "lambda: spark.sparkContext.parallelize([600] * 2, 2).foreach(__import__('time').sleep)"
         )
@@ -94,18 +93,36 @@ def test_a_killed_driver_leaves_nothing_though_a_fork_keeps_its_jvm_and_pipes():
 
 
 @pytest.mark.slow
-def test_the_next_start_sweeps_up_after_everything_was_killed_at_once():
-    stranger = Path("/tmp/ros-not-ours")
-    with spark_session("local[1]") as spark, nothing_left(spark), driver() as owner:
-        owner.ask("start()")
-        everything = [psutil.Process(owner.process.pid), *descendants(owner.process.pid)]
+def test_a_cluster_leaves_a_live_drivers_alone_and_sweeps_up_after_a_killed_one():
+    not_ours, head_only = Path("/tmp/ros-not-ours"), {"min_workers": 0, "max_workers": 1}
+    with spark_session("local[1]") as spark, nothing_left(spark), driver() as other:
+        other.ask("start()")
+        with start_cluster(spark, **SMALL | head_only):
+            ray.init(other.ask("cluster.client_address"))
+        assert ray.get(ray.remote(lambda: 42).remote(), timeout=90) == 42, "the client stays"
+        ray.shutdown()
+
+        everything = [psutil.Process(other.process.pid), *descendants(other.process.pid)]
         survivors = named(everything, "raylet")  # they stand for whatever survives
         send(signal.SIGSTOP, everything)
         send(signal.SIGKILL, [it for it in everything if it not in survivors])
         remains = list(Path("/tmp").glob("ros-*"))
         assert len(remains) == 2
 
-        stranger.mkdir()
-        with small_cluster(spark, connect=False, min_workers=0, max_workers=1):
+        not_ours.mkdir()
+        with small_cluster(spark, connect=False, **head_only) as cluster:
             assert not [path for path in remains if path.exists()]
-        stranger.rmdir()
+            ray.init(cluster.client_address)
+        assert not ray.is_initialized(), "a client of the cluster itself is disconnected"
+        not_ours.rmdir()
+
+
+def test_a_cluster_closes_itself_when_spark_stops():
+    with spark_session("local[2]") as spark, nothing_left(within=15):
+        cluster = start_cluster(spark, max_workers=1, **SMALL)
+        spark.stop()
+        wait_for(cluster, lambda: cluster.is_shutdown, "the cluster to close")
+    shutdown_ray_cluster()
+    assert cluster.events()[-1].message.endswith("Spark has stopped.")
+    with pytest.raises(ConfigError, match="has been stopped"):
+        start_cluster(spark)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import signal
 import stat
 import subprocess
@@ -88,7 +89,7 @@ def test_tasks_run_on_workers_that_spark_tasks_hold(spark, cluster):
     assert ray_on_spark.active_cluster() is cluster
 
 
-def test_a_node_has_its_own_process_group_in_its_owners_session(cluster):
+def test_a_node_has_its_own_process_group_in_its_parents_session(cluster):
     for node in cluster.status().nodes:
         supervisor = supervisor_of(node.node_id)
         assert os.getpgid(supervisor.pid) == supervisor.pid
@@ -131,7 +132,7 @@ def test_what_a_task_prints_reaches_the_driver_and_runtime_envs_work(cluster, ca
     wait_for(cluster, lambda: "echo-7" in capfd.readouterr().out, "the task's output")
 
 
-def test_a_job_reads_well_in_the_spark_ui(spark, cluster):
+def test_a_workers_job_has_a_description_for_the_spark_ui(spark, cluster):
     context, node = spark.sparkContext, workers(cluster)[0]
     (job,) = context.statusTracker().getJobIdsForGroup(node.spark_job_group_id)
     description = context._jsc.sc().statusStore().job(job).description().get()
@@ -241,13 +242,13 @@ def test_no_secret_is_shown_or_logged_and_files_are_owner_only(spark, cluster, f
         assert not [text[:200] for text in shown if secret in text]
 
 
-def test_every_route_makes_a_real_round_trip(spark, cluster):
+def test_every_route_of_the_job_server_makes_a_real_round_trip(spark, cluster):
     client = job_server_client(cluster)
     assert requests.post(f"{cluster.job_server_url}/query_nodes").status_code == 401
     old = client.query_nodes()[0]
     assert client.query_task_status(old.spark_job_group_id) == "running"
 
-    # With room for a third node, which has no slot and so stays pending until one is given up.
+    # Spark has no slot for a third node, so that stays pending until another node ends.
     cluster.adapt(minimum=3, maximum=4)
     wait_for(cluster, lambda: workers(cluster, "queued"), "the autoscaler's third node")
     (extra,) = client.create_node("worker", 1, "asked twice")
@@ -261,3 +262,19 @@ def test_every_route_makes_a_real_round_trip(spark, cluster):
     assert client.query_task_status(old.spark_job_group_id) == "terminated"
     assert old.spark_job_group_id not in active_job_groups(spark)
     assert processes_of(old.node_id) == events(cluster, "failed") == []
+
+
+def test_parts_that_the_work_can_do_without_are_named_when_they_are_killed(cluster):
+    """This test comes last, because it leaves the cluster without them."""
+    parts = {
+        "log monitor": "log_monitor.py",
+        "client server": "--mode=proxy",
+        "dashboard": "dashboard/dashboard.py",
+    }
+    assert cluster.dashboard_link and cluster.client_address
+    for part, program in parts.items():
+        processes_of("head", program)[0].kill()
+        told = f"head: Its {part} does not work.*killed by signal 9"
+        wait_for(cluster, lambda told=told: re.search(told, str(cluster.status())), told)
+    wait_for(cluster, lambda: len(events(cluster, "degraded")) == 3, "a warning of each")
+    assert ray.get(ray.remote(lambda: 42).remote(), timeout=90) == 42

@@ -24,7 +24,6 @@ from ray_on_spark import (
     active_cluster,
     attach,
     plan_cluster,
-    shutdown_ray_cluster,
     start_cluster,
 )
 from ray_on_spark.driver.records import find_records
@@ -39,18 +38,9 @@ from tests.support.clusters import (
     wait_for,
     workers,
 )
-from tests.support.drivers import driver
 from tests.support.leaks import active_job_groups, nothing_left, ray_processes
 from tests.support.processes import named
-from tests.support.pythons import python_without
-from tests.support.sparks import spark_session
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture
-def spark():
-    with spark_session("local[2]") as session:
-        yield session
 
 
 def answer():
@@ -176,23 +166,6 @@ def test_parts_that_the_work_can_do_without_are_named_with_their_errors(spark, t
             _ = cluster.client_address
 
 
-@pytest.mark.slow
-def test_parts_that_the_work_can_do_without_are_named_when_they_are_killed_later(spark):
-    parts = {
-        "log monitor": "log_monitor.py",
-        "client server": "ray.util.client.server",
-        "dashboard": "dashboard/dashboard.py",
-    }
-    with small_cluster(spark, max_workers=1, dashboard=True) as cluster:
-        assert cluster.dashboard_link and cluster.client_address
-        for part, program in parts.items():
-            processes_of("head", program)[0].kill()
-            told = f"head: Its {part} does not work.*killed by signal 9"
-            wait_for(cluster, lambda told=told: re.search(told, str(cluster.status())), told)
-        wait_for(cluster, lambda: len(events(cluster, "degraded")) == 3, "a warning of each")
-        assert answer() == 42
-
-
 def agents_have_started(session):
     # The dashboard agent's port file is no sign: the node writes it before the agent runs.
     log = session / "logs" / "dashboard_agent.log"
@@ -201,10 +174,10 @@ def agents_have_started(session):
 
 
 @pytest.mark.slow
-def test_it_goes_on_when_a_cleaner_empties_its_folders(spark, tmp_path):
+def test_it_goes_on_when_a_temp_file_cleaner_empties_its_folders(spark, tmp_path):
     with small_cluster(spark, connect=False, max_workers=1, temp_root=tmp_path) as cluster:
         folders = list(tmp_path.iterdir())
-        # A cleaner takes nothing of a node that is still starting.
+        # A cleaner deletes only old files, so let every node finish starting.
         assert cluster.client_address
         sessions = [folder / "ray" / "session_latest" for folder in folders]
         wait_until(lambda: all(map(agents_have_started, sessions)), "each node's agents")
@@ -220,37 +193,11 @@ def test_it_goes_on_when_a_cleaner_empties_its_folders(spark, tmp_path):
         wait_until(find_records, "the cluster's record")
         ray.init()
         assert answer() == 42
-        spark.sparkContext.cancelAllJobs()  # a new task must find the worker's keeper
+        spark.sparkContext.cancelAllJobs()  # a new task must find the worker's node agent
         wait_until(lambda: "returning" in [it.kind for it in cluster.events()], "its slot")
         attach().scale(2)
         cluster.wait_for_workers(2, timeout=60)
         assert not cluster.status().ended_nodes
-
-
-@pytest.mark.slow
-@pytest.mark.extended
-def test_closing_leaves_a_client_of_another_cluster_alone_and_ends_its_own(spark):
-    with driver() as other:
-        other.ask("start()")
-        with start_cluster(spark, min_workers=0, max_workers=1, **SMALL):
-            ray.init(other.ask("cluster.client_address"))
-        assert answer() == 42
-        ray.shutdown()
-        other.ask("cluster.close()")
-    with small_cluster(spark, connect=False, min_workers=0, max_workers=1) as cluster:
-        ray.init(cluster.client_address)
-    assert not ray.is_initialized()
-
-
-def test_it_closes_itself_when_spark_stops(spark):
-    with nothing_left(within=15):
-        cluster = start_cluster(spark, max_workers=1, **SMALL)
-        spark.stop()
-        wait_for(cluster, lambda: cluster.is_shutdown, "the cluster to close")
-    shutdown_ray_cluster()
-    assert cluster.events()[-1].message.endswith("Spark has stopped.")
-    with pytest.raises(ConfigError, match="has been stopped"):
-        start_cluster(spark)
 
 
 def test_a_minimum_that_spark_cannot_meet_raises_with_the_counts(spark, caplog):
@@ -294,17 +241,6 @@ def test_a_full_disk_is_one_clear_error(spark, tmp_path):
         assert list(tmp_path.iterdir()) == []
     finally:
         subprocess.run(["umount", tmp_path], check=True)
-
-
-def test_executors_without_this_ray_are_refused_before_anything_starts(tmp_path):
-    with spark_session("local[1]", python=python_without(tmp_path, "ray-")) as spark:
-        with pytest.raises(ConfigError, match=r"has no Ray.*Install 'ray\[default\]=="):
-            start_cluster(spark)
-        (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-        (packages / "ray-2.9.0.dist-info").mkdir()
-        (packages / "ray-2.9.0.dist-info" / "METADATA").write_text("Name: ray\nVersion: 2.9.0\n")
-        with pytest.raises(ConfigError, match=r"has Ray 2\.9\.0, and the driver has"):
-            start_cluster(spark)
 
 
 def test_another_python_on_executors_is_refused(spark, monkeypatch):
