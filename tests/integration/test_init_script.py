@@ -20,6 +20,7 @@ LAST_LINE = """
         head_node_options={"dashboard_port": 8265},
     )
 """
+WITHOUT_A_DASHBOARD = LAST_LINE.replace('"dashboard_port": 8265', '"include_dashboard": False')
 
 
 def serving(log):
@@ -58,7 +59,6 @@ def test_it_serves_at_rays_usual_paths_until_it_is_shut_down(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_a_failure_before_the_scripts_last_line_is_its_exit_code_too(tmp_path):
     unaware = """
     cluster = active_cluster()
@@ -66,7 +66,7 @@ def test_a_failure_before_the_scripts_last_line_is_its_exit_code_too(tmp_path):
     wait_until(lambda: cluster.is_shutdown, "the failure")
     print("The last line ran.")
     """
-    with nothing_left(within=20), script(LAST_LINE + unaware, tmp_path / "log") as owner:
+    with nothing_left(within=20), script(WITHOUT_A_DASHBOARD + unaware, tmp_path / "log") as owner:
         assert owner.wait(120) == 1
     assert "The last line ran." in (tmp_path / "log").read_text()
 
@@ -81,7 +81,7 @@ def test_a_failure_before_the_scripts_last_line_is_its_exit_code_too(tmp_path):
     ids=["signalled", "failed"],
 )
 def test_it_does_not_exit_as_a_success_otherwise(tmp_path, end, code):
-    with nothing_left(within=20), script(LAST_LINE, tmp_path / "log") as owner:
+    with nothing_left(within=20), script(WITHOUT_A_DASHBOARD, tmp_path / "log") as owner:
         serving(tmp_path / "log")
         end(owner)
         assert owner.wait(60) == code

@@ -28,7 +28,7 @@ MODELS = Path(__file__).parents[2] / ".tools/models"
 
 
 @contextlib.contextmanager
-def kernel(folder):
+def kernel(folder, **variables):
     """Yields the client, and a function that runs a cell and returns all that it showed."""
     client = NotebookClient(nbformat.v4.new_notebook(), timeout=180)
 
@@ -36,7 +36,7 @@ def kernel(folder):
         client.nb.cells = [nbformat.v4.new_code_cell(source)]
         return str(client.execute_cell(client.nb.cells[0], 0).outputs)
 
-    env = {**os.environ, "PYSPARK_PYTHON": sys.executable}
+    env = {**os.environ, "PYSPARK_PYTHON": sys.executable, **variables}
     with nothing_left(within=15), client.setup_kernel(cwd=str(folder), env=env):
         yield client, run
 
@@ -78,37 +78,51 @@ def test_the_quick_start_survives_a_rerun_and_an_interrupt_and_ends_with_a_resta
         wait_until(lambda: not ray_processes(), "the cluster to go with its kernel", timeout=15)
 
 
-@pytest.mark.extended
-def test_the_other_notebooks_run(tmp_path):
-    with kernel(tmp_path) as (_, run):
+class TestInOneKernel:
+    """These notebooks share a JVM. Each gets a new Spark session, and none of another's names."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def folder(cls, tmp_path_factory):
+        return tmp_path_factory.mktemp("notebooks")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def run_in_kernel(cls, folder):
+        with kernel(folder, HF_HUB_CACHE=str(MODELS), HF_HUB_OFFLINE="1") as (_, run):
+            yield run
+
+    @pytest.fixture
+    def run(self, run_in_kernel):
+        yield run_in_kernel
+        run_in_kernel("cluster.close(); spark.stop()\n%reset -f")
+
+    def test_the_autoscaling_notebook_grows_and_shrinks_its_cluster(self, run):
         shown = "".join(map(run, cells("autoscaling.ipynb")))
         assert all(it in shown for it in ("image/png", "to group", "removed: idle"))
 
+    def test_the_batch_inference_notebook_scores_every_row(self, run):
         at_risk = sum(2 * (n % 4) >= n % 10 for n in range(10_000))
         shown = "".join(map(run, cells("batch_inference.ipynb")))
         assert f"{at_risk} customers at risk" in shown
         assert "any available CPUs" not in shown, "Ray Data warned of a hang that never came"
 
-
-def test_the_embeddings_notebook_writes_the_models_own_vectors(tmp_path, monkeypatch):
-    assert any(MODELS.glob("*MiniLM*/snapshots")), "Run `make models` where there is a network."
-    monkeypatch.setenv("HF_HUB_CACHE", str(MODELS))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with kernel(tmp_path) as (_, run):
+    def test_the_embeddings_notebook_writes_the_models_own_vectors(self, run, folder):
+        assert any(MODELS.glob("*MiniLM*/snapshots")), "Run `make models` where there is a network."
         shown = "".join(map(run, cells("embeddings.ipynb")))
         run("np.save('direct.npy', direct)")
-    assert "Nearest: The parcel arrived" in shown
+        assert "Nearest: The parcel arrived" in shown
 
-    assert (tmp_path / "embeddings.parquet/_SUCCESS").exists()
-    table = pq.read_table(tmp_path / "embeddings.parquet").sort_by("id").to_pydict()
-    vectors = np.array(table["embedding"])
-    assert table["id"] == list(range(600)) and vectors.shape == (600, 384)
-    np.testing.assert_allclose(vectors, np.load(tmp_path / "direct.npy"), atol=1e-4)
-    np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-4)
+        assert (folder / "embeddings.parquet/_SUCCESS").exists()
+        table = pq.read_table(folder / "embeddings.parquet").sort_by("id").to_pydict()
+        vectors = np.array(table["embedding"])
+        assert table["id"] == list(range(600)) and vectors.shape == (600, 384)
+        np.testing.assert_allclose(vectors, np.load(folder / "direct.npy"), atol=1e-4)
+        np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-4)
 
-    # The first twelve are pairs that say one thing in different words.
-    likeness = vectors[:12] @ vectors[:12].T - np.eye(12)
-    assert likeness.argmax(axis=1).tolist() == [row ^ 1 for row in range(12)]
+        # The first twelve are pairs that say one thing in different words.
+        likeness = vectors[:12] @ vectors[:12].T - np.eye(12)
+        assert likeness.argmax(axis=1).tolist() == [row ^ 1 for row in range(12)]
 
 
 def test_the_databricks_notebooks_python_cells_run(capsys):

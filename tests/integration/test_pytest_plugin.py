@@ -61,7 +61,6 @@ def test_it_uses_the_projects_spark_sets_the_shared_cluster_aside_and_shows_logs
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_each_xdist_worker_gets_a_local_spark_and_a_cluster(pytester):
     pytester.makepyfile("""
         import os, pathlib, ray
@@ -76,7 +75,7 @@ def test_each_xdist_worker_gets_a_local_spark_and_a_cluster(pytester):
     assert len(list(pytester.path.glob("used-*"))) == 2
 
 
-def test_unused_it_imports_nothing_heavy(pytester):
+def test_a_project_that_uses_no_fixture_of_it_imports_nothing_heavy(pytester):
     pytester.makepyfile("""
         import sys
 
