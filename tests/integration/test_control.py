@@ -1,4 +1,4 @@
-"""The loop goes on, and nobody waits for it, whatever stalls or vanishes."""
+"""The control loop and `status()` keep working when a process stalls or vanishes."""
 
 import contextlib
 import ctypes
@@ -14,9 +14,10 @@ import ray
 import requests
 
 from ray_on_spark import attach
+from ray_on_spark.control import picture
 from ray_on_spark.reporting.status import Holdings
-from ray_on_spark_server.registry.registry import Registry
-from ray_on_spark_server.spark.classic_jobs import ClassicJobs
+from ray_on_spark_server.classic_jobs import ClassicJobs
+from ray_on_spark_server.registry import Registry
 from ray_on_spark_server.wire import Adapt
 from tests.support.clusters import (
     ending_of,
@@ -36,7 +37,6 @@ from tests.support.leaks import active_job_groups
 from tests.support.processes import descendants, named, send
 from tests.support.sparks import spark_session
 from tests.support.staying import assert_all_that_keeps_it_is_named
-from tests.support.timings import changed_timings
 
 
 @pytest.fixture(scope="module")
@@ -93,14 +93,14 @@ def test_one_thread_reads_spark_however_many_ask_for_the_status(cluster, monkeyp
     assert readers == {"ray-on-spark reader of Spark"}
 
 
-def test_the_status_is_whole_right_after_the_driver_stood_still(cluster):
-    with changed_timings(reading_max_age=2):
-        ctypes.PyDLL(None).sleep(3)  # holds the interpreter's lock, as a large pickle does
-        status = cluster.status()
+def test_the_status_is_complete_right_after_the_driver_was_frozen(cluster, monkeypatch):
+    monkeypatch.setattr(picture, "SECONDS_A_READING_HOLDS", 2)
+    ctypes.PyDLL(None).sleep(3)  # holds the interpreter's lock, as a large pickle does
+    status = cluster.status()
     assert (status.slots.total, status.resources["CPU"].total) == (2, 1)
 
 
-def test_the_status_says_why_a_worker_is_still_here(cluster, tmp_path):
+def test_the_status_says_why_a_worker_is_not_scaled_down(cluster, tmp_path):
     (node,) = settle(cluster, 1)
     assert_all_that_keeps_it_is_named(cluster, node, tmp_path)
     wait_for(cluster, lambda: workers(cluster)[0].stays_for == "only min_workers=1", "idleness")
@@ -108,7 +108,7 @@ def test_the_status_says_why_a_worker_is_still_here(cluster, tmp_path):
     assert "only min_workers=1" in requests.get(cluster.status_page_link).text
 
 
-def test_scaling_to_zero_is_applied_whole_though_a_raylet_is_suspended(cluster):
+def test_scaling_to_zero_takes_full_effect_though_a_raylet_is_suspended(cluster):
     (node,) = settle(cluster, 1)
     with suspended(raylet_of(node.node_id)):
         cluster.scale(0)
@@ -120,19 +120,19 @@ def test_scaling_to_zero_is_applied_whole_though_a_raylet_is_suspended(cluster):
     assert ending_of(cluster, node).cause == "asked for"
 
 
-def test_no_work_lands_on_a_leaving_worker_after_the_wait_for_workers(cluster):
+def test_after_wait_for_workers_no_work_lands_on_a_draining_worker(cluster):
     @ray.remote(num_cpus=0.1)
-    class Stayer:
+    class Resident:
         def where(self):
             return ray.get_runtime_context().get_node_id()
 
     cluster.scale(1)
-    (old,), first = settle(cluster, 1), Stayer.remote()
+    (old,), first = settle(cluster, 1), Resident.remote()
     assert ray.get(first.where.remote()) == old.ray_node_id
     cluster.scale(0)
     cluster.adapt(maximum=1)
     cluster.wait_for_workers(0)
-    second = Stayer.remote()
+    second = Resident.remote()
     assert ray.get(second.where.remote()) != old.ray_node_id
 
 
@@ -147,7 +147,7 @@ def test_a_worker_whose_whole_executor_goes_while_it_starts_is_replaced(spark, c
         executor = named(supervisor.parents(), "java")[0]
         folder = supervisor.environ()["RAY_ON_SPARK_NODE_FOLDER"]
         assert [it.node_id for it in workers(cluster, "starting")] == [node.node_id]
-        for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none can tell of another
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none reports another's death
             send(number, [*descendants(executor.pid), executor])
 
     ending = ending_of(cluster, node)
@@ -158,7 +158,7 @@ def test_a_worker_whose_whole_executor_goes_while_it_starts_is_replaced(spark, c
     assert not Path(folder).exists()
 
 
-def test_the_routes_answer_and_the_user_is_warned_while_the_head_does_not(cluster):
+def test_while_the_head_hangs_the_job_server_answers_and_the_user_is_warned(cluster):
     cluster.scale(1)
     (node,), client = settle(cluster, 1), job_server_client(cluster, timeout=5)
     (proxy,) = processes_of("head", "/code boot")

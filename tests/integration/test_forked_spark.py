@@ -1,4 +1,7 @@
-"""A Spark that lacks or bars calls into its JVM. They are taken away from a real one."""
+"""A fork of Spark, whose JVM lacks or bars some calls. The tests take them from a real Spark.
+
+An extra is a set of JVM calls that a cluster can do without. The trial tries each at the start.
+"""
 
 import contextlib
 import gc
@@ -12,17 +15,17 @@ import ray
 from py4j.java_gateway import JavaObject
 
 from ray_on_spark import ConfigError, map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data import deadlocks, leases
-from ray_on_spark_server.spark.cancels import Cancels
-from ray_on_spark_server.spark.classic_jobs import ClassicJobs
-from ray_on_spark_server.spark.jobs import Job
-from ray_on_spark_server.spark.jvm import (
-    JvmCalls,
+from ray_on_spark.data import leases, slot_queue
+from ray_on_spark_server.cancels import Cancels
+from ray_on_spark_server.classic_jobs import ClassicJobs
+from ray_on_spark_server.jobs import Job
+from ray_on_spark_server.jvm import (
     PlanWatch,
+    Reaches,
     TaskSets,
     catalog,
     order_after_shuffle,
-    try_jvm_calls,
+    try_reaches,
 )
 from tests.support.clusters import (
     SMALL,
@@ -37,7 +40,7 @@ from tests.support.waiting import wait_until
 
 NAMES = {it: name for name, it in vars(catalog).items() if it in catalog.EXTRAS}
 EVERY_EXTRA = members_of(*catalog.EXTRAS) - members_of(catalog.CONTEXT, catalog.STATUS)
-# The start of the job beside which the trial runs is the trial of these.
+# These are tried by starting the Spark job that runs during the trial.
 TRIED_BY_A_JOB = (catalog.STOP, catalog.BACKGROUND_JOBS, catalog.PROGRESS_BAR, catalog.LOG_FILTER)
 # These need a query, or have an effect. So they are looked up by name, or found at their first use.
 NOT_CALLED_IN_THE_TRIAL = {"killTaskAttempt", "gc", "errorMessage", "QueryExecution", "getMethod"}
@@ -53,7 +56,7 @@ def spark():
 
 @pytest.fixture
 def jobs(spark):
-    with JvmCalls(spark.sparkContext).trial():  # forgets what the last test took away
+    with Reaches(spark.sparkContext).trial():  # forgets what the last test took away
         pass
     made = ClassicJobs(spark)
     made.expect(slots_per_executor=2, shapes=[])
@@ -66,7 +69,7 @@ def warnings(caplog):
 
 @contextlib.contextmanager
 def held_job(jobs):
-    """One of ours, whose task runs until the job is cancelled."""
+    """A job like a worker's, whose task runs until the job is cancelled."""
 
     def run():
         with contextlib.suppress(Exception):
@@ -95,8 +98,8 @@ def test_the_trial_finds_each_member_that_is_gone_and_nothing_else(spark, jobs, 
 
     def told(*names):
         caplog.clear()
-        with refusing(names), JvmCalls(context).trial():
-            try_jvm_calls(context, GROUP, has_ended=lambda: False)
+        with refusing(names), Reaches(context).trial():
+            try_reaches(context, GROUP, has_ended=lambda: False)
         return warnings(caplog)
 
     with held_job(jobs):
@@ -116,8 +119,8 @@ def test_the_trial_looks_up_by_name_what_it_cannot_call(spark, jobs, caplog, mon
 
     monkeypatch.setattr(JavaObject, "__dir__", lambda it: [])
     with held_job(jobs), refusing(["getMethod"], of_another_name):
-        with JvmCalls(spark.sparkContext).trial():
-            try_jvm_calls(spark.sparkContext, GROUP, has_ended=lambda: False)
+        with Reaches(spark.sparkContext).trial():
+            try_reaches(spark.sparkContext, GROUP, has_ended=lambda: False)
         (line,) = warnings(caplog)
     assert all(it in line for it in ("killTaskAttempt", "sparkPlan", "logical"))
 
@@ -192,7 +195,7 @@ def settings_stay(spark, jobs):
 
 
 def there_is_no_stage_listener(spark, jobs):
-    assert jobs.stage_listener() is None
+    assert jobs.stage_bell() is None
 
 
 def a_job_runs_while_spark_warns(spark, jobs):
@@ -248,7 +251,7 @@ def test_what_fails_after_the_trial_falls_back_with_one_warning(spark, jobs, cap
     assert name in line and extra.fallback in line and "\n" not in line
 
 
-def test_a_call_that_throws_is_given_up_only_when_it_keeps_on(jobs, caplog):
+def test_a_call_is_given_up_only_when_it_throws_repeatedly(jobs, caplog):
     def slots():
         with refusing(["maxNumConcurrentTasks"], throwing):
             return jobs.load().total_slots
@@ -264,7 +267,7 @@ def test_a_failure_to_answer_does_not_mean_that_spark_has_stopped(jobs):
         assert not jobs.is_stopped()
 
 
-def test_an_executor_that_spark_never_had_is_no_fault_of_sparks(jobs, caplog):
+def test_asking_about_an_unknown_executor_gives_no_warning(jobs, caplog):
     assert [jobs.executor_loss("99") for _ in range(5)] == [None] * 5
     assert warnings(caplog) == []
 
@@ -280,7 +283,7 @@ def test_an_executor_that_spark_never_had_is_no_fault_of_sparks(jobs, caplog):
     ],
     ids=lambda it: it if isinstance(it, str) else "",
 )
-def test_without_what_is_needed_the_start_fails_by_name(spark, needed, name, how):
+def test_without_a_required_call_the_start_fails_and_names_it(spark, needed, name, how):
     refused = refusing([name], how, to_pyspark_too=needed is not catalog.CONTEXT)
     with nothing_left(spark), refused, pytest.raises(ConfigError) as caught:
         start_cluster(spark, **SMALL | {"cpus": 2})
@@ -337,7 +340,7 @@ def test_without_any_extra_map_in_ray_runs_from_no_worker_and_with_actors_on_eve
 
 @pytest.mark.slow
 def test_a_query_that_keeps_the_slots_from_a_worker_fails_and_then_runs(spark, monkeypatch):
-    monkeypatch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_DEADLOCK", 3)
+    monkeypatch.setattr(slot_queue, "SECONDS_TO_SUSPECT_A_CIRCLE", 3)
     with refusing(EVERY_EXTRA), small_cluster(spark, max_workers=1) as cluster:
         df = map_in_ray(spark.range(0, 800, 1, 8), lambda batch: batch, "id long")
         cluster.scale(0, force=True)

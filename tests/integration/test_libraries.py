@@ -1,4 +1,4 @@
-"""The traps of Ray's libraries on a cluster that grows, and has no dashboard."""
+"""Ray's libraries on a cluster that starts with no worker and has no dashboard."""
 
 import os
 import time
@@ -29,7 +29,7 @@ def cluster():
         yield started
 
 
-def test_a_pool_brings_its_workers_and_keeps_no_cpu(cluster):
+def test_a_multiprocessing_pool_scales_the_cluster_up_and_reserves_no_cpu(cluster):
     with pytest.raises(ConfigError, match=r"here 3, .* can have 2 CPUs"):
         Pool(3)
     assert workers(cluster, None) == []
@@ -59,7 +59,9 @@ def test_joblib_computes_on_workers_and_stops_at_an_error(cluster, tmp_path):
     wait_until(lambda: ray.available_resources().get("CPU") == 2, "the other calls to end")
 
 
-def test_trainers_that_starve_their_dataset_are_told_the_cure(cluster, tmp_path, capfd):
+def test_trainers_that_leave_no_cpu_for_their_dataset_get_a_warning_with_the_fix(
+    cluster, tmp_path, capfd
+):
     def train():
         batches = ray.train.get_dataset_shard("train").iter_batches()
         assert sum(len(it["id"]) for it in batches) == 50
@@ -83,7 +85,7 @@ def test_trainers_that_starve_their_dataset_are_told_the_cure(cluster, tmp_path,
     assert "Traceback" not in shown and "State API" not in shown, shown
 
 
-def test_trains_watchdog_knows_an_actors_fate_without_a_dashboard(cluster):
+def test_trains_watchdog_sees_an_actor_die_without_a_dashboard(cluster):
     @ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
     def is_alive(actor_id):
         from ray.train.v2._internal.execution.controller import placement_group_cleaner

@@ -39,13 +39,15 @@ def example(monkeypatch, capfd):
         ("joblib_search.py", "Best gamma: 0.001, accuracy 0.97"),
     ],
 )
-def test_on_one_host(name, result, example, tmp_path, caplog):
+def test_an_example_prints_its_result(name, result, example, tmp_path, caplog):
     with spark_session("local[2]") as spark, nothing_left(spark):
         assert result in example(name, tmp_path)
     assert "storage_path" not in caplog.text
 
 
-def test_train_on_two_hosts_and_a_folder_that_they_do_not_see(example, tmp_path, caplog):
+def test_train_runs_on_two_hosts_and_a_storage_path_they_cannot_see_gets_a_warning(
+    example, tmp_path, caplog
+):
     shared, own = tmp_path / "shared", tmp_path / "own"
     shared.mkdir()
     with (

@@ -64,7 +64,7 @@ def test_tasks_grow_it_from_zero_and_idleness_gives_the_slots_back(
     results = [gate.task(**ON_CPU_GROUP) for _ in range(3)]
     wait_for(cluster, lambda: len(gate.nodes()) == 2, "tasks on two workers")
     nodes = settle(cluster, 2)
-    wait_for(cluster, lambda: events(cluster, "at_maximum"), "word of the third task")
+    wait_for(cluster, lambda: events(cluster, "at_maximum"), "the event about the third task")
 
     status, busy_since = cluster.status(), time.monotonic()
     used = cluster.usage().cpu_seconds_used
@@ -96,14 +96,14 @@ def test_tasks_grow_it_from_zero_and_idleness_gives_the_slots_back(
 
 def test_an_actor_grows_only_the_group_that_fits_and_holds_its_node_in_a_drain(cluster):
     @ray.remote
-    class Stayer:
+    class Resident:
         def ping(self):
             return "here"
 
     # Autoscaler v1 does not read label selectors.
     by_label = cluster.status().autoscaler == "v2"
-    wish = {"label_selector": {"tier": "big"}} if by_label else {"resources": {"TPU": 1}}
-    actor = Stayer.options(num_cpus=1, **wish).remote()
+    request = {"label_selector": {"tier": "big"}} if by_label else {"resources": {"TPU": 1}}
+    actor = Resident.options(num_cpus=1, **request).remote()
     assert ray.get(actor.ping.remote()) == "here"
     (node,) = settle(cluster, 1)
     assert (node.group, cluster.status().slots.held_by_ray) == ("big", 2)
@@ -120,7 +120,7 @@ def test_an_actor_grows_only_the_group_that_fits_and_holds_its_node_in_a_drain(c
     assert ending_of(cluster, queued).cause == "no longer needed"
 
     assert [it.node_id for it in workers(cluster, "draining")] == [node.node_id]
-    assert workers(cluster, "draining")[0].stays_for == "1 actor Stayer"
+    assert workers(cluster, "draining")[0].stays_for == "1 actor Resident"
     assert ray.get(actor.ping.remote()) == "here"
     cluster.scale(0, group="big", force=True)
     ending = ending_of(cluster, node)
@@ -156,7 +156,7 @@ def reported_version(cluster):
     return int(get_cluster_status(cluster.address).stats.autoscaler_version)
 
 
-def test_a_restarted_autoscaler_keeps_a_constraints_node_and_replaces_it_when_it_dies(cluster):
+def test_a_restarted_autoscaler_keeps_a_requested_node_and_replaces_it_when_it_dies(cluster):
     request_resources(bundles=[{"small": 1}])
     try:
         (node,) = settle(cluster, 1)
@@ -202,7 +202,7 @@ def test_nothing_is_launched_beside_a_parked_worker_which_ends_when_idle(
     assert "infeasible" not in "".join(capsys.readouterr()).lower()
 
 
-def test_what_nothing_fits_is_told_once_with_the_group_that_would(cluster, capsys):
+def test_demand_that_no_group_fits_gets_one_warning_with_a_group_that_would(cluster, capsys):
     task = node_id_task().options(num_gpus=1, label_selector={"zone": "west"}).remote()
     group = placement_group([{"CPU": 2}] * 2, strategy="STRICT_PACK")
     request_resources(bundles=[{"disk": 1}])

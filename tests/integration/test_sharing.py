@@ -69,7 +69,7 @@ def new_object(node):
 
 @pytest.fixture(scope="class")
 def cluster(spark):
-    """It is closed with its workers parked, and fails if that leaves anything."""
+    """It is closed while its workers are parked, which must leave nothing behind."""
     with small_cluster(spark, max_workers=2) as started:
         yield started
         assert not events(started, "failed")
@@ -80,9 +80,7 @@ def cluster(spark):
 
 
 class TestWhenRayHoldsBothSlots:
-    def test_parked_workers_keep_all_they_hold_and_stay_out_of_sight(
-        self, spark, cluster, tmp_path
-    ):
+    def test_parked_workers_keep_their_actors_objects_and_processes(self, spark, cluster, tmp_path):
         first, second = take_slots(cluster, 2)
         actor, made = new_actor(num_cpus=0, **on(first)), new_object(second)
         process_id = ray.remote(lambda: os.getpid()).options(**on(second))
@@ -254,7 +252,9 @@ class TestWhenRayHoldsBothSlots:
     ):
         take_slots(cluster, 2)
         cluster.scale(3)
-        (told,) = wait_for(cluster, lambda: events(cluster, "waiting"), "word of a queued node")
+        (told,) = wait_for(
+            cluster, lambda: events(cluster, "waiting"), "the event about a queued node"
+        )
         (queued,) = workers(cluster, "queued")
         assert queued.reason == "waiting for 1 Spark slot: of 2, Ray holds 2 and 0 are free"
         assert queued.reason in told.message
@@ -323,7 +323,7 @@ def test_with_a_share_of_zero_ray_gets_only_what_spark_leaves(spark, tmp_path):
 
 
 @pytest.mark.slow
-def test_on_a_ray_without_gates_idle_workers_end_to_lend_their_slots(spark, tmp_path, caplog):
+def test_on_a_ray_that_cannot_cordon_idle_workers_end_to_lend_their_slots(spark, tmp_path, caplog):
     calls = "core/generated/node_manager_pb2_grpc.py"
     env = changed_ray(tmp_path, (calls, "PrepareBundleResources", "ReserveBundles"))
     with small_cluster(spark, max_workers=2, env=env) as cluster:

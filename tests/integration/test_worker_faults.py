@@ -1,4 +1,4 @@
-"""Faults under one cluster, which must come through each of them."""
+"""Faults of workers. One cluster must recover from each of them in turn."""
 
 import re
 import signal
@@ -39,7 +39,7 @@ VICTIMS = {
     "supervisor": (supervisor_of, "crashed"),
     "dashboard agent": (agent("ray::DashboardAgent"), "crashed"),
     "runtime env agent": (agent("ray::RuntimeEnvAgent"), "crashed"),
-    "keeper": (lambda node_id: supervisor_of(node_id).parent(), "crashed"),
+    "node agent": (lambda node_id: supervisor_of(node_id).parent(), "crashed"),
     "executor": (executor_of, "executor lost"),
 }
 
@@ -127,7 +127,9 @@ def kill_its_task(spark, node):
     ],
     ids=["raylet", "supervisor", "hang-up"],
 )
-def test_a_node_that_someone_else_ends_is_not_put_down_to_us(spark, cluster, end, cause, detail):
+def test_a_node_that_someone_else_ends_counts_as_terminated_from_outside(
+    spark, cluster, end, cause, detail
+):
     (node,) = settle(cluster, 1)
     end(spark, node)
     ending = ending_of(cluster, node)
@@ -181,7 +183,9 @@ def test_a_parked_worker_goes_with_its_executor(spark, cluster, tmp_path):
     settle(cluster, 1)
 
 
-def test_a_node_terminated_around_its_submission_leaves_no_ghost(spark, cluster, tmp_path):
+def test_a_node_terminated_around_its_submission_leaves_no_job_and_holds_no_slot(
+    spark, cluster, tmp_path
+):
     (node,), client, gate = settle(cluster, 1), job_server_client(cluster), Gate(tmp_path)
     # Ray would take an idle worker for the spare one when it sees a node that it did not ask for.
     result = gate.task(max_retries=0)
