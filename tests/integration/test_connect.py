@@ -6,9 +6,9 @@ import pytest
 import ray
 
 from ray_on_spark import ConfigError, doctor, map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data import leases, slot_queue
-from ray_on_spark.data.recomputation import Recomputation
-from ray_on_spark.data.shelf import Shelf
+from ray_on_spark.data import deadlocks, leases
+from ray_on_spark.data.block_server import BlockServer
+from ray_on_spark.data.recovery import Recomputation
 from tests.support.clusters import ending_of, node_id_task, raylet_of, settle, small_cluster
 from tests.support.connect import connect_session
 from tests.support.daemons import SPARK_HOME
@@ -43,9 +43,11 @@ class TestOnOneLocalServer:
             detached = to_spark(to_ray(spark.range(0, 20_000, 1, 1)), schema="id int", detach=True)
             assert map_in_ray(detached.coalesce(1), lambda it: it, "id long").count() == 20_000
 
-            released, close = [], Shelf.close
+            released, close = [], BlockServer.close
             monkeypatch.setattr(
-                Shelf, "close", lambda it: released.append(it.ticket.topic) or close(it)
+                BlockServer,
+                "close",
+                lambda it: released.append(it.credentials.handler_id) or close(it),
             )
             leases.sweep()
             released.clear()
@@ -70,8 +72,8 @@ class TestOnOneLocalServer:
     def test_lost_blocks_are_computed_again_and_a_stream_runs_through_ray(
         self, spark, tmp_path, monkeypatch
     ):
-        is_read, attend, compute = threading.Event(), Shelf.attend, Recomputation._compute
-        monkeypatch.setattr(Shelf, "attend", lambda *it: is_read.set() or attend(*it))
+        is_read, serve, compute = threading.Event(), BlockServer.serve, Recomputation._compute
+        monkeypatch.setattr(BlockServer, "serve", lambda *it: is_read.set() or serve(*it))
         monkeypatch.setattr(
             Recomputation, "_compute", lambda *it: is_read.wait(90) and compute(*it)
         )
@@ -82,7 +84,7 @@ class TestOnOneLocalServer:
             ending_of(cluster, node)
             settle(cluster, 1)
             with monkeypatch.context() as patch:  # the query gets the one free slot first
-                patch.setattr(slot_queue, "SECONDS_TO_SUSPECT_A_CIRCLE", 1)
+                patch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_DEADLOCK", 1)
                 with pytest.raises(Exception, match=r"were lost .* Run the query again"):
                     df.collect()
             assert [row.id for row in df.collect()] == list(range(60_000))

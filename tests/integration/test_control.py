@@ -14,10 +14,9 @@ import ray
 import requests
 
 from ray_on_spark import attach
-from ray_on_spark.control import picture
 from ray_on_spark.reporting.status import Holdings
-from ray_on_spark_server.classic_jobs import ClassicJobs
-from ray_on_spark_server.registry import Registry
+from ray_on_spark_server.registry.registry import Registry
+from ray_on_spark_server.spark.classic_jobs import ClassicJobs
 from ray_on_spark_server.wire import Adapt
 from tests.support.clusters import (
     ending_of,
@@ -37,6 +36,7 @@ from tests.support.leaks import active_job_groups
 from tests.support.processes import descendants, named, send
 from tests.support.sparks import spark_session
 from tests.support.staying import assert_all_that_keeps_it_is_named
+from tests.support.timings import changed_timings
 
 
 @pytest.fixture(scope="module")
@@ -93,10 +93,10 @@ def test_one_thread_reads_spark_however_many_ask_for_the_status(cluster, monkeyp
     assert readers == {"ray-on-spark reader of Spark"}
 
 
-def test_the_status_is_complete_right_after_the_driver_was_frozen(cluster, monkeypatch):
-    monkeypatch.setattr(picture, "SECONDS_A_READING_HOLDS", 2)
-    ctypes.PyDLL(None).sleep(3)  # holds the interpreter's lock, as a large pickle does
-    status = cluster.status()
+def test_the_status_is_complete_right_after_the_driver_was_frozen(cluster):
+    with changed_timings(reading_max_age=2):
+        ctypes.PyDLL(None).sleep(3)  # holds the interpreter's lock, as a large pickle does
+        status = cluster.status()
     assert (status.slots.total, status.resources["CPU"].total) == (2, 1)
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 import ray
+from ray_on_spark.diagnostics.small_cluster import SmallCluster
 
 from ray_on_spark import ConfigError, StartupError, active_cluster, doctor
+from ray_on_spark.diagnostics import checks, on_hosts
 from ray_on_spark.diagnostics import doctor as steps
-from ray_on_spark.diagnostics import on_hosts, parking
 from ray_on_spark.diagnostics.report import Finding
-from ray_on_spark.diagnostics.small_cluster import SmallCluster
 from tests.support.clusters import events, head_folder, raylet_of, small_cluster, supervisor_of
 from tests.support.databricks import databricks_runtime
 from tests.support.doctor import assert_healthy, check, not_ok
@@ -127,7 +127,7 @@ class TestFaults:
         assert check(report, "nothing left behind").outcome == "ok"
 
     def test_ctrl_c_while_its_query_fills_spark_leaves_nothing(self, spark, monkeypatch):
-        monkeypatch.setattr(parking, "_TASK_SECONDS", (600,))
+        monkeypatch.setattr(checks, "_TASK_SECONDS", (600,))
         # PySpark's own handler would cancel the query for the doctor.
         usual = signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -163,7 +163,7 @@ class TestFaults:
         left, short_limits = [], []
         monkeypatch.setattr(steps, "in_new_thread", in_new_thread)
         monkeypatch.setattr(SmallCluster, "check_task", check_task)
-        monkeypatch.setattr(parking, "_TASK_SECONDS", (600,))
+        monkeypatch.setattr(checks, "_TASK_SECONDS", (600,))
         monkeypatch.setattr(steps, "check_doors", leave_a_process)
         without_transfers(monkeypatch)
         with nothing_left(spark):

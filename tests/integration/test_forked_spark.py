@@ -15,17 +15,17 @@ import ray
 from py4j.java_gateway import JavaObject
 
 from ray_on_spark import ConfigError, map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data import leases, slot_queue
-from ray_on_spark_server.cancels import Cancels
-from ray_on_spark_server.classic_jobs import ClassicJobs
-from ray_on_spark_server.jobs import Job
-from ray_on_spark_server.jvm import (
+from ray_on_spark.data import deadlocks, leases
+from ray_on_spark_server.spark.cancels import Cancels
+from ray_on_spark_server.spark.classic_jobs import ClassicJobs
+from ray_on_spark_server.spark.jobs import Job
+from ray_on_spark_server.spark.jvm import (
+    JvmCalls,
     PlanWatch,
-    Reaches,
     TaskSets,
     catalog,
     order_after_shuffle,
-    try_reaches,
+    try_jvm_calls,
 )
 from tests.support.clusters import (
     SMALL,
@@ -56,7 +56,7 @@ def spark():
 
 @pytest.fixture
 def jobs(spark):
-    with Reaches(spark.sparkContext).trial():  # forgets what the last test took away
+    with JvmCalls(spark.sparkContext).trial():  # forgets what the last test took away
         pass
     made = ClassicJobs(spark)
     made.expect(slots_per_executor=2, shapes=[])
@@ -98,8 +98,8 @@ def test_the_trial_finds_each_member_that_is_gone_and_nothing_else(spark, jobs, 
 
     def told(*names):
         caplog.clear()
-        with refusing(names), Reaches(context).trial():
-            try_reaches(context, GROUP, has_ended=lambda: False)
+        with refusing(names), JvmCalls(context).trial():
+            try_jvm_calls(context, GROUP, has_ended=lambda: False)
         return warnings(caplog)
 
     with held_job(jobs):
@@ -119,8 +119,8 @@ def test_the_trial_looks_up_by_name_what_it_cannot_call(spark, jobs, caplog, mon
 
     monkeypatch.setattr(JavaObject, "__dir__", lambda it: [])
     with held_job(jobs), refusing(["getMethod"], of_another_name):
-        with Reaches(spark.sparkContext).trial():
-            try_reaches(spark.sparkContext, GROUP, has_ended=lambda: False)
+        with JvmCalls(spark.sparkContext).trial():
+            try_jvm_calls(spark.sparkContext, GROUP, has_ended=lambda: False)
         (line,) = warnings(caplog)
     assert all(it in line for it in ("killTaskAttempt", "sparkPlan", "logical"))
 
@@ -195,7 +195,7 @@ def settings_stay(spark, jobs):
 
 
 def there_is_no_stage_listener(spark, jobs):
-    assert jobs.stage_bell() is None
+    assert jobs.stage_listener() is None
 
 
 def a_job_runs_while_spark_warns(spark, jobs):
@@ -340,7 +340,7 @@ def test_without_any_extra_map_in_ray_runs_from_no_worker_and_with_actors_on_eve
 
 @pytest.mark.slow
 def test_a_query_that_keeps_the_slots_from_a_worker_fails_and_then_runs(spark, monkeypatch):
-    monkeypatch.setattr(slot_queue, "SECONDS_TO_SUSPECT_A_CIRCLE", 3)
+    monkeypatch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_DEADLOCK", 3)
     with refusing(EVERY_EXTRA), small_cluster(spark, max_workers=1) as cluster:
         df = map_in_ray(spark.range(0, 800, 1, 8), lambda batch: batch, "id long")
         cluster.scale(0, force=True)

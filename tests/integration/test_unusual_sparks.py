@@ -7,14 +7,14 @@ import pytest
 import ray
 
 from ray_on_spark import ConfigError, map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.control.picture import Picture
-from ray_on_spark.control.policies import shares
+from ray_on_spark.control.state import ClusterState
 from tests.support.clusters import Gate, events, small_cluster, wait_for, workers
 from tests.support.drivers import script
 from tests.support.leaks import active_job_groups, nothing_left
 from tests.support.pythons import python_without
 from tests.support.sharing import all_parked, assert_both_got_on, contest, spark_tasks
 from tests.support.sparks import SPARING, spark_session
+from tests.support.timings import changed_timings
 
 RELEASE = tuple(map(int, pyspark.__version__.split(".")[:2]))
 
@@ -81,10 +81,10 @@ def test_with_half_a_core_per_task_a_worker_holds_a_whole_core_and_data_moves(ma
 
 
 @pytest.mark.slow
-def test_with_one_slot_data_goes_both_ways_and_the_engines_take_turns(tmp_path, monkeypatch):
+def test_with_one_slot_data_goes_both_ways_and_the_engines_take_turns(tmp_path):
     """Every setting of the cluster is a default."""
-    monkeypatch.setattr(shares, "SECONDS_FOR_BOTH_TURNS", 2)
     with (
+        changed_timings(time_slice_period=2),
         spark_session("local-cluster[1,1,1024]", executors=1) as spark,
         nothing_left(spark),
         start_cluster(spark) as cluster,
@@ -104,7 +104,7 @@ def test_with_one_slot_and_no_parking_map_in_ray_fails_and_says_what_to_change()
     with (
         spark_session("local[1]") as spark,
         small_cluster(spark, min_workers=0, max_workers=1) as cluster,
-        mock.patch.object(Picture, "can_park", lambda picture, node: False),
+        mock.patch.object(ClusterState, "can_park", lambda cluster, node: False),
     ):
         df = map_in_ray(spark.range(0, 3, 1, 1), lambda it: it, "id long", num_cpus=1)
         with pytest.raises(Exception, match=r"cannot park, so no task can feed it\. Give Spark"):
