@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import ray
-from ray_on_spark.diagnostics.small_cluster import SmallCluster
+from ray_on_spark.diagnostics.trial_cluster import TrialCluster
 
 from ray_on_spark import ConfigError, StartupError, active_cluster, doctor
 from ray_on_spark.diagnostics import checks, on_hosts
@@ -156,13 +156,13 @@ class TestFaults:
                 assert seconds == 100, "startup_timeout is the limit of each step"
             return usual(call, short_limits.pop() if short_limits else seconds)
 
-        def check_task(small, usual=SmallCluster.check_task):
+        def check_task(small, usual=TrialCluster.check_task):
             short_limits.append(5)  # for the next step, which is parking
             return usual(small)
 
         left, short_limits = [], []
         monkeypatch.setattr(steps, "in_new_thread", in_new_thread)
-        monkeypatch.setattr(SmallCluster, "check_task", check_task)
+        monkeypatch.setattr(TrialCluster, "check_task", check_task)
         monkeypatch.setattr(checks, "_TASK_SECONDS", (600,))
         monkeypatch.setattr(steps, "check_doors", leave_a_process)
         without_transfers(monkeypatch)
