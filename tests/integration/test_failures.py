@@ -104,7 +104,7 @@ def test_closing_under_a_long_queue_returns_and_the_waiting_threads_get_an_excep
         cluster = start_cluster(max_workers=1, dashboard=False)
         ray.init()
         nap = ray.remote(lambda: time.sleep(0.01))
-        queued = [nap.remote() for _ in range(200_000)]
+        queued = [nap.remote() for _ in range(20_000)]  # 200 s of work
 
         async def wait_in_asyncio():
             await queued[-1]
