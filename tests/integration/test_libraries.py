@@ -15,6 +15,7 @@ from ray.util.multiprocessing import Pool
 from ray_on_spark import ConfigError
 from tests.support.clusters import events, settle, small_cluster, wait_for, workers
 from tests.support.sparks import spark_session
+from tests.support.timings import changed_timings
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -72,7 +73,7 @@ def test_trainers_that_leave_no_cpu_for_their_dataset_get_a_warning_with_the_fix
         scaling_config=ray.train.ScalingConfig(num_workers=2),
         run_config=ray.train.RunConfig(storage_path=tmp_path),
     )
-    with ThreadPoolExecutor() as threads:
+    with changed_timings(warn_starved_after=2), ThreadPoolExecutor() as threads:
         fit = threads.submit(trainer.fit)
         try:
             (told,) = wait_for(cluster, lambda: events(cluster, "starved"), "the warning")
