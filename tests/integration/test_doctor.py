@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 import ray
-from ray_on_spark.diagnostics.trial_cluster import TrialCluster
 
 from ray_on_spark import ConfigError, StartupError, active_cluster, doctor
 from ray_on_spark.diagnostics import checks, on_hosts
 from ray_on_spark.diagnostics import doctor as steps
 from ray_on_spark.diagnostics.report import Finding
+from ray_on_spark.diagnostics.trial_cluster import TrialCluster
 from tests.support.clusters import events, head_folder, raylet_of, small_cluster, supervisor_of
 from tests.support.databricks import databricks_runtime
 from tests.support.doctor import assert_healthy, check, not_ok
