@@ -15,8 +15,9 @@ import ray
 from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import Block, locate, partitions_of
 from ray_on_spark.data.coordinator import Coordinator, Session
-from ray_on_spark.data.remote.block_tasks import Piece, Target, cut, send_piece
+from ray_on_spark.data.remote.block_tasks import Target
 from ray_on_spark.data.remote.protocol.channel import Channel
+from ray_on_spark.data.remote.reading import Piece, cut, send_piece
 from ray_on_spark.data.remote_calls import connection, near, remote_call
 from ray_on_spark.data.source import Source
 from ray_on_spark.data.transfer import Transfer

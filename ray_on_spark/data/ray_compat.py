@@ -12,14 +12,39 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from ..node.ray_compat.features import OptionalFeature
-from ..node.ray_compat.interfaces import Attribute, Name, SourceText
-from .remote.ray_compat import INTERFACES, last_step
+from ..node.ray_compat.interfaces import Attribute, Either, Name, SourceText
+from .remote.ray_compat import last_step
 
+_PLANS = "ray.data._internal.logical.interfaces"
+_BUNDLE = "ray.data._internal.execution.interfaces:RefBundle"
+_STORE = "ray.experimental.internal_kv"
+
+NEEDED = (
+    Attribute("ray.data:Dataset", ("_logical_plan",)),
+    Attribute(f"{_PLANS}:LogicalPlan", ("dag",)),
+    Attribute("ray.data.grouped_data:GroupedData", ("_dataset",)),
+    Attribute("ray.data.grouped_data:GroupedData", ("_key",)),
+    Either(
+        Name("ray.data:DataIterator._iter_batches", parameters=("_collate_fn",)),
+        Name("ray.data:DataIterator.iter_batches", parameters=("_collate_fn",)),
+    ),
+    # Ray offers these to developers without a promise, so their callers use them directly.
+    Name("ray.data.dataset:MaterializedDataset"),
+    Name("ray.data:Dataset.iter_internal_ref_bundles", call=(1,)),
+    Name("ray.data:Dataset.map_batches", parameters=("zero_copy_batch",)),
+    Name("ray.data.block:BlockAccessor.for_block", call=(1,)),
+    Name("ray.experimental:get_object_locations", call=(1,)),
+    Attribute(_BUNDLE, ("block_refs",)),
+    Attribute(_BUNDLE, ("metadata",)),
+    Name(f"{_STORE}:_internal_kv_get", call=(1, "namespace")),
+    Name(f"{_STORE}:_internal_kv_put", call=(2, "overwrite", "namespace")),
+)
 SHORTCUTS = OptionalFeature(
     "quick transfers of small data",
     SourceText("data/read_api.py", ("cached_remote_fn(get_table_block_metadata",)),
     Attribute("ray.data._internal.logical.operators.from_operators:FromArrow", ("input_data",)),
 )
+EXTRAS = (SHORTCUTS,)
 
 
 def dataset_of_measured(blocks: Sequence[tuple[Any, int, int]], empty: Any) -> Any:
@@ -59,12 +84,3 @@ def stored_bundles(materialized: Any) -> list[Any] | None:
     """None unless its only step holds them."""
     bundles = getattr(last_step(materialized), "input_data", None)
     return list(bundles) if isinstance(bundles, list | tuple) else None
-
-
-_STORE = "ray.experimental.internal_kv"
-EXTRAS = (SHORTCUTS,)
-NEEDED = (
-    *INTERFACES,
-    Name(f"{_STORE}:_internal_kv_get", call=(1, "namespace")),
-    Name(f"{_STORE}:_internal_kv_put", call=(2, "overwrite", "namespace")),
-)

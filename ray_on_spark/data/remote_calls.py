@@ -12,9 +12,7 @@ import ray.cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_on_spark.data import remote
-from ray_on_spark.data.remote import ray_compat
 from ray_on_spark.data.remote.client_proxy import ClientProxy
-from ray_on_spark.data.remote.protocol.credentials import call_pickled
 from ray_on_spark.sizing.plan import ON_WORKER
 
 # Of ON_WORKER: enough to keep work off the head, and to make the autoscaler add a first worker.
@@ -23,9 +21,8 @@ _ON_HEAD = {"node:__internal_head__": 0.001}
 _PROXY_CALLS_AT_ONCE = 2000
 
 # Each engine has its own copy of cloudpickle. Registering a package covers its modules.
-for _code in (remote, ray_compat, ray_compat):
-    pyspark.cloudpickle.register_pickle_by_value(_code)
-    ray.cloudpickle.register_pickle_by_value(_code)
+pyspark.cloudpickle.register_pickle_by_value(remote)
+ray.cloudpickle.register_pickle_by_value(remote)
 
 _proxy_lock = threading.Lock()
 
@@ -48,7 +45,7 @@ def _exported(code: Any, _connection: str | None) -> Any:
 
 def for_spark(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """As `functools.partial`, but its code is pickled once, and not for each DataFrame."""
-    bound: Any = functools.partial(call_pickled, _pickled(function), *args)
+    bound: Any = functools.partial(remote.call_pickled, _pickled(function), *args)
     bound.__name__ = f"{function.__name__}_{uuid.uuid4().hex[:12]}"  # to find it in Spark's plans
     return bound
 

@@ -209,7 +209,7 @@ def test_a_receiver_reads_no_further_than_its_blocks_are_taken():
 
 def test_remote_code_runs_where_this_package_is_not_installed():
     for_spark = (sending.cut_blocks, sending.send_partition, reading.read_blocks, feeding.feed)
-    for_ray = (receiving.receive, block_tasks.send_piece, block_tasks.scan, mapper.Mapper)
+    for_ray = (receiving.receive, reading.send_piece, block_tasks.scan, mapper.Mapper)
     program = (
         "import pickle, sys, pyarrow as pa; sys.modules['ray_on_spark'] = None\n"
         "cut, *_ = pickle.load(sys.stdin.buffer); pickle.load(sys.stdin.buffer)\n"

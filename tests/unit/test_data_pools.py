@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ray_on_spark import ConfigError, map_in_ray
 from ray_on_spark.data.pool_autoscaler import PoolState, wanted_actors
-from ray_on_spark.data.remote import feeding
+from ray_on_spark.data.remote import prefetcher
 from ray_on_spark.data.remote.feeding import FlowControl, chunks
 from tests.support.waiting import wait_until
 
@@ -78,8 +78,8 @@ def test_a_wrong_number_is_named(wrong):
 
 
 def test_a_stalled_task_reads_a_little_ahead_and_loses_neither_rows_nor_errors(monkeypatch):
-    monkeypatch.setattr(feeding, "_STALL_SECONDS", 0.01)
-    monkeypatch.setattr(feeding, "_MOST_BYTES_AHEAD", 3 * 8)
+    monkeypatch.setattr(prefetcher, "_STALL_SECONDS", 0.01)
+    monkeypatch.setattr(prefetcher, "_MOST_BYTES_AHEAD", 3 * 8)
     read, taken = [], []
 
     def batches():
@@ -88,7 +88,7 @@ def test_a_stalled_task_reads_a_little_ahead_and_loses_neither_rows_nor_errors(m
             yield pa.RecordBatch.from_pydict({"n": [number]})
         raise EOFError
 
-    with contextlib.closing(feeding.Prefetcher(batches())) as given, pytest.raises(EOFError):
+    with contextlib.closing(prefetcher.Prefetcher(batches())) as given, pytest.raises(EOFError):
         for batch in given:
             taken.append(batch["n"][0].as_py())
             with given.writing():

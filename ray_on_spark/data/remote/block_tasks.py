@@ -1,6 +1,5 @@
 """What is done to a block for `to_spark`: by a Ray task on its node, or by the driver if small."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from ray_on_spark.data.remote.conversion.column_facts import (
 )
 from ray_on_spark.data.remote.conversion.fitting import fit_batch
 from ray_on_spark.data.remote.conversion.open_types import with_type_notes
-from ray_on_spark.data.remote.protocol.channel import Access, Address, connect, digest
+from ray_on_spark.data.remote.protocol.channel import digest
 
 _BATCH_BYTES = 4 << 20
 
@@ -35,13 +34,6 @@ class Target(NamedTuple):
         for batch in table.to_batches():
             for piece in pieces(batch, _BATCH_BYTES):
                 yield convert(piece, self.schema)
-
-
-class Piece(NamedTuple):
-    start: int
-    stop: int
-    block_rows: int
-    digest: int | None  # None for a block from to_ray, which is checked as it is computed again
 
 
 @dataclass
@@ -84,30 +76,6 @@ def granularities(blocks: NodeBlocks, columns: Target) -> dict[Path, int]:
         for batch in columns.batches(as_table(ray.get(reference))):
             add_granularities(batch, found)
     return found
-
-
-def cut(block: Any, piece: Piece, target: Target) -> pa.Table | None:
-    """None if the block no longer has the rows that it had."""
-    table = as_table(block)
-    rows = table[piece.start : piece.stop]
-    if table.num_rows != piece.block_rows or (
-        piece.digest is not None and piece.digest != digest(rows)
-    ):
-        return None
-    return pa.Table.from_batches(list(target.batches(rows)))
-
-
-def send_piece(
-    block: Any, piece: Any, target: Any, address: Address, access: Access, delivery: int
-) -> bool:
-    """`piece` and `target` come as plain tuples: their classes would travel with every call."""
-    if (rows := cut(block, Piece(*piece), Target(*target))) is None:
-        return False
-    with contextlib.closing(connect(address, access)) as reader:
-        reader.send(delivery=delivery)
-        reader.send_table(rows)
-        reader.receive()
-    return True
 
 
 def copy(block: Any) -> Any:

@@ -1,14 +1,6 @@
-"""What a Spark task does for `map_in_ray`: it feeds its rows to actors, a few chunks at a time.
-
-Spark's batches for a task that also writes many, read ahead a little when its writing stalls.
-
-Both directions share one TCP connection with the JVM. Once unread batches overfill its buffer,
-Linux may drop the very packet that lets the writing go on, and both ends then wait for ever.
-"""
+"""What a Spark task does for `map_in_ray`: it feeds its rows to actors, a few chunks at a time."""
 
 import contextlib
-import threading
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,60 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pyarrow as pa
 
 from ray_on_spark.data.remote.conversion.arrow_values import wire_batches
+from ray_on_spark.data.remote.prefetcher import Prefetcher
 from ray_on_spark.data.remote.protocol.channel import Address, Channel, connect
 from ray_on_spark.data.remote.protocol.credentials import Credentials
-
-_STALL_SECONDS = 1.0
-_MOST_BYTES_AHEAD = 32 << 20
-
-
-class Prefetcher:
-    def __init__(self, batches: Iterable[pa.RecordBatch]) -> None:
-        self._batches = iter(batches)
-        self._ahead: deque[pa.RecordBatch | BaseException] = deque()
-        self._writing_since: float | None = None
-        self._reading = threading.Lock()
-        self._closed = threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
-
-    def __iter__(self) -> Iterator[pa.RecordBatch]:
-        while True:
-            with self._reading:
-                batch = self._ahead.popleft() if self._ahead else next(self._batches, None)
-            if batch is None:
-                return
-            if isinstance(batch, BaseException):
-                raise batch
-            yield batch
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        self._writing_since = time.monotonic()
-        yield
-        self._writing_since = None
-
-    def close(self) -> None:
-        self._closed.set()
-
-    def _watch(self) -> None:
-        while not self._closed.wait(_STALL_SECONDS / 2):
-            while self._is_stalled():
-                with self._reading:
-                    if sum(getattr(it, "nbytes", 0) for it in self._ahead) >= _MOST_BYTES_AHEAD:
-                        break
-                    try:
-                        self._ahead.append(next(self._batches))
-                    except StopIteration:
-                        return
-                    except BaseException as error:  # PySpark's own way out is SystemExit
-                        self._ahead.append(error)
-                        return
-
-    def _is_stalled(self) -> bool:
-        since = self._writing_since
-        is_long = since is not None and time.monotonic() - since >= _STALL_SECONDS
-        return is_long and not self._closed.is_set()
-
 
 # Quick batches travel together, up to this many bytes and this much work.
 _CHUNK_BYTES, _CHUNK_SECONDS = 4 << 20, 0.1

@@ -14,28 +14,7 @@ from typing import Any
 
 from ray.experimental import internal_kv
 
-from ...node.ray_compat.interfaces import Attribute, Either, Name
-
-_PLANS = "ray.data._internal.logical.interfaces"
-_BUNDLE = "ray.data._internal.execution.interfaces:RefBundle"
-INTERFACES = (
-    Attribute("ray.data:Dataset", ("_logical_plan",)),
-    Attribute(f"{_PLANS}:LogicalPlan", ("dag",)),
-    Attribute("ray.data.grouped_data:GroupedData", ("_dataset",)),
-    Attribute("ray.data.grouped_data:GroupedData", ("_key",)),
-    Either(
-        Name("ray.data:DataIterator._iter_batches", parameters=("_collate_fn",)),
-        Name("ray.data:DataIterator.iter_batches", parameters=("_collate_fn",)),
-    ),
-    # Ray offers these to developers without a promise, so their callers use them directly.
-    Name("ray.data.dataset:MaterializedDataset"),
-    Name("ray.data:Dataset.iter_internal_ref_bundles", call=(1,)),
-    Name("ray.data:Dataset.map_batches", parameters=("zero_copy_batch",)),
-    Name("ray.data.block:BlockAccessor.for_block", call=(1,)),
-    Name("ray.experimental:get_object_locations", call=(1,)),
-    Attribute(_BUNDLE, ("block_refs",)),
-    Attribute(_BUNDLE, ("metadata",)),
-)
+_NAMESPACE = "ray_on_spark"
 
 
 def last_step(dataset: Any) -> Any:
@@ -82,9 +61,6 @@ def run_with_its_context(dataset: Any) -> Any:
         plan, dataset = dataset._plan, Dataset.copy(dataset)
         dataset._plan.deep_copy = plan.copy
     return dataset
-
-
-_NAMESPACE = "ray_on_spark"
 
 
 def stored(key: str) -> bytes | None:

@@ -2,12 +2,21 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ray_on_spark.data.remote.protocol.channel import Channel
+from ray_on_spark.data.remote.block_tasks import Target, as_table
+from ray_on_spark.data.remote.protocol.channel import Access, Address, Channel, connect, digest
 from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import Listener
+
+
+class Piece(NamedTuple):
+    start: int
+    stop: int
+    block_rows: int
+    digest: int | None  # None for a block from to_ray, which is checked as it is computed again
 
 
 def read_blocks(
@@ -41,3 +50,27 @@ def read_blocks(
                     coordinator.send(partition=number, piece=piece, address=listener.address)
                 yield from rows.to_batches()
                 del rows
+
+
+def send_piece(
+    block: Any, piece: Any, target: Any, address: Address, access: Access, delivery: int
+) -> bool:
+    """`piece` and `target` come as plain tuples: their classes would travel with every call."""
+    if (rows := cut(block, Piece(*piece), Target(*target))) is None:
+        return False
+    with contextlib.closing(connect(address, access)) as reader:
+        reader.send(delivery=delivery)
+        reader.send_table(rows)
+        reader.receive()
+    return True
+
+
+def cut(block: Any, piece: Piece, target: Target) -> pa.Table | None:
+    """None if the block no longer has the rows that it had."""
+    table = as_table(block)
+    rows = table[piece.start : piece.stop]
+    if table.num_rows != piece.block_rows or (
+        piece.digest is not None and piece.digest != digest(rows)
+    ):
+        return None
+    return pa.Table.from_batches(list(target.batches(rows)))

@@ -1,7 +1,6 @@
 """How a Spark task or a Ray task reaches the driver's desk about one transfer."""
 
 import contextlib
-import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -39,7 +38,3 @@ class Credentials(NamedTuple):
             raise RuntimeError(f"This DataFrame from {self.function}{why}")
         ids = context.taskAttemptId(), context.stageId(), context.partitionId()
         return dict(zip(("task", "stage", "partition"), ids, strict=True))
-
-
-def call_pickled(function: bytes, *args: Any) -> Any:
-    return pickle.loads(function)(*args)
