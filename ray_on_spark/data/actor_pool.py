@@ -21,7 +21,9 @@ import ray
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.data.coordinator import Coordinator, Session
 from ray_on_spark.data.remote.mapper import FunctionSpec, Mapper, map_until_stopped
-from ray_on_spark.data.remote.protocol.channel import Address, Channel
+from ray_on_spark.data.remote.protocol import messages
+from ray_on_spark.data.remote.protocol.channel import Channel
+from ray_on_spark.data.remote.protocol.messages import Address
 from ray_on_spark.data.remote_calls import ON_ANY_WORKER, connection, remote_call
 from ray_on_spark.data.transfer import SECONDS_TO_REACH_A_NODE, unreachable
 from ray_on_spark.errors import ConfigError, TransferError
@@ -98,7 +100,7 @@ class PoolActor:
         self.is_counted = is_counted  # against its worker's CPUs
         self.ray_node_id: str | None = None
         self.address: Address | None = None  # once it is built
-        self.refusal: str | None = None  # the user's own error
+        self.build_error: str | None = None  # raised by the user's own code
         self.death: str | None = None
         self.has_ended = threading.Event()
         self.chunks = 0  # that it has now
@@ -124,18 +126,21 @@ class PoolActor:
             task = remote_call(map_until_stopped, **options, max_retries=0, name="map_in_ray")
             self.returned = task.remote(*fields)
 
-    def serve(self, channel: Channel, request: dict[str, Any]) -> None:
-        self._channel, self.ray_node_id = channel, request["node"]
+    def serve(self, channel: Channel) -> None:
+        started = channel.receive(messages.ActorStarted)
+        self._channel, self.ray_node_id = channel, started.ray_node_id
         if self.has_ended.is_set():
-            channel.send(error="dismissed")
+            channel.send(messages.Stop())
             return
-        channel.send()
-        news = channel.receive()
-        self.used_at, self.refusal = time.monotonic(), news.get("refusal")
-        if self.refusal is None:
-            self.address = news["address"]
+        channel.send(messages.Ack())
+        built = channel.receive(messages.Listening, messages.BuildFailed)
+        self.used_at = time.monotonic()
+        if isinstance(built, messages.BuildFailed):
+            self.build_error = built.text
+        else:
+            self.address = built.address
             self._on_built()
-        channel.receive()  # until either side hangs up
+        channel.discard_next()  # nothing more comes, so this waits until either side hangs up
 
     def note_return(self) -> None:
         """Once `returned` is ready."""
@@ -150,7 +155,7 @@ class PoolActor:
         self.has_ended.set()
         with contextlib.suppress(Exception):  # the cluster may be closing
             if self._handle is None and self._channel:
-                self._channel.send(error="dismissed")
+                self._channel.send(messages.Stop())
             elif connection() != self._connection:
                 return
             elif self._handle is None:
@@ -173,7 +178,7 @@ class Pool:
         self.waiting: deque[Future[PoolActor]] = deque()
         self._autoscale = autoscale
         self._has_autoscaler = False
-        self._lanes: Counter[int] = Counter()  # by Spark task
+        self._connections: Counter[int] = Counter()  # by Spark task
         self._left_at = self._refusing_until = 0.0
         self._refusal = ""
         self._lock = threading.Lock()
@@ -191,24 +196,24 @@ class Pool:
 
     @property
     def is_used(self) -> bool:
-        return bool(self._lanes)
+        return bool(self._connections)
 
     @property
     def seconds_unused(self) -> float:
-        return 0 if self._lanes else time.monotonic() - self._left_at
+        return 0 if self._connections else time.monotonic() - self._left_at
 
     @property
     def is_refusing(self) -> bool:
         return time.monotonic() < self._refusing_until
 
-    def lanes_for_each_task(self) -> int:
+    def max_in_flight_per_task(self) -> int:
         """Together a little more than the actors can take, so that a lack of them shows."""
-        return 1 - (-_CHUNKS_FOR_EACH * len(self.built) // max(1, len(self._lanes)))
+        return 1 - (-_CHUNKS_FOR_EACH * len(self.built) // max(1, len(self._connections)))
 
     @contextlib.contextmanager
     def used_by(self, task: int) -> Iterator[None]:
         with self._lock:
-            self._lanes[task] += 1
+            self._connections[task] += 1
             if not self._has_autoscaler:
                 self._has_autoscaler = True
                 name = "ray-on-spark pool"
@@ -220,12 +225,12 @@ class Pool:
         finally:
             with self._lock:
                 self._left_at = time.monotonic()
-                self._lanes -= Counter([task])
+                self._connections -= Counter([task])
 
     def stop_if_idle(self) -> bool:
         """Whether there is nothing left to keep."""
         with self._lock:
-            self._has_autoscaler = bool(self.actors or self._lanes)
+            self._has_autoscaler = bool(self.actors or self._connections)
             return not self._has_autoscaler
 
     @contextlib.contextmanager
@@ -286,22 +291,23 @@ class Dispatcher:
     def close(self) -> None:
         self._pool.close()
 
-    def serve(self, channel: Channel, request: dict[str, Any]) -> None:
-        task = Session(self._coordinator, channel, "map_in_ray", request)
-        with self._pool.used_by(request["task"]):
+    def serve(self, channel: Channel) -> None:
+        task = channel.receive(messages.SparkTask)
+        session = Session(self._coordinator, channel, "map_in_ray", task)
+        with self._pool.used_by(task.attempt_id):
             while True:
-                self._dispatch_chunk(channel, task)
+                self._dispatch_chunk(channel, session)
 
-    def _dispatch_chunk(self, channel: Channel, task: Session) -> None:
+    def _dispatch_chunk(self, channel: Channel, session: Session) -> None:
         died_with_it: set[PoolActor] = set()
         unreachable_since = None
         while True:
-            actor, outcome = self._try_one_actor(channel, task)
-            if "rows" in outcome:
-                self._pool.rows += outcome["rows"]
+            actor, outcome = self._try_one_actor(channel, session)
+            if isinstance(outcome, messages.ChunkDone):
+                self._pool.rows += outcome.rows
                 return
             has_died = actor.has_ended.wait(_SECONDS_TO_HEAR_OF_A_DEATH)
-            if "broken" in outcome and has_died:
+            if outcome.was_connected and has_died:
                 died_with_it.add(actor)
                 if len(died_with_it) >= DEATHS_IN_A_ROW and actor.death:
                     raise TransferError(
@@ -312,17 +318,22 @@ class Dispatcher:
             elif not has_died:
                 unreachable_since = unreachable_since or time.monotonic()
                 if time.monotonic() - unreachable_since > SECONDS_TO_REACH_A_NODE:
-                    raise unreachable("map_in_ray", str(*outcome.values()))
+                    raise unreachable("map_in_ray", outcome.reason)
 
-    def _try_one_actor(self, channel: Channel, task: Session) -> tuple[PoolActor, dict[str, Any]]:
+    def _try_one_actor(
+        self, channel: Channel, session: Session
+    ) -> tuple[PoolActor, messages.ChunkDone | messages.ChunkFailed]:
         pool = self._pool
-        channel.receive()
-        with pool.assignment() as assignment:
-            task.wait(
-                lambda seconds: concurrent.futures.wait([assignment], seconds).done,
-                may_need_slot=lambda: (
-                    not pool.placed and self._shape.needs_slots(self._coordinator.status())
-                ),
+
+        def may_need_slot() -> bool:
+            return not pool.placed and self._shape.needs_slots(self._coordinator.status())
+
+        channel.receive(messages.ActorRequest)
+        with pool.assignment() as assigned:
+            session.wait(
+                lambda limit: concurrent.futures.wait([assigned], limit).done, may_need_slot
             )
-            channel.send(actor=assignment.result().address, lanes=pool.lanes_for_each_task())
-            return assignment.result(), channel.receive()
+            actor = assigned.result()
+            assert actor.address  # only built actors are assigned
+            channel.send(messages.ActorAssigned(actor.address, pool.max_in_flight_per_task()))
+            return actor, channel.receive(messages.ChunkDone, messages.ChunkFailed)

@@ -16,6 +16,7 @@ from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import Block, locate, partitions_of
 from ray_on_spark.data.coordinator import Coordinator, Session
 from ray_on_spark.data.remote.block_tasks import Target
+from ray_on_spark.data.remote.protocol import messages
 from ray_on_spark.data.remote.protocol.channel import Channel
 from ray_on_spark.data.remote.reading import Piece, cut, send_piece
 from ray_on_spark.data.remote_calls import connection, near, remote_call
@@ -66,25 +67,26 @@ class BlockServer:
     def close(self) -> None:
         self._blocks, self._sources = [], ()
 
-    def serve(self, channel: Channel, request: dict[str, Any]) -> None:
+    def serve(self, channel: Channel) -> None:
         for source in self._sources:
             source.read_at = time.monotonic()
-        session = Session(self._coordinator, channel, "to_spark", request)
+        task = channel.receive(messages.SparkTask)
+        session = Session(self._coordinator, channel, "to_spark", task)
         while True:
-            asked = channel.receive()
+            request = channel.receive(messages.PieceRequest)
             if connection() != self._connection:
                 raise self._transfer.error(
                     "this DataFrame lost its data at ray.shutdown(). Make it again, with "
                     "detach=True if it is to outlive the connection."
                 )
             try:
-                self._answer(channel, session, asked)
+                self._answer(channel, session, request)
             except ray.exceptions.RayError as error:
                 raise self._transfer.explain(error) from None
 
-    def _answer(self, channel: Channel, session: Session, asked: dict[str, Any]) -> None:
-        pieces = self.partitions[asked["partition"]]
-        number, place = pieces[asked["piece"]]
+    def _answer(self, channel: Channel, session: Session, request: messages.PieceRequest) -> None:
+        pieces = self.partitions[request.partition]
+        number, place = pieces[request.piece]
         block = self._blocks[number]
         cuts = block.cuts()
         digest = self._digests[number][place] if number in self._digests else None
@@ -97,7 +99,7 @@ class BlockServer:
         if block.is_small:
             if (rows := cut(ray.get(block.reference), piece, self._target)) is None:
                 raise self._changed(number)
-            channel.send(pieces=len(pieces))
+            channel.send(messages.PieceReady(len(pieces), delivery=None))
             channel.send_table(rows)
         else:
             (node,) = placement.choose_serving_nodes(locate([block]), self._coordinator.status())
@@ -105,14 +107,14 @@ class BlockServer:
             limit, delivery = self._coordinator.sender_limit_at(node), next(self._deliveries)
             session.wait(lambda seconds: limit.acquire(timeout=seconds), is_lost)
             try:
-                reader = tuple(asked["address"]), self.credentials.access, delivery
+                reader = request.address, self.credentials.access, delivery
                 sent = send.remote(block.reference, tuple(piece), tuple(self._target), *reader)
                 session.wait(functools.partial(_is_ready, sent), is_lost)
             finally:
                 limit.release()
             if not ray.get(sent):
                 raise self._changed(number)
-            channel.send(pieces=len(pieces), delivery=delivery)
+            channel.send(messages.PieceReady(len(pieces), delivery))
         self.rows_read += piece.stop - piece.start
 
     def _changed(self, number: int) -> TransferError:

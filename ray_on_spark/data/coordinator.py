@@ -1,6 +1,5 @@
 """Where Spark's and Ray's tasks reach the driver about a transfer: one port for each cluster."""
 
-import contextlib
 import secrets
 import threading
 import time
@@ -10,6 +9,7 @@ from typing import Any, Protocol
 
 from ray_on_spark.data import leases
 from ray_on_spark.data.deadlocks import DeadlockResolver
+from ray_on_spark.data.remote.protocol import messages
 from ray_on_spark.data.remote.protocol.channel import Access, Channel
 from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import Listener
@@ -28,7 +28,7 @@ _QUERY_BLOCKS_RECOMPUTATION = (
 
 
 class Handler(Protocol):
-    def serve(self, channel: Channel, request: dict[str, Any]) -> None:
+    def serve(self, channel: Channel) -> None:
         """Runs in a thread of its own. The caller is told of any exception but an OSError."""
 
 
@@ -74,33 +74,34 @@ class Coordinator:
         return self._sender_limits[ray_node_id]
 
     def _serve(self, channel: Channel) -> None:
-        request = channel.receive()
+        hello = channel.receive(messages.Hello)
         channel.wait_at_most(None)  # either engine may compute for any time
         try:
-            if (handler := self._handlers.get(request["topic"])) is None:
+            if (handler := self._handlers.get(hello.handler_id)) is None:
+                channel.discard_next()  # the task's introduction, which the handler would have read
                 raise TransferError(
                     "These rows cannot be had any more: the driver has dropped the DataFrame or "
                     "Dataset that they came from. Keep it for as long as they are in use."
                 )
-            handler.serve(channel, request)
+            handler.serve(channel)
         except OSError:
             raise
         except Exception as error:
-            channel.send(error=why_gone(self.cluster, "A transfer") or str(error))
-            with contextlib.suppress(ValueError):
-                channel.receive()  # closing with a question unread would discard the answer
+            channel.send(messages.Failure(why_gone(self.cluster, "A transfer") or str(error)))
+            # Closing with a request unread would reset the connection, and the failure be lost.
+            channel.discard_next()
 
 
 class Session:
     """A Spark task at the desk."""
 
     def __init__(
-        self, coordinator: Coordinator, channel: Channel, function: str, request: dict[str, Any]
+        self, coordinator: Coordinator, channel: Channel, function: str, task: messages.SparkTask
     ) -> None:
         self._coordinator = coordinator
         self._channel = channel
         self._function = function
-        self._ids = request["task"], request["stage"]
+        self._task = task
 
     def wait(self, until: Callable[[float], Any], may_need_slot: Callable[[], Any]) -> None:
         """`until` is given a time limit. What it waits for `may_need_slot` that this task has."""
@@ -119,7 +120,9 @@ class Session:
                     raise TransferError(
                         f"{self._function}: {LOST_BLOCKS}, {_QUERY_BLOCKS_RECOMPUTATION}"
                     )
-                is_requeued = coordinator.deadlocks.requeue(*self._ids)
+                is_requeued = coordinator.deadlocks.requeue(
+                    self._task.attempt_id, self._task.stage_id
+                )
 
 
 _coordinators_lock = threading.Lock()

@@ -218,9 +218,9 @@ class _Autoscaler:
             return
         for returned in ray.wait(list(actors), num_returns=len(actors), timeout=POLL_SECONDS)[0]:
             actors[returned].note_return()
-        pool.remove(gone := [it for it in actors.values() if it.death or it.refusal])
-        if refusal := next((it.refusal for it in gone if it.refusal), None):
-            pool.refuse(refusal)
+        pool.remove(gone := [it for it in actors.values() if it.death or it.build_error])
+        if build_error := next((it.build_error for it in gone if it.build_error), None):
+            pool.refuse(build_error)
         elif unbuilt := [it for it in gone if not it.address]:
             self._deaths = (self._deaths + 1) % DEATHS_IN_A_ROW
             if not self._deaths:

@@ -15,7 +15,9 @@ from ray_on_spark.config.units import counted
 from ray_on_spark.console.progress import Progress
 from ray_on_spark.data import placement
 from ray_on_spark.data.coordinator import Coordinator
-from ray_on_spark.data.remote.protocol.channel import Address, Channel
+from ray_on_spark.data.remote.protocol import messages
+from ray_on_spark.data.remote.protocol.channel import Channel
+from ray_on_spark.data.remote.protocol.messages import Address
 from ray_on_spark.data.remote.sending import partition_of
 from ray_on_spark.data.spark_jobs import SECONDS_FOR_A_SLOT_AFTER_A_LOSS, run_watched
 from ray_on_spark.data.transfer import LOST_BLOCKS, Transfer
@@ -49,8 +51,9 @@ class Recomputation:
         self._lock = threading.Lock()
 
     def serve(self, channel: Channel, names: list[str | None]) -> None:
-        channel.send(again=names)
-        rerun = _Rerun(channel, channel.receive()["address"], {it for it in names if it})
+        channel.send(messages.ExpectBlocks(names))
+        address = channel.receive(messages.Listening).address
+        rerun = _Rerun(channel, address, {it for it in names if it})
         with self._lock:
             self._reruns.append(rerun)
             self._missing_by_partition.update(map(partition_of, rerun.missing))
@@ -61,22 +64,22 @@ class Recomputation:
                 ).start()
         try:
             while True:
-                name = channel.receive()["name"]
+                name = channel.receive(messages.BlockArrived).name
                 with self._lock:
                     self._stop_waiting_for(rerun, rerun.missing & {name})
-                    channel.send()
+                    channel.send(messages.Ack())
         finally:
             with self._lock:
                 self._stop_waiting_for(rerun, set(rerun.missing))
                 self._reruns.remove(rerun)
 
-    def destination_of(self, name: str) -> dict[str, Any]:
+    def destination_of(self, name: str) -> messages.SendToReceiver | messages.Skip:
         """What a Spark task is to do with a block. Only the very same rows have the same name."""
         self._coordinator.deadlocks.recomputed_at = time.monotonic()
         with self._lock:
             if wanting := [it.address for it in self._reruns if name in it.missing]:
-                return {"receivers": wanting}
-            return {"enough": not self._missing_by_partition[partition_of(name)]}
+                return messages.SendToReceiver(wanting)
+            return messages.Skip(not self._missing_by_partition[partition_of(name)])
 
     def _stop_waiting_for(self, rerun: _Rerun, names: set[str]) -> None:
         rerun.missing -= names
@@ -100,7 +103,7 @@ class Recomputation:
                 for rerun in (it for it in reruns if it.missing):
                     self._stop_waiting_for(rerun, set(rerun.missing))
                     with contextlib.suppress(OSError):
-                        rerun.channel.send(error=f"{LOST_BLOCKS}, and {why}.")
+                        rerun.channel.send(messages.Failure(f"{LOST_BLOCKS}, and {why}."))
 
     def _compute(self, blocks: int, partitions: Collection[int]) -> None:
         if (sending_frame := self.sending_frame) is None:

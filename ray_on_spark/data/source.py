@@ -19,8 +19,10 @@ from ray_on_spark.data.blocks import SMALL_BYTES, Block
 from ray_on_spark.data.coordinator import Coordinator, Session
 from ray_on_spark.data.recovery import Recomputation
 from ray_on_spark.data.remote.client_proxy import run_generator, yielded
-from ray_on_spark.data.remote.protocol.channel import Address, Channel
+from ray_on_spark.data.remote.protocol import messages
+from ray_on_spark.data.remote.protocol.channel import Channel
 from ray_on_spark.data.remote.protocol.credentials import Credentials
+from ray_on_spark.data.remote.protocol.messages import Address
 from ray_on_spark.data.remote.receiving import receive
 from ray_on_spark.data.remote.sending import BLOCK_NAME_COLUMN, rows_of, send_partition
 from ray_on_spark.data.remote_calls import (
@@ -159,7 +161,7 @@ class Source:
             for receiver in self._receivers:
                 if receiver.channel:
                     with contextlib.suppress(OSError):
-                        receiver.channel.send(done=True)
+                        receiver.channel.send(messages.Stop())
                 if receiver not in holding:
                     run = self._tasks.pop(receiver)
                     if (receiver.is_lost or not receiver.has_run) and ray.is_initialized():
@@ -199,12 +201,13 @@ class Source:
         self._tasks.clear()
         self._small.clear()
 
-    def serve(self, channel: Channel, request: dict[str, Any]) -> None:
-        if request["role"] == "sender":
-            self._serve_sender(channel, Session(self._coordinator, channel, "to_ray", request))
+    def serve(self, channel: Channel) -> None:
+        caller = channel.receive(messages.SparkTask, messages.ReceiverStarted)
+        if isinstance(caller, messages.SparkTask):
+            self._serve_sender(channel, Session(self._coordinator, channel, "to_ray", caller))
             return
         with self._changed:
-            receiver = self._receivers[request["number"]]
+            receiver = self._receivers[caller.number]
             is_first_run, receiver.has_run = not receiver.has_run, True
         if is_first_run:
             self._serve_receiver(channel, receiver)
@@ -213,30 +216,30 @@ class Source:
 
     def _serve_sender(self, channel: Channel, session: Session) -> None:
         while True:
-            offer = channel.receive()
-            if "failure" not in offer:
+            offer = channel.receive(messages.BlockOffer)
+            if offer.failure is None:
                 failures = 0
                 self._record_offer(offer)
             elif (failures := failures + 1) <= _FAILURES_TO_REACH_A_RECEIVER:
                 time.sleep(_SECONDS_AFTER_A_FAILURE)  # to hear whether it was lost
             else:
-                raise unreachable("to_ray", offer["failure"])
+                raise unreachable("to_ray", offer.failure)
             if self._is_committed:
-                channel.send(**self.recomputation.destination_of(offer["name"]))
-            elif offer["size"] < SMALL_BYTES:
-                channel.send(here=True)
-                self._store_small_block(offer["name"], channel.receive_table())
-                channel.send()
+                channel.send(self.recomputation.destination_of(offer.name))
+            elif offer.size < SMALL_BYTES:
+                channel.send(messages.SendToDriver())
+                self._store_small_block(offer.name, channel.receive_table())
+                channel.send(messages.Ack())
             else:
-                session.wait(self._find_receivers, lambda: not self._open_receivers())
-                channel.send(receivers=[it.address for it in self._open_receivers()])
+                session.wait(self._find_receivers, lambda: not self._open_addresses())
+                channel.send(messages.SendToReceiver(self._open_addresses()))
 
-    def _record_offer(self, offer: dict[str, Any]) -> None:
+    def _record_offer(self, offer: messages.BlockOffer) -> None:
         with self._changed:
-            if not self._is_committed and offer["name"] not in self._block_info:
-                self._block_info[offer["name"]] = BlockInfo(offer["size"], tuple(offer["widths"]))
-                self.rows_offered += rows_of(offer["name"])
-                self.bytes_offered += offer["size"]
+            if not self._is_committed and offer.name not in self._block_info:
+                self._block_info[offer.name] = BlockInfo(offer.size, tuple(offer.tensor_widths))
+                self.rows_offered += rows_of(offer.name)
+                self.bytes_offered += offer.size
 
     def _store_small_block(self, name: str, block: pa.Table) -> None:
         """In the head's store: as a task's result, Ray would put it in this process's heap."""
@@ -252,29 +255,29 @@ class Source:
                 self.start_receivers([placement.ray_id(it) for it in nodes] or [None])
         return self.wait_for_receivers(seconds)
 
-    def _open_receivers(self) -> list[Receiver]:
-        return [it for it in self._receivers if it.address]
+    def _open_addresses(self) -> list[Address]:
+        return [address for it in self._receivers if (address := it.address)]
 
     def _are_receivers_open(self) -> bool:
         return self._is_committed or are_open(self._receivers, time.monotonic())
 
     def _serve_receiver(self, channel: Channel, receiver: Receiver) -> None:
         try:
-            channel.send()
-            address = channel.receive()["address"]
+            channel.send(messages.ExpectBlocks(names=None))
+            address = channel.receive(messages.Listening).address
             with self._changed:
                 if self._is_committed:
-                    channel.send(done=True)
+                    channel.send(messages.Stop())
                 elif not receiver.is_lost:
                     receiver.address, receiver.channel = address, channel
                     receiver.opened_at = time.monotonic()
                 self._changed.notify_all()
             while True:
-                name = channel.receive()["name"]
+                name = channel.receive(messages.BlockArrived).name
                 with self._changed:
                     if not (self._is_committed or receiver.is_lost):
                         receiver.names.append(name)
-                        channel.send()
+                        channel.send(messages.Ack())
         finally:
             self._mark_lost(receiver)
 

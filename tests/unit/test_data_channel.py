@@ -22,6 +22,7 @@ from ray_on_spark.data.remote import (
     receiving,
     sending,
 )
+from ray_on_spark.data.remote.protocol import messages
 from ray_on_spark.data.remote.protocol.channel import connect, digest
 from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import MAX_UNAUTHENTICATED, Listener, is_local
@@ -38,9 +39,14 @@ def listen(host, key, serve):
     return Listener(host, key, serve).address
 
 
+def read_request(channel):
+    for kind in (messages.Hello, messages.SparkTask, messages.PieceRequest):
+        channel.receive(kind)
+
+
 def read_first_block(serve, monkeypatch):
-    monkeypatch.setattr(Credentials, "spark_task", lambda credentials: {})
-    credentials = Credentials("to_spark", listen("127.0.0.1", KEY, serve), KEY, "topic", "")
+    monkeypatch.setattr(Credentials, "spark_task", lambda _: messages.SparkTask(0, 0, 0))
+    credentials = Credentials("to_spark", listen("127.0.0.1", KEY, serve), KEY, "handler", "")
     return list(reading.read_blocks(credentials, [pa.RecordBatch.from_pydict({"id": [0]})]))
 
 
@@ -54,6 +60,14 @@ def test_tables_cross_intact_while_another_thread_sends(access):
     with contextlib.closing(connect(listen("127.0.0.1", access, echo), access)) as channel:
         threading.Thread(target=lambda: list(map(channel.send_table, tables)), daemon=True).start()
         assert [channel.receive_table() for _ in tables] == tables
+
+
+def test_a_message_keeps_its_fields_and_an_unexpected_one_is_an_error():
+    sent = messages.SendToReceiver((("a", 1), ("b", 2)))
+    data = messages.encode(sent)
+    assert messages.decode(data, [messages.Skip, messages.SendToReceiver]) == sent
+    with pytest.raises(RuntimeError, match="expected Ack or Stop and got SendToReceiver"):
+        messages.decode(data, [messages.Ack, messages.Stop])
 
 
 def test_encryption_needs_the_clusters_own_certificate():
@@ -75,11 +89,11 @@ def test_a_listener_stays_within_its_ports():
 def test_a_tables_memory_is_used_again_only_once_no_part_of_it_is_left():
     def send_each(channel):
         for start in itertools.count():
-            channel.receive()
+            channel.receive(messages.Ack)
             channel.send_table(pa.table({"n": range(start, start + 1000)}))
 
     def receive():
-        channel.send()
+        channel.send(messages.Ack())
         return channel.receive_table(buffers.allocate)["n"].chunk(0)
 
     buffers = BufferPool()
@@ -105,7 +119,7 @@ def test_a_caller_without_the_key_is_not_served():
 
 
 def test_silent_callers_take_no_threads_and_keep_no_one_out():
-    address = listen("127.0.0.1", KEY, lambda channel: channel.send(served=True))
+    address = listen("127.0.0.1", KEY, lambda channel: channel.send(messages.Ack()))
     threads = set(threading.enumerate())
     with contextlib.ExitStack() as stack:
         silent = [
@@ -115,7 +129,7 @@ def test_silent_callers_take_no_threads_and_keep_no_one_out():
         assert all(it.recv(32) for it in silent[:MAX_UNAUTHENTICATED])
         assert set(threading.enumerate()) <= threads
         with contextlib.closing(connect(address, KEY)) as channel:
-            assert channel.receive() == {"served": True}
+            assert channel.receive(messages.Ack)
         assert silent[0].recv(1) == b"", "the oldest made way"
 
 
@@ -123,13 +137,13 @@ def test_the_listener_goes_on_after_a_thread_could_not_be_started(monkeypatch):
     def fail(thread):
         raise RuntimeError("can't start new thread")
 
-    address = listen("127.0.0.1", KEY, lambda channel: channel.send(served=True))
+    address = listen("127.0.0.1", KEY, lambda channel: channel.send(messages.Ack()))
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", fail)
         with contextlib.closing(connect(address, KEY)) as channel, pytest.raises(ConnectionError):
-            channel.receive()
+            channel.receive(messages.Ack)
     with contextlib.closing(connect(address, KEY)) as channel:
-        assert channel.receive() == {"served": True}
+        assert channel.receive(messages.Ack)
 
 
 def test_a_closed_listener_takes_no_caller():
@@ -147,8 +161,8 @@ def test_a_digest_follows_the_rows_and_their_order():
 
 def test_a_block_cut_off_between_pieces_is_an_error(monkeypatch):
     def stop_early(channel):
-        channel.receive(), channel.receive()
-        channel.send(pieces=2)
+        read_request(channel)
+        channel.send(messages.PieceReady(2, None))
         channel.send_table(TABLE)
 
     with pytest.raises(ConnectionError):
@@ -157,23 +171,23 @@ def test_a_block_cut_off_between_pieces_is_an_error(monkeypatch):
 
 def test_the_coordinators_error_reaches_the_task(monkeypatch):
     def fail(channel):
-        channel.receive(), channel.receive()
-        channel.send(error="it was lost")
+        read_request(channel)
+        channel.send(messages.Failure("it was lost"))
 
     with pytest.raises(RuntimeError, match="it was lost"):
         read_first_block(fail, monkeypatch)
 
 
 def test_a_task_prefers_its_own_host_and_falls_back_to_another(monkeypatch):
-    far = listen("127.0.0.1", KEY, lambda channel: channel.send(place="far"))
-    near = listen("127.0.0.2", KEY, lambda channel: channel.send(place="near"))
+    far = listen("127.0.0.1", KEY, lambda channel: channel.send(messages.Hello("far")))
+    near = listen("127.0.0.2", KEY, lambda channel: channel.send(messages.Hello("near")))
     wrong_key = listen("127.0.0.2", OTHER, lambda channel: None)
     assert is_local("127.0.0.1")
     monkeypatch.setattr(sending, "is_local", lambda host: host == "127.0.0.2")
 
     def reached(receivers, offset):
         with contextlib.closing(sending.connect_nearest(receivers, KEY, offset)) as channel:
-            return channel.receive()["place"]
+            return channel.receive(messages.Hello).handler_id
 
     assert [reached([far, near], offset) for offset in range(2)] == ["near", "near"]
     assert reached([far, wrong_key], 0) == "far"
@@ -183,16 +197,17 @@ def test_a_task_prefers_its_own_host_and_falls_back_to_another(monkeypatch):
 
 def test_a_receiver_reads_no_further_than_its_blocks_are_taken():
     def record(channel):
-        channel.receive()
+        channel.receive(messages.Listening)
         while True:
-            recorded.append(channel.receive()["name"])
-            channel.send()
+            recorded.append(channel.receive(messages.BlockArrived).name)
+            channel.send(messages.Ack())
 
     def send(name):
         with contextlib.closing(connect(address, KEY)) as channel:
-            channel.ask(name=name)
+            channel.send(messages.BlockHeader(name))
+            channel.receive(messages.Ack)
             channel.send_table(TABLE)
-            channel.receive()
+            channel.receive(messages.Ack)
 
     recorded, taken, backlog = [], [], []
     inbox = receiving.Inbox(connect(listen("127.0.0.1", KEY, record), KEY))

@@ -9,21 +9,30 @@ import pyarrow as pa
 
 from ray_on_spark.data.remote.conversion.arrow_values import wire_batches
 from ray_on_spark.data.remote.prefetcher import Prefetcher
-from ray_on_spark.data.remote.protocol.channel import Address, Channel, connect
+from ray_on_spark.data.remote.protocol.channel import Channel, connect
 from ray_on_spark.data.remote.protocol.credentials import Credentials
+from ray_on_spark.data.remote.protocol.messages import (
+    ActorAssigned,
+    ActorRequest,
+    Address,
+    ChunkDone,
+    ChunkFailed,
+    ChunkResult,
+    SparkTask,
+)
 
 # Quick batches travel together, up to this many bytes and this much work.
 _CHUNK_BYTES, _CHUNK_SECONDS = 4 << 20, 0.1
 _BATCH_BYTES = 16 << 20  # a larger one of Spark's is cut
 _SMALL_BATCH_BYTES = 256 << 10  # Spark takes longer over such a one than copying it does
-_MOST_LANES = 16
+_MOST_IN_FLIGHT = 16
 
 
 class FlowControl:
     """What a task has learnt of the pool and the function."""
 
     def __init__(self) -> None:
-        self.lanes = 2
+        self.max_in_flight = 2
         self.rows = 1  # in a chunk, at most
 
 
@@ -47,31 +56,31 @@ def _results(
     batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     task, flow = credentials.spark_task(), FlowControl()
-    lanes = [ChunkSender(credentials, task, flow) for _ in range(_MOST_LANES)]
-    free = list(lanes)  # the last used goes first, so that few ever connect
+    senders = [ChunkSender(credentials, task, flow) for _ in range(_MOST_IN_FLIGHT)]
+    free = list(senders)  # the last used goes first, so that few ever connect
 
     def process(chunk: pa.Table) -> pa.Table:
-        lane = free.pop()
-        results = lane.process(chunk)
-        free.append(lane)  # not after an error, which leaves it halfway through an exchange
+        sender = free.pop()
+        results = sender.process(chunk)
+        free.append(sender)  # not after an error, which leaves it halfway through an exchange
         is_fragmented = (
             results.get_total_buffer_size() < results.column(0).num_chunks * _SMALL_BATCH_BYTES
         )
         return results.combine_chunks() if is_fragmented else results
 
     under_way: deque[Future[pa.Table]] = deque()
-    threads = ThreadPoolExecutor(_MOST_LANES)
+    threads = ThreadPoolExecutor(_MOST_IN_FLIGHT)
     try:
         for chunk in chunks(wire_batches(batches, schema, _BATCH_BYTES), batch_size, flow):
             under_way.append(threads.submit(process, chunk))
-            while under_way and (len(under_way) >= flow.lanes or under_way[0].done()):
+            while under_way and (len(under_way) >= flow.max_in_flight or under_way[0].done()):
                 yield from filter(len, under_way.popleft().result().to_batches())
         while under_way:
             yield from filter(len, under_way.popleft().result().to_batches())
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
-        for lane in lanes:
-            lane.close()
+        for sender in senders:
+            sender.close()
 
 
 def chunks(
@@ -96,7 +105,7 @@ def chunks(
 class ChunkSender:
     """Carries one chunk at a time, to whichever actor the desk names."""
 
-    def __init__(self, credentials: Credentials, task: dict[str, int], flow: FlowControl) -> None:
+    def __init__(self, credentials: Credentials, task: SparkTask, flow: FlowControl) -> None:
         self._credentials = credentials
         self._task = task
         self._flow = flow
@@ -106,29 +115,34 @@ class ChunkSender:
         self._is_closed = False
 
     def process(self, chunk: pa.Table) -> pa.Table:
-        self._coordinator = self._coordinator or self._open.enter_context(
-            self._credentials.open_session(**self._task)
-        )
+        """Returns the chunk's results. If an actor is lost, the chunk goes to another."""
+        if self._coordinator is None:
+            self._coordinator = self._open.enter_context(self._credentials.open_session(self._task))
+        coordinator = self._coordinator
         while not self._is_closed:
-            order = self._coordinator.ask()
-            (host, port), self._flow.lanes = order["actor"], min(order["lanes"], _MOST_LANES)
+            coordinator.send(ActorRequest())
+            assigned = coordinator.receive(ActorAssigned)
+            self._flow.max_in_flight = min(assigned.max_in_flight, _MOST_IN_FLIGHT)
+            host, port = assigned.address
             try:
-                actor = self._actor_at((host, port))
+                actor = self._actor_at(assigned.address)
             except OSError as error:
-                self._coordinator.send(unreachable=f"{host}:{port} ({error})")
+                reason = f"{host}:{port} ({error})"
+                coordinator.send(ChunkFailed(reason, was_connected=False))
                 continue
             try:
                 actor.send_table(chunk)
-                seconds = actor.answer()["seconds"]
+                seconds = actor.receive(ChunkResult).seconds
                 results = actor.receive_table()
             except OSError as error:
-                self._actors.pop((host, port)).close()
-                self._coordinator.send(broken=f"{host}:{port} ({error})")
+                self._actors.pop(assigned.address).close()
+                reason = f"{host}:{port} ({error})"
+                coordinator.send(ChunkFailed(reason, was_connected=True))
             else:
-                self._coordinator.send(rows=chunk.num_rows)
+                coordinator.send(ChunkDone(chunk.num_rows))
                 self._flow.rows = int(chunk.num_rows * _CHUNK_SECONDS / max(seconds, 1e-6))
                 return results
-        self._open.close()  # what was opened after `close`
+        self._open.close()  # a connection may have been opened after `close`
         raise ConnectionError("the task has ended")
 
     def close(self) -> None:

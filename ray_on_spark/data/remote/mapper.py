@@ -21,6 +21,16 @@ from ray_on_spark.data.remote.conversion.fitting import takes_any_value
 from ray_on_spark.data.remote.protocol.channel import Channel
 from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import Listener
+from ray_on_spark.data.remote.protocol.messages import (
+    Ack,
+    ActorStarted,
+    BuildFailed,
+    ChunkResult,
+    Failure,
+    Listening,
+    Message,
+    Stop,
+)
 
 _SECONDS_TO_FINISH = 2.0
 
@@ -36,18 +46,20 @@ class FunctionSpec(NamedTuple):
 def map_until_stopped(credential_fields: Any, work_fields: Any) -> None:
     """All of the user's code runs in the main thread, since libraries keep settings by thread."""
     credentials, work = Credentials(*credential_fields), FunctionSpec(*work_fields)
-    with credentials.open_session(node=ray.get_runtime_context().get_node_id()) as coordinator:
-        if "error" in coordinator.receive():  # dismissed while it started
+    started = ActorStarted(ray.get_runtime_context().get_node_id())
+    with credentials.open_session(started) as coordinator:
+        reply = coordinator.receive(Ack, Stop, Failure)
+        if not isinstance(reply, Ack):  # the pool removed it while it was starting
             return
         with contextlib.closing(_Mapping(work, coordinator)) as mapping:
-            if refusal := mapping.build():
-                coordinator.send(refusal=refusal)
+            if failure := mapping.build():
+                coordinator.send(BuildFailed(failure))
                 mapping.run()  # with no chunks, until the driver has heard
                 return
             host = ray.util.get_node_ip_address()
             with contextlib.closing(Listener(host, credentials.access, mapping.serve)) as listener:
                 with contextlib.suppress(OSError):
-                    coordinator.send(address=listener.address)
+                    coordinator.send(Listening(listener.address))
                 mapping.run()
 
 
@@ -91,7 +103,7 @@ class _Mapping:
 
     def _wait_for_stop(self, coordinator: Channel) -> None:
         with contextlib.suppress(OSError):
-            coordinator.receive()
+            coordinator.discard_next()
         self._chunks.put(None)
         if not self._closed.wait(_SECONDS_TO_FINISH):
             os._exit(1)  # the function still works for a query that is over
@@ -101,13 +113,13 @@ class _Mapping:
         self._chunks.put((task.receive_table(), outcome))
         while not wait([outcome], _SECONDS_TO_FINISH).done:
             if self._closed.is_set():
-                raise ConnectionError("dismissed")
+                raise ConnectionError("the actor was stopped")
         header, stream = outcome.result()
-        task.send(**header)
+        task.send(header)
         if stream is not None:
             task.send_stream(stream)
 
-    def _outcome(self, chunk: pa.Table) -> tuple[dict[str, Any], pa.Buffer | None]:
+    def _outcome(self, chunk: pa.Table) -> tuple[Message, pa.Buffer | None]:
         began, stream = time.monotonic(), pa.BufferOutputStream()
         try:
             # Each result is copied at once: a model may write the next into the same array.
@@ -116,8 +128,8 @@ class _Mapping:
                     writer.write_batch(batch)
         except (Exception, SystemExit):
             text = f"{self._work.name} failed on a Ray worker:\n{traceback.format_exc()}"
-            return {"error": f"map_in_ray: {text}"}, None
-        return {"seconds": time.monotonic() - began}, stream.getvalue()
+            return Failure(f"map_in_ray: {text}"), None
+        return ChunkResult(time.monotonic() - began), stream.getvalue()
 
     def _results(self, chunk: pa.Table) -> Iterator[pa.RecordBatch]:
         work, (args, kwargs) = self._work, self._arguments

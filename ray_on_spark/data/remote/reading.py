@@ -7,9 +7,16 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ray_on_spark.data.remote.block_tasks import Target, as_table
-from ray_on_spark.data.remote.protocol.channel import Access, Address, Channel, connect, digest
+from ray_on_spark.data.remote.protocol.channel import Access, Channel, connect, digest
 from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import Listener
+from ray_on_spark.data.remote.protocol.messages import (
+    Ack,
+    Address,
+    PieceHeader,
+    PieceReady,
+    PieceRequest,
+)
 
 
 class Piece(NamedTuple):
@@ -26,28 +33,27 @@ def read_blocks(
     delivered: dict[int, pa.Table] = {}
 
     def take(sender: Channel) -> None:
-        delivery = sender.receive()["delivery"]
+        delivery = sender.receive(PieceHeader).delivery
         delivered[delivery] = sender.receive_table()
-        sender.send()
+        sender.send(Ack())
 
     with (
-        credentials.open_session(**credentials.spark_task()) as coordinator,
+        credentials.open_session(credentials.spark_task()) as coordinator,
         contextlib.closing(Listener(coordinator.own_host, credentials.access, take)) as listener,
     ):
         for number in (it for batch in batches for it in batch.column(0).to_pylist()):
-            coordinator.send(partition=number, piece=0, address=listener.address)
+            coordinator.send(PieceRequest(number, 0, listener.address))
             piece, pieces = 0, 1
             while piece < pieces:
-                answer = coordinator.answer()
-                piece, pieces = piece + 1, answer["pieces"]
-                rows = (
-                    delivered.pop(answer["delivery"])
-                    if "delivery" in answer
-                    else coordinator.receive_table()
-                )
+                ready = coordinator.receive(PieceReady)
+                piece, pieces = piece + 1, ready.pieces
+                if ready.delivery is None:
+                    rows = coordinator.receive_table()
+                else:
+                    rows = delivered.pop(ready.delivery)
                 delivered.clear()  # what a Ray task sent just before it was lost
                 if piece < pieces:  # it comes while Spark reads this one
-                    coordinator.send(partition=number, piece=piece, address=listener.address)
+                    coordinator.send(PieceRequest(number, piece, listener.address))
                 yield from rows.to_batches()
                 del rows
 
@@ -59,9 +65,9 @@ def send_piece(
     if (rows := cut(block, Piece(*piece), Target(*target))) is None:
         return False
     with contextlib.closing(connect(address, access)) as reader:
-        reader.send(delivery=delivery)
+        reader.send(PieceHeader(delivery))
         reader.send_table(rows)
-        reader.receive()
+        reader.receive(Ack)
     return True
 
 

@@ -20,6 +20,16 @@ import ray
 from ray_on_spark.data.remote.protocol.channel import Channel
 from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import Listener
+from ray_on_spark.data.remote.protocol.messages import (
+    Ack,
+    Address,
+    BlockArrived,
+    BlockHeader,
+    ExpectBlocks,
+    Listening,
+    ReceiverStarted,
+    Stop,
+)
 
 
 class BufferPool:
@@ -45,8 +55,8 @@ _BLOCKS_IN_FLIGHT = 3
 
 def receive(fields: Any, number: int) -> Iterator[pa.Table | None]:
     credentials = Credentials(*fields)  # the class would travel with every call
-    with credentials.open_session(role="receiver", number=number) as coordinator:
-        names = coordinator.answer().get("again")
+    with credentials.open_session(ReceiverStarted(number)) as coordinator:
+        names = coordinator.receive(ExpectBlocks).names
         inbox = Inbox(coordinator)
         host = ray.util.get_node_ip_address()
         with contextlib.closing(Listener(host, credentials.access, inbox.serve)) as listener:
@@ -94,8 +104,8 @@ class Inbox:
         self._order_lock = threading.Lock()
         self._is_closed = False
 
-    def open(self, address: Any) -> None:
-        self._coordinator.send(address=address)
+    def open(self, address: Address) -> None:
+        self._coordinator.send(Listening(address))
         threading.Thread(target=self._read_coordinator, daemon=True).start()
 
     def close(self) -> None:
@@ -112,23 +122,23 @@ class Inbox:
             yield arrival
 
     def serve(self, sender: Channel) -> None:
-        name = sender.receive()["name"]
+        name = sender.receive(BlockHeader).name
         self._capacity.acquire()
         try:
             self._require_open()
-            sender.send()
+            sender.send(Ack())
             block = sender.receive_table(self._buffers.allocate)
             # The desk learns the order before Ray does.
             with self._order_lock:
                 self._require_open()
                 self._announced.append((name, block))
-                self._coordinator.send(name=name)
+                self._coordinator.send(BlockArrived(name))
                 self._recorded.acquire()
                 self._require_open()
         except BaseException:
             self._capacity.release()
             raise
-        sender.send()
+        sender.send(Ack())
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -136,7 +146,7 @@ class Inbox:
 
     def _read_coordinator(self) -> None:
         try:
-            while not self._coordinator.answer().get("done"):
+            while isinstance(self._coordinator.receive(Ack, Stop), Ack):
                 self._arrived.put(self._announced.pop())
                 self._recorded.release()
         except (OSError, RuntimeError) as error:

@@ -7,9 +7,18 @@ import pyarrow as pa
 
 from ray_on_spark.data.remote.conversion.arrow_values import wire_batches
 from ray_on_spark.data.remote.conversion.column_facts import tensor_width
-from ray_on_spark.data.remote.protocol.channel import Access, Address, Channel, connect, digest
+from ray_on_spark.data.remote.protocol.channel import Access, Channel, connect, digest
 from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import is_local
+from ray_on_spark.data.remote.protocol.messages import (
+    Ack,
+    Address,
+    BlockHeader,
+    BlockOffer,
+    SendToDriver,
+    SendToReceiver,
+    Skip,
+)
 
 BLOCK_NAME_COLUMN = "block string"
 
@@ -26,10 +35,10 @@ def send_partition(
     if (block := next(blocks, None)) is None:
         return
     task, names = credentials.spark_task(), list[str]()
-    with credentials.open_session(role="sender", **task) as coordinator:
+    with credentials.open_session(task) as coordinator:
         while block is not None:
-            names.append(f"{task['partition']}/{len(names)}/{block.num_rows}/{digest(block):x}")
-            if not _deliver(coordinator, credentials.access, names[-1], block, task["task"]):
+            names.append(f"{task.partition}/{len(names)}/{block.num_rows}/{digest(block):x}")
+            if not _deliver(coordinator, credentials.access, names[-1], block, task.attempt_id):
                 return
             del block  # before the next is gathered
             block = next(blocks, None)
@@ -45,25 +54,27 @@ def rows_of(name: str) -> int:
 
 
 def _deliver(coordinator: Channel, access: Access, name: str, block: pa.Table, offset: int) -> bool:
-    """False if the desk wants no more of this partition."""
-    widths = [tensor_width(column) for column in block.columns]
-    order = coordinator.ask(name=name, size=block.nbytes, widths=widths)
-    while "receivers" in order:
+    """Returns False if the coordinator needs no more blocks of this partition."""
+    offer = BlockOffer(name, block.nbytes, [tensor_width(it) for it in block.columns])
+    while True:
+        coordinator.send(offer)
+        reply = coordinator.receive(SendToReceiver, SendToDriver, Skip)
+        if isinstance(reply, Skip):
+            return not reply.rest_of_partition
+        if isinstance(reply, SendToDriver):
+            coordinator.send_table(block)
+            coordinator.receive(Ack)
+            return True
         try:
-            receivers = [(host, port) for host, port in order["receivers"]]
-            with contextlib.closing(connect_nearest(receivers, access, offset)) as receiver:
-                receiver.wait_at_most(None)  # it may be spilling
-                receiver.ask(name=name)
+            with contextlib.closing(connect_nearest(reply.addresses, access, offset)) as receiver:
+                receiver.wait_at_most(None)  # its node may be spilling to disk
+                receiver.send(BlockHeader(name))
+                receiver.receive(Ack)
                 receiver.send_table(block)
-                receiver.receive()
+                receiver.receive(Ack)
             return True
         except OSError as error:
-            failure = str(error)
-        order = coordinator.ask(name=name, size=block.nbytes, widths=widths, failure=failure)
-    if order.get("here"):
-        coordinator.send_table(block)
-        coordinator.answer()
-    return not order.get("enough")
+            offer.failure = str(error)
 
 
 def cut_blocks(

@@ -3,19 +3,21 @@
 import contextlib
 import hmac
 import io
-import json
 import os
 import socket
 import struct
 import zlib
 from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar, overload
 
 import pyarrow as pa
 
+from ray_on_spark.data.remote.protocol.messages import Address, Message, decode, encode
 from ray_on_spark.data.remote.protocol.tls_stream import TlsStream
 
-Address = tuple[str, int]
+_A = TypeVar("_A", bound=Message)
+_B = TypeVar("_B", bound=Message)
+_C = TypeVar("_C", bound=Message)
 
 _LENGTH = "!Q"
 PROOF_BYTES = 32
@@ -66,12 +68,23 @@ class Channel:
     def wait_at_most(self, seconds: float | None) -> None:
         self._socket.settimeout(seconds)
 
-    def send(self, **header: Any) -> None:
-        text = json.dumps(header).encode()
-        self._write(struct.pack(_LENGTH, len(text)) + text)
+    def send(self, message: Message) -> None:
+        data = encode(message)
+        self._write(struct.pack(_LENGTH, len(data)) + data)
 
-    def receive(self) -> dict[str, Any]:
-        return dict(json.loads(self._read(self._read_length())))
+    @overload
+    def receive(self, a: type[_A], /) -> _A: ...
+    @overload
+    def receive(self, a: type[_A], b: type[_B], /) -> _A | _B: ...
+    @overload
+    def receive(self, a: type[_A], b: type[_B], c: type[_C], /) -> _A | _B | _C: ...
+    def receive(self, *expected: type[Message]) -> Message:
+        """Waits for a message of one of these classes. Raises RuntimeError for any other."""
+        return decode(self._read(self._read_length()), expected)
+
+    def discard_next(self) -> None:
+        """Waits for the next message or table, whatever it is, and drops it."""
+        self._read(self._read_length())
 
     def send_table(self, table: pa.Table) -> None:
         # Measuring first lets the buffers go to the socket without being gathered into a copy.
@@ -90,16 +103,6 @@ class Channel:
         buffer = allocate(self._read_length())
         self._fill(memoryview(buffer))
         return pa.ipc.open_stream(buffer).read_all()
-
-    def ask(self, **header: Any) -> dict[str, Any]:
-        """Send, and wait for the answer. RuntimeError if that is an error."""
-        self.send(**header)
-        return self.answer()
-
-    def answer(self) -> dict[str, Any]:
-        if "error" in (header := self.receive()):
-            raise RuntimeError(header["error"])
-        return header
 
     def has_hung_up(self) -> bool:
         """Of a peer that waits for an answer, on a channel with no time limit."""

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ray_on_spark.data.remote.protocol.channel import Access, Address, Channel, connect
+from ray_on_spark.data.remote.protocol.channel import Access, Channel, connect
+from ray_on_spark.data.remote.protocol.messages import Address, Hello, Message, SparkTask
 
 
 class Credentials(NamedTuple):
@@ -15,7 +16,7 @@ class Credentials(NamedTuple):
     closed_reason_setting: str  # the Spark setting that says why, once the cluster has closed
 
     @contextlib.contextmanager
-    def open_session(self, **request: Any) -> Iterator[Channel]:
+    def open_session(self, introduction: Message) -> Iterator[Channel]:
         try:
             coordinator = connect(self.address, self.access)
         except OSError as error:
@@ -26,15 +27,15 @@ class Credentials(NamedTuple):
             ) from None
         with contextlib.closing(coordinator):
             coordinator.wait_at_most(None)  # the desk holds every deadline
-            coordinator.send(topic=self.handler_id, **request)
+            coordinator.send(Hello(self.handler_id))
+            coordinator.send(introduction)
             yield coordinator
 
-    def spark_task(self) -> dict[str, int]:
+    def spark_task(self) -> SparkTask:
         """What the desk is told of the Spark task that runs in this thread."""
         from pyspark import TaskContext
 
         context = TaskContext.get()
         if why := context.getLocalProperty(self.closed_reason_setting):
             raise RuntimeError(f"This DataFrame from {self.function}{why}")
-        ids = context.taskAttemptId(), context.stageId(), context.partitionId()
-        return dict(zip(("task", "stage", "partition"), ids, strict=True))
+        return SparkTask(context.taskAttemptId(), context.stageId(), context.partitionId())

@@ -15,11 +15,11 @@ from ray_on_spark.data.remote.protocol.channel import (
     HANDSHAKE_SECONDS,
     PROOF_BYTES,
     Access,
-    Address,
     Channel,
     close_socket,
     proofs,
 )
+from ray_on_spark.data.remote.protocol.messages import Address
 
 MAX_UNAUTHENTICATED = 128
 # When that many wait, the oldest makes way after this long. A real caller needs one round trip.

@@ -1,0 +1,249 @@
+"""Every message of the data protocol, with who sends it and when.
+
+"Coordinator" below means the driver's end of a connection. Every connection to it begins with
+`Hello`, and then one of `SparkTask`, `ReceiverStarted` and `ActorStarted`. In the exchanges that
+follow, `table` is an Arrow table, and `Failure` may come in place of any reply.
+
+`to_ray`:
+
+    receiver   -> coordinator   ReceiverStarted             <- ExpectBlocks
+    receiver   -> coordinator   Listening
+    Spark task -> coordinator   BlockOffer                  <- SendToReceiver, SendToDriver or Skip
+    Spark task -> receiver      BlockHeader, <- Ack, table  <- Ack
+    receiver   -> coordinator   BlockArrived                <- Ack, or Stop once the job is over
+
+`to_spark`:
+
+    Spark task -> coordinator   PieceRequest                <- PieceReady
+    Ray task   -> Spark task    PieceHeader, table          <- Ack
+
+`map_in_ray`:
+
+    actor      -> coordinator   ActorStarted                <- Ack or Stop
+    actor      -> coordinator   Listening or BuildFailed    <- Stop, when it is removed
+    Spark task -> coordinator   ActorRequest                <- ActorAssigned
+    Spark task -> actor         table                       <- ChunkResult, table
+    Spark task -> coordinator   ChunkDone or ChunkFailed
+
+A message travels as JSON: its class's name and its fields. It is no stored format, since the driver
+sends its own code to both ends. Code in `remote` imports each class by name: a reference to this
+module would pickle all of them, and every Spark task would take longer to start.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Address = tuple[str, int]
+
+
+class Message:
+    """A field holds None, a number, text, or a sequence of those, which arrives as a tuple."""
+
+
+# In every transfer.
+
+
+@dataclass
+class Hello(Message):
+    """Any task to the coordinator, first: which of the driver's handlers is to serve it."""
+
+    handler_id: str
+
+
+@dataclass
+class SparkTask(Message):
+    """Spark task to coordinator, after `Hello`. With these ids the driver can requeue the task."""
+
+    attempt_id: int
+    stage_id: int
+    partition: int
+
+
+@dataclass
+class Listening(Message):
+    """Receiver or actor to coordinator, once Spark tasks can connect to it."""
+
+    address: Address
+
+
+class Ack(Message):
+    """A reply that says only that the peer may go on."""
+
+
+class Stop(Message):
+    """Coordinator to a receiver or an actor, at any time: its work is over."""
+
+
+@dataclass
+class Failure(Message):
+    """Coordinator or actor to its peer, in place of a reply. The peer raises the text."""
+
+    text: str
+
+
+# In to_ray.
+
+
+@dataclass
+class ReceiverStarted(Message):
+    """Receiver to coordinator, after `Hello`. The same number again means that Ray reran it."""
+
+    number: int
+
+
+@dataclass
+class ExpectBlocks(Message):
+    """Coordinator to receiver, in reply to `ReceiverStarted`.
+
+    On the first run `names` is None, and the receiver yields blocks as they come. On a rerun it
+    has the blocks of the first run in their order, with None for each that no Dataset uses.
+    """
+
+    names: Sequence[str | None] | None
+
+
+@dataclass
+class BlockOffer(Message):
+    """Spark task to coordinator, for each block, and again each time its delivery has failed."""
+
+    name: str
+    size: int  # in bytes
+    tensor_widths: Sequence[int]  # `tensor_width` of each column
+    failure: str | None = None  # why the last delivery failed
+
+
+@dataclass
+class SendToReceiver(Message):
+    """Coordinator to Spark task, in reply to `BlockOffer`: send it to any one of these."""
+
+    addresses: Sequence[Address]
+
+
+class SendToDriver(Message):
+    """Coordinator to Spark task, for a small block: send it on this channel, and await `Ack`."""
+
+
+@dataclass
+class Skip(Message):
+    """Coordinator to Spark task, during a recomputation: the offered block is not a lost one."""
+
+    rest_of_partition: bool  # no later block is needed either, so the task can end
+
+
+@dataclass
+class BlockHeader(Message):
+    """Spark task to receiver. The first `Ack` asks for the table, and the second confirms it."""
+
+    name: str
+
+
+@dataclass
+class BlockArrived(Message):
+    """Receiver to coordinator, for each block. It yields the block only after the `Ack`."""
+
+    name: str
+
+
+# In to_spark.
+
+
+@dataclass
+class PieceRequest(Message):
+    """Spark task to coordinator, for each piece of its partition in turn."""
+
+    partition: int
+    piece: int  # counted from 0 within the partition
+    address: Address  # where the Spark task listens for the Ray task that sends it
+
+
+@dataclass
+class PieceHeader(Message):
+    """Ray task to Spark task, before the piece's table."""
+
+    delivery: int  # the number by which `PieceReady` refers to the table
+
+
+@dataclass
+class PieceReady(Message):
+    """Coordinator to Spark task, in reply to `PieceRequest`, once the piece has been delivered."""
+
+    pieces: int  # how many the partition has
+    delivery: int | None  # None for a small block, whose table follows on this channel
+
+
+# In map_in_ray.
+
+
+@dataclass
+class ActorStarted(Message):
+    """Actor to coordinator, after `Hello` and before it builds the user's class."""
+
+    ray_node_id: str
+
+
+@dataclass
+class BuildFailed(Message):
+    """Actor to coordinator, in place of `Listening`, if it could not build the user's class."""
+
+    text: str
+
+
+class ActorRequest(Message):
+    """Spark task to coordinator, for each chunk, and again after `ChunkFailed`."""
+
+
+@dataclass
+class ActorAssigned(Message):
+    """Coordinator to Spark task, in reply to `ActorRequest`, once an actor can take the chunk."""
+
+    address: Address
+    max_in_flight: int  # how many chunks the Spark task should now have under way at once
+
+
+@dataclass
+class ChunkResult(Message):
+    """Actor to Spark task, before the table of a chunk's results."""
+
+    seconds: float  # how long the function took, from which the task sizes its next chunks
+
+
+@dataclass
+class ChunkDone(Message):
+    """Spark task to coordinator, once it has a chunk's results. The actor is free for another."""
+
+    rows: int
+
+
+@dataclass
+class ChunkFailed(Message):
+    """Spark task to coordinator, if it could not connect to the actor or lost the connection."""
+
+    reason: str
+    was_connected: bool  # if so, these rows may be what killed the actor
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps([type(message).__name__, vars(message)]).encode()
+
+
+def decode(data: bytes, expected: Sequence[type[Message]]) -> Message:
+    """Raises RuntimeError for a message that is not expected, with its text if it is a `Failure`.
+
+    The caller names the classes, so that only those which it uses are pickled along with it.
+    """
+    name, fields = json.loads(data)
+    for kind in expected:
+        if kind.__name__ == name:
+            return kind(**{field: _with_tuples(value) for field, value in fields.items()})
+    if name == Failure.__name__:
+        raise RuntimeError(Failure(**fields).text)
+    names = " or ".join(kind.__name__ for kind in expected)
+    raise RuntimeError(
+        f"A transfer expected {names} and got {name}. This is a bug in ray-on-spark."
+    )
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
