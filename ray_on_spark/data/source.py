@@ -4,6 +4,7 @@ The driver's side of the Ray tasks that take a DataFrame's blocks: one on each c
 """
 
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -80,16 +81,17 @@ class Receiver:
         return not (self.address or self.is_lost)
 
 
-def are_open(receivers: Sequence[Receiver], now: float) -> bool:
-    """Whether to send blocks now. Waiting for every receiver lets each block stay on its host.
+def sending_starts_at(receivers: Sequence[Receiver]) -> float:
+    """When Spark tasks may send blocks, on the monotonic clock, unless a receiver changes first.
 
-    The wait counts from the first to open, since on a busy cluster all of them start slowly.
+    Waiting for every receiver lets each block stay on its host, so a late one is given some time.
+    That time counts from the first to open, since on a busy cluster all of them start slowly.
     """
     openings = [it.opened_at for it in receivers if it.address]
     if not openings:
-        return False
-    waited = [now - max(it.asked_at, min(openings)) for it in receivers if it.is_starting]
-    return all(it >= _SECONDS_FOR_ALL_TO_OPEN for it in waited)
+        return math.inf
+    awaited_since = [max(it.asked_at, min(openings)) for it in receivers if it.is_starting]
+    return max(awaited_since, default=-math.inf) + _SECONDS_FOR_ALL_TO_OPEN
 
 
 # A silent host takes 10 s each time, so these outlast the noticing of one that vanished.
@@ -139,8 +141,17 @@ class Source:
                 )
 
     def wait_for_receivers(self, seconds: float) -> bool:
+        """Returns whether blocks can be sent now. False means that `seconds` passed first."""
+        deadline = time.monotonic() + seconds
         with self._changed:
-            return self._changed.wait_for(self._are_receivers_open, seconds)
+            while not self._is_committed:
+                now, starts_at = time.monotonic(), sending_starts_at(self._receivers)
+                if now >= starts_at:
+                    break
+                if now >= deadline:
+                    return False
+                self._changed.wait(min(starts_at, deadline) - now)
+        return True
 
     def check_receivers(self) -> None:
         """Raises Ray's error for one that has failed. One that was lost is run again instead."""
@@ -257,9 +268,6 @@ class Source:
 
     def _open_addresses(self) -> list[Address]:
         return [address for it in self._receivers if (address := it.address)]
-
-    def _are_receivers_open(self) -> bool:
-        return self._is_committed or are_open(self._receivers, time.monotonic())
 
     def _serve_receiver(self, channel: Channel, receiver: Receiver) -> None:
         try:

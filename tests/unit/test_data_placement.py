@@ -1,12 +1,17 @@
+import math
+import threading
+import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from ray_on_spark.data import placement
 from ray_on_spark.data.blocks import partitions_of
-from ray_on_spark.data.source import Receiver, are_open
+from ray_on_spark.data.source import Receiver, Source, sending_starts_at
 from ray_on_spark.data.transfer import Transfer
 from tests.support.plans import plan_for
+from tests.support.waiting import wait_until
 
 
 def node(name, idle=True, host="h", state="running", group="worker", **parking):
@@ -108,8 +113,21 @@ def test_spark_can_grow_until_it_has_the_slots_of_all_executors(task_cpus, most)
 
 def test_blocks_wait_for_a_late_receiver_however_slow_the_first_was():
     first, late = Receiver(asked_at=0), Receiver(asked_at=0)
-    assert not are_open([first, late], now=60)
+    assert sending_starts_at([first, late]) == math.inf
     first.address, first.opened_at = ("host-one", 1), 60
-    assert [are_open([first, late], now) for now in (60, 69, 70)] == [False, False, True]
+    assert sending_starts_at([first, late]) == 70
     late.address, late.opened_at = ("host-two", 1), 61
-    assert are_open([first, late], now=61)
+    assert sending_starts_at([first, late]) <= 61
+
+
+def test_the_wait_for_a_late_receiver_ends_though_nothing_else_happens(monkeypatch):
+    monkeypatch.setattr("ray_on_spark.data.source._SECONDS_FOR_ALL_TO_OPEN", 0.5)
+    source = Source(Mock(), Mock(), None, 0)
+    assert not source.wait_for_receivers(0)
+    source._receivers += [Receiver(address=("host", 1), opened_at=time.monotonic()), Receiver()]
+    results = []
+    threading.Thread(
+        target=lambda: results.append(source.wait_for_receivers(3600)), daemon=True
+    ).start()
+    wait_until(lambda: results, "the wait to end")
+    assert results == [True]
