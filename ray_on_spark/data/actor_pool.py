@@ -1,10 +1,11 @@
-"""Tells each Spark task of `map_in_ray` which actor is to have its next chunk.
+"""The actors behind a DataFrame from `map_in_ray`, and which of them gets each chunk of rows.
 
-The actors behind a DataFrame from `map_in_ray`, and which of them gets the next chunk.
+A chunk is what a Spark task sends to an actor at once: one or more batches. An actor is "placed"
+once it runs on a node, and "built" once it has constructed the user's class. An actor that reserves
+no CPU or GPU "borrows" the core of a Spark task that waits for it. It is "counted" if it reserves a
+CPU's worth of `ON_WORKER` instead, which limits a worker to one such actor for each CPU.
 
-One member of a pool, from the request for it to its end.
-
-What one actor of a pool asks of Ray, and how many such the cluster can hold.
+`pool_autoscaler` decides how many actors there are.
 """
 
 import concurrent.futures
@@ -32,9 +33,14 @@ from ray_on_spark.sizing.plan import ON_WORKER, ON_WORKER_PER_CPU, ClusterPlan
 
 _AMOUNTS = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 _OTHERS = ("resources", "runtime_env", "accelerator_type", "label_selector")
+DEATHS_IN_A_ROW = 3  # after so many, the rows or the class are taken for the cause
+_CHUNKS_PER_ACTOR = 2  # one to work on, and the next on its way
+_SECONDS_TO_HEAR_OF_A_DEATH = 10.0
 
 
 class ActorShape:
+    """What one actor of a pool asks of Ray, and how many such actors the cluster can hold."""
+
     def __init__(self, options: Mapping[str, Any], plan: ClusterPlan) -> None:
         if unknown := options.keys() - {*_AMOUNTS, *_OTHERS}:
             raise ConfigError(
@@ -51,11 +57,10 @@ class ActorShape:
         amounts |= options.get("resources") or {}
         self._amounts = {name: it for name, it in amounts.items() if it}
         self.request = Request(tuple(sorted(self._amounts.items())))
-        # It then works on the core of a Spark task that waits for it, and keeps no slot.
         self.borrows_cpu = not self.request.needs_compute
 
     def options(self, is_counted: bool) -> dict[str, Any]:
-        """A worker has no more actors that are counted than it has CPUs."""
+        """The options for Ray's `.options()`."""
         ours = (
             {ON_WORKER: ON_WORKER_PER_CPU}
             if is_counted
@@ -67,7 +72,7 @@ class ActorShape:
         return self._options | {"resources": resources, "scheduling_strategy": "SPREAD"}
 
     def capacity(self, status: ClusterStatus) -> int:
-        """With every group at its maximum."""
+        """How many actors fit into the cluster when every worker group is at its maximum."""
         counted = {ON_WORKER: ON_WORKER_PER_CPU} if self.borrows_cpu else {}
         request = Request(tuple((self._amounts | counted).items()))
         nodes = [(self._plan.groups[it.name].shape, it.max_workers) for it in status.groups]
@@ -92,18 +97,17 @@ class ActorShape:
         )
 
 
-DEATHS_IN_A_ROW = 3
-
-
 class PoolActor:
+    """The driver's record of one actor, and the coordinator's handler for its connection."""
+
     def __init__(self, is_counted: bool, on_built: Callable[[], None]) -> None:
-        self.is_counted = is_counted  # against its worker's CPUs
+        self.is_counted = is_counted
         self.ray_node_id: str | None = None
         self.address: Address | None = None  # once it is built
         self.build_error: str | None = None  # raised by the user's own code
-        self.death: str | None = None
+        self.death: str | None = None  # why it ended, if the pool did not stop it
         self.has_ended = threading.Event()
-        self.chunks = 0  # that it has now
+        self.chunks = 0  # assigned to it and not yet done
         self.used_at = time.monotonic()
         self._on_built = on_built
         self._connection = connection()
@@ -117,7 +121,10 @@ class PoolActor:
     def start(
         self, coordinator: Coordinator, work: FunctionSpec, options: dict[str, Any], as_actor: bool
     ) -> None:
-        """A task finds a warm process and leaves it warm, which saves a second. An actor cannot."""
+        """Starts `remote.mapper` as a Ray actor, or else as a long Ray task.
+
+        A task reuses an idle worker process and leaves it for the next, which saves a second.
+        """
         fields = tuple(coordinator.credentials("map_in_ray", self)), tuple(work)
         if as_actor:
             self._handle = remote_call(Mapper, **options).remote()
@@ -143,7 +150,7 @@ class PoolActor:
         channel.discard_next()  # nothing more comes, so this waits until either side hangs up
 
     def note_return(self) -> None:
-        """Once `returned` is ready."""
+        """Records why the actor has ended. Call it once `returned` is ready."""
         try:
             ray.get(self.returned)
         except ray.exceptions.RayError as error:
@@ -164,21 +171,21 @@ class PoolActor:
                 ray.kill(self._handle)
 
 
-_CHUNKS_FOR_EACH = 2  # one to work on, and the next on its way
-
-
 class Pool:
-    """`autoscale` adds and removes actors, in a thread, until `stop_if_idle`."""
+    """The current actors, and the queue of chunks that wait for one.
+
+    `autoscale` runs in a thread from when a Spark task connects until `stop_if_idle` returns True.
+    """
 
     def __init__(self, name: str, autoscale: Callable[["Pool"], None]) -> None:
         self.name = name
-        self.rows = 0
+        self.rows = 0  # processed so far
         self.is_closed = False
         self.actors: tuple[PoolActor, ...] = ()
         self.waiting: deque[Future[PoolActor]] = deque()
         self._autoscale = autoscale
         self._has_autoscaler = False
-        self._connections: Counter[int] = Counter()  # by Spark task
+        self._connections: Counter[int] = Counter()  # how many each Spark task has open
         self._left_at = self._refusing_until = 0.0
         self._refusal = ""
         self._lock = threading.Lock()
@@ -207,35 +214,35 @@ class Pool:
         return time.monotonic() < self._refusing_until
 
     def max_in_flight_per_task(self) -> int:
-        """Together a little more than the actors can take, so that a lack of them shows."""
-        return 1 - (-_CHUNKS_FOR_EACH * len(self.built) // max(1, len(self._connections)))
+        """In all, a little more than the actors can take, so that a lack of actors shows."""
+        return 1 - (-_CHUNKS_PER_ACTOR * len(self.built) // max(1, len(self._connections)))
 
     @contextlib.contextmanager
-    def used_by(self, task: int) -> Iterator[None]:
+    def used_by(self, attempt_id: int) -> Iterator[None]:
+        """Counts one connection of a Spark task, and starts the autoscaler if it is not running."""
         with self._lock:
-            self._connections[task] += 1
+            self._connections[attempt_id] += 1
             if not self._has_autoscaler:
                 self._has_autoscaler = True
-                name = "ray-on-spark pool"
                 threading.Thread(
-                    target=self._autoscale, args=(self,), name=name, daemon=True
+                    target=self._autoscale, args=(self,), name="ray-on-spark pool", daemon=True
                 ).start()
         try:
             yield
         finally:
             with self._lock:
                 self._left_at = time.monotonic()
-                self._connections -= Counter([task])
+                self._connections -= Counter([attempt_id])
 
     def stop_if_idle(self) -> bool:
-        """Whether there is nothing left to keep."""
+        """Tells the autoscaler whether to end, which it may once there is no actor and no task."""
         with self._lock:
             self._has_autoscaler = bool(self.actors or self._connections)
             return not self._has_autoscaler
 
     @contextlib.contextmanager
     def assignment(self) -> Iterator[Future[PoolActor]]:
-        """For one chunk: the member that is to have it, once one is free."""
+        """Queues one chunk. The future gives its actor, which is counted as busy until the exit."""
         assignment: Future[PoolActor] = Future()
         with self._lock:
             self.waiting.append(assignment)
@@ -252,17 +259,18 @@ class Pool:
             self.assign()
 
     def assign(self) -> None:
+        """Gives waiting chunks to the least busy actors, or fails them while the pool refuses."""
         with self._lock:
             while self.waiting and self.is_refusing:
                 self.waiting.popleft().set_exception(TransferError(f"map_in_ray: {self._refusal}"))
             while self.waiting and (built := self.built):
-                if (actor := min(built, key=lambda it: it.chunks)).chunks >= _CHUNKS_FOR_EACH:
+                if (actor := min(built, key=lambda it: it.chunks)).chunks >= _CHUNKS_PER_ACTOR:
                     return
                 actor.chunks += 1
                 self.waiting.popleft().set_result(actor)
 
     def refuse(self, why: str, seconds: float = 1.0) -> None:
-        """Fails the tasks that wait, and those that come for so long."""
+        """Fails the Spark tasks that are waiting, and those that come in the next `seconds`."""
         self._refusal, self._refusing_until = why, time.monotonic() + seconds
         self.assign()
 
@@ -271,6 +279,7 @@ class Pool:
             self.actors += (actor,)
 
     def remove(self, actors: Collection[PoolActor], *, if_free: bool = False) -> None:
+        """Stops these actors. With `if_free`, it spares those that have a chunk."""
         with self._lock:
             leaving = [it for it in actors if not (if_free and it.chunks)]
             self.actors = tuple(it for it in self.actors if it not in leaving)
@@ -278,10 +287,9 @@ class Pool:
             actor.end()
 
 
-_SECONDS_TO_HEAR_OF_A_DEATH = 10.0
-
-
 class Dispatcher:
+    """The coordinator's handler for the Spark tasks of one `map_in_ray`."""
+
     def __init__(self, coordinator: Coordinator, pool: Pool, shape: ActorShape) -> None:
         self.credentials = coordinator.credentials("map_in_ray", self)
         self._coordinator = coordinator
@@ -299,6 +307,7 @@ class Dispatcher:
                 self._dispatch_chunk(channel, session)
 
     def _dispatch_chunk(self, channel: Channel, session: Session) -> None:
+        """Assigns actors to one chunk until one returns its results, or that proves hopeless."""
         died_with_it: set[PoolActor] = set()
         unreachable_since = None
         while True:

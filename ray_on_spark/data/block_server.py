@@ -1,7 +1,7 @@
-"""The blocks behind a DataFrame from `to_spark`, which Spark tasks ask for piece by piece.
+"""The driver's side of a DataFrame from `to_spark`: it gets each piece of a block to a Spark task.
 
-No process waits to serve them: each piece is sent by a short Ray task, for which Ray computes a
-lost block again.
+A short Ray task sends each piece, so no Ray process has to wait for Spark in between. The block is
+an argument of that task, so Ray computes a lost block again before the task runs.
 """
 
 import functools
@@ -24,7 +24,7 @@ from ray_on_spark.data.source import Source
 from ray_on_spark.data.transfer import Transfer
 from ray_on_spark.errors import TransferError
 
-_RETRIES = 8  # of a sender that is lost with its process or its node
+_RETRIES = 8  # of a sending task whose process or node dies
 _CHANGED = (
     "was lost with its Ray worker, and computing it again gave other rows, which would not fit "
     "those that are left. Make the DataFrame again. To survive a loss, seed what is random in the "
@@ -33,6 +33,12 @@ _CHANGED = (
 
 
 class BlockServer:
+    """Holds the blocks behind one DataFrame, and is the coordinator's handler for its tasks.
+
+    `digests` has the checksums of each block's pieces, by which a block that Ray computed again is
+    told from the original.
+    """
+
     def __init__(
         self,
         transfer: Transfer,
@@ -60,11 +66,12 @@ class BlockServer:
         ]
         self._digests = digests
         self._target = target
-        self._sources = sources  # which Ray may need, to compute a block again
+        self._sources = sources  # held, since Ray may need them to compute a block again
         self._connection = connection()
         self._deliveries = itertools.count()
 
     def close(self) -> None:
+        """Drops the blocks, so that Ray can free them."""
         self._blocks, self._sources = [], ()
 
     def serve(self, channel: Channel) -> None:
@@ -122,5 +129,5 @@ class BlockServer:
 
 
 def _is_ready(reference: Any, seconds: float) -> bool:
-    """A block that is lost is not, until it has been computed again."""
+    """A lost block is not ready until it has been computed again."""
     return bool(ray.wait([reference], timeout=seconds, fetch_local=False)[0])

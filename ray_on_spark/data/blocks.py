@@ -1,4 +1,4 @@
-"""A Dataset's blocks: making them, finding them, and grouping them for Spark's tasks."""
+"""A Dataset's blocks: executing them, locating them, and dividing them among Spark's tasks."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ray_on_spark.data.remote import client_proxy
 from ray_on_spark.data.remote_calls import in_cluster
 from ray_on_spark.data.transfer import Transfer
 
-# Ray itself sends a smaller result to the driver, instead of leaving it on its node.
+# Ray sends a task's result to the driver if it is smaller than this, and stores it on no node.
 SMALL_BYTES = 100 << 10
 _PIECE_BYTES = 32 << 20
 _LARGE_BYTES, _PARTITION_BYTES = 8 << 20, 128 << 20
@@ -21,6 +21,8 @@ _TASKS_FOR_EACH_SLOT = 2
 
 @dataclass
 class Block:
+    """One table in Ray's object store. Spark reads it in pieces: row ranges of up to 32 MiB."""
+
     reference: ray.ObjectRef
     rows: int
     size: int
@@ -30,13 +32,13 @@ class Block:
         return self.size < SMALL_BYTES
 
     def cuts(self) -> list[int]:
-        """The rows at which the pieces begin and end, in which Spark reads it."""
+        """The row numbers at which its pieces begin, followed by its number of rows."""
         pieces = max(1, min(self.rows, -(-self.size // _PIECE_BYTES)))
         return [self.rows * place // pieces for place in range(pieces + 1)]
 
 
 def partitions_of(sizes: Sequence[int], slots: int) -> list[list[int]]:
-    """The numbers of the blocks for each Spark task. Large neighbours may share one."""
+    """For each Spark partition, the numbers of its blocks. Large neighbours may share one."""
     most = min(_PARTITION_BYTES, sum(sizes) / (_TASKS_FOR_EACH_SLOT * slots))
     partitions: list[list[int]] = []
     filled = math.inf
@@ -50,6 +52,7 @@ def partitions_of(sizes: Sequence[int], slots: int) -> list[list[int]]:
 
 
 def execute(transfer: Transfer, dataset: ray.data.Dataset) -> list[Block]:
+    """Runs the Dataset, unless it is materialized already, and returns its blocks in order."""
     if not isinstance(dataset, ray.data.dataset.MaterializedDataset):
         transfer.require_cpu()
     elif (bundles := stored_bundles(dataset)) is not None:

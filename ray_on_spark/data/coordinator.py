@@ -1,4 +1,7 @@
-"""Where Spark's and Ray's tasks reach the driver about a transfer: one port for each cluster."""
+"""The driver's server for transfers, which Spark's and Ray's tasks call. Each cluster has one.
+
+It accepts connections on one port, and passes each to the handler that the caller names.
+"""
 
 import secrets
 import threading
@@ -27,13 +30,26 @@ _QUERY_BLOCKS_RECOMPUTATION = (
 )
 
 
+_coordinators_lock = threading.Lock()
+_coordinators: dict[Runtime, "Coordinator"] = {}
+
+
 class Handler(Protocol):
+    """The driver's side of one transfer or actor: a `Source`, `BlockServer`, or part of a pool."""
+
     def serve(self, channel: Channel) -> None:
-        """Runs in a thread of its own. The caller is told of any exception but an OSError."""
+        """Talks to one caller, in a thread of its own, from the message after `Hello`.
+
+        Any exception but an OSError is sent to the caller as a `Failure`.
+        """
 
 
 class Coordinator:
-    """It holds a topic only for as long as something else does."""
+    """Routes connections to handlers, and holds what all transfers of a cluster share.
+
+    It refers to handlers weakly, so a handler goes away with the Dataset or DataFrame that it
+    serves.
+    """
 
     def __init__(self, cluster: Runtime) -> None:
         self.cluster = cluster
@@ -53,19 +69,26 @@ class Coordinator:
         self._listener.close()
 
     def credentials(self, function: str, handler: Handler) -> Credentials:
-        name = secrets.token_hex(16)
-        self._handlers[name] = handler
+        """Registers `handler`, and returns what a task needs to reach it.
+
+        `function` is the name of the public function, for error messages.
+        """
+        handler_id = secrets.token_hex(16)
+        self._handlers[handler_id] = handler
         setting = leases.closed_reason_setting(self.cluster)
-        return Credentials(function, self._listener.address, self._access, name, setting)
+        return Credentials(function, self._listener.address, self._access, handler_id, setting)
 
     def status(self) -> ClusterStatus:
-        """Recent, and cheap enough for every task to ask."""
+        """A recent status of the cluster, cheap enough to ask for in every task."""
         if time.monotonic() - self._status[0] > _STATUS_SECONDS:
             self._status = time.monotonic(), self.cluster.last_status()
         return self._status[1]
 
     def sender_limit_at(self, ray_node_id: str) -> threading.Semaphore:
-        """Ray starts a process for each task that takes no CPU, so few may run on a node."""
+        """Limits how many of the tasks that send `to_spark`'s pieces run on a node at once.
+
+        They reserve no CPU, so Ray itself would start a process for every one of them.
+        """
         if ray_node_id not in self._sender_limits:
             nodes = (it for it in self.status().nodes if it.ray_node_id == ray_node_id)
             cpus = sum(it.resources["CPU"].total for it in nodes if "CPU" in it.resources)
@@ -80,8 +103,8 @@ class Coordinator:
             if (handler := self._handlers.get(hello.handler_id)) is None:
                 channel.discard_next()  # the task's introduction, which the handler would have read
                 raise TransferError(
-                    "These rows cannot be had any more: the driver has dropped the DataFrame or "
-                    "Dataset that they came from. Keep it for as long as they are in use."
+                    "These rows are no longer available: the driver has dropped the DataFrame or "
+                    "Dataset that they came from. Keep a reference to it while they are in use."
                 )
             handler.serve(channel)
         except OSError:
@@ -93,7 +116,7 @@ class Coordinator:
 
 
 class Session:
-    """A Spark task at the desk."""
+    """The driver's end of one Spark task's connection. Handlers wait for Ray through it."""
 
     def __init__(
         self, coordinator: Coordinator, channel: Channel, function: str, task: messages.SparkTask
@@ -104,32 +127,30 @@ class Session:
         self._task = task
 
     def wait(self, until: Callable[[float], Any], may_need_slot: Callable[[], Any]) -> None:
-        """`until` is given a time limit. What it waits for `may_need_slot` that this task has."""
-        coordinator, began, is_requeued = self._coordinator, time.monotonic(), False
+        """Waits on behalf of the Spark task, and raises once the wait cannot succeed.
+
+        `until(seconds)` blocks for at most that long, and returns whether the wait is over.
+        `may_need_slot()` says whether the awaited work may be waiting for this task's slot. If so,
+        the task is sent back to Spark's queue after a while.
+        """
+        coordinator, deadlocks = self._coordinator, self._coordinator.deadlocks
+        began, is_requeued = time.monotonic(), False
         watch = WorkerWatch(coordinator.cluster, self._function)
         while not until(POLL_SECONDS):
             if self._channel.has_hung_up():
                 raise ConnectionError("the Spark task has ended")
             watch.check(coordinator.status())
-            is_due = (
-                not is_requeued
-                and time.monotonic() - began > coordinator.deadlocks.seconds_before_requeue()
-            )
-            if is_due and may_need_slot():
-                if coordinator.deadlocks.must_fail(began):
+            is_due = time.monotonic() - began > deadlocks.seconds_before_requeue()
+            if is_due and not is_requeued and may_need_slot():
+                if deadlocks.must_fail(began):
                     raise TransferError(
                         f"{self._function}: {LOST_BLOCKS}, {_QUERY_BLOCKS_RECOMPUTATION}"
                     )
-                is_requeued = coordinator.deadlocks.requeue(
-                    self._task.attempt_id, self._task.stage_id
-                )
-
-
-_coordinators_lock = threading.Lock()
-_coordinators: dict[Runtime, Coordinator] = {}
+                is_requeued = deadlocks.requeue(self._task.attempt_id, self._task.stage_id)
 
 
 def coordinator_of(cluster: Runtime) -> Coordinator:
+    """The cluster's coordinator, which starts at the first transfer and closes with the cluster."""
     with _coordinators_lock:
         if cluster not in _coordinators:
             _coordinators[cluster] = Coordinator(cluster)

@@ -1,4 +1,8 @@
-"""The Dataset that `to_ray` returns: an exact one, with what only the driver knows of its past."""
+"""The Dataset that `to_ray` returns: an `ExactDataset` with a lineage, which only the driver has.
+
+Each of Ray's public methods is wrapped here. The wrapper passes the lineage on to the result, says
+plainly when the cluster has closed, and under Ray Client runs the method inside the cluster.
+"""
 
 import functools
 from collections.abc import Callable
@@ -29,8 +33,10 @@ _LINEAGE = "_spark_lineage"  # our attribute on Ray's objects
 
 @dataclass(frozen=True)
 class Lineage:
-    spark_types: dict[str, Any] = field(default_factory=dict)
-    why_gone: Callable[[], str | None] = lambda: None  # once the blocks' cluster has closed
+    """What the driver knows about where a Dataset came from. It is not pickled with the Dataset."""
+
+    spark_types: dict[str, Any] = field(default_factory=dict)  # by column, as they were in Spark
+    why_gone: Callable[[], str | None] = lambda: None  # says why, once the cluster has closed
     sources: tuple[Any, ...] = ()  # held, so that lost blocks can be computed again
     empty_run: EmptyRun | None = None
 
@@ -40,7 +46,7 @@ def lineage_of(dataset: Any) -> Lineage:
 
 
 def attach_lineage(result: Any, lineage: Lineage) -> Any:
-    """Gives an exact Dataset, or each of a list of them, this past. Anything else is left alone."""
+    """Gives a lineage to an exact Dataset, or to each in a list. Other values are left alone."""
     for item in result if isinstance(result, list | tuple) else [result]:
         if type(item) in _OURS:
             item.__class__ = _OURS[type(item)]
@@ -73,7 +79,10 @@ _OURS: dict[type, type] = {
 
 
 def _continued(result: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`result` is of the method `name`, and `args` begin with the object that it was called on."""
+    """Gives the result of the method `name` the merged lineage of the Datasets in its arguments.
+
+    `args` begins with the object that the method was called on.
+    """
     first = result[0] if isinstance(result, list | tuple) and result else result
     parents = [it for it in (*args, *kwargs.values()) if isinstance(it, Dataset | GroupedData)]
     if type(first) not in _OURS or not parents:
@@ -94,7 +103,7 @@ def _continued(result: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _executes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the method runs the Dataset, which Ray Data cannot do in a Ray Client."""
+    """Whether the method runs the Dataset, which Ray Data cannot do under Ray Client."""
     if name.startswith("iter"):
         raise TransferError(
             f"Ray Data cannot do {name} in a Ray Client. Call it inside a Ray task, or connect "
@@ -106,6 +115,8 @@ def _executes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _method(ours: Any, plain: Any, name: str) -> Callable[..., Any]:
+    """The wrapper, for our class `ours`, of the method `name` of Ray's class `plain`."""
+
     @functools.wraps(getattr(plain, name))
     def call(*args: Any, **kwargs: Any) -> Any:
         is_known = name in _KNOWN_WITHOUT_BLOCKS and isinstance(args[0], MaterializedDataset)

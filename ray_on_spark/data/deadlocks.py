@@ -1,7 +1,12 @@
-"""Breaks the two circles in which each engine waits for the other, and holds what that one needs.
+"""Resolves the two deadlocks in which one engine holds every slot while it waits for the other.
 
-Both ways kill a Spark task, for which Spark counts no failure. Spark Connect allows neither, and a
-fork of Spark may not. There a query that keeps the slots from a recomputation has to fail.
+- Spark's tasks hold the slots and wait for Ray, which needs a slot for a worker or to recompute
+  lost blocks. `requeue` sends those tasks back to Spark's queue.
+- Ray's workers hold the slots, and their actors wait for rows from Spark. `borrow` parks a worker,
+  so that Spark gets its slots.
+
+Both kill a Spark task in a way for which Spark counts no failure. Spark Connect does not allow
+that, and a fork of Spark may not. There, a query that keeps the slots from Ray has to fail.
 """
 
 import contextlib
@@ -19,13 +24,13 @@ from ray_on_spark_server.spark.jvm import TaskSets
 
 _REQUEUED = "it waited for Ray, which needs its slot first. Spark will run it again"
 _BORROWED = "its Ray worker waits for rows from Spark, and lends it this slot"
-# Each goes ahead of the one before, and all ahead of a worker that merely returns.
+# Ranks in Spark's queue. The lowest goes first, and all go before a worker that is unparking.
 _BORROWERS_RANK, _WORKERS_RANK, _RECOMPUTATIONS_RANK = -3, -4, -5
 _SECONDS_BETWEEN_CHECKS = 0.25
 _SECONDS_FOR_A_ROUND = 10.0  # Spark takes up to 4 s to end a Python task
 # Doubled after each round in which the slots that were given up were of no use.
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 1.0, 30.0
-SECONDS_TO_SUSPECT_A_DEADLOCK = 30  # where no task can give way
+SECONDS_TO_SUSPECT_A_DEADLOCK = 30  # where tasks cannot be requeued
 _SECONDS_FOR_WORK_TO_START = 3.0
 _NO_SLOT_FOR_A_WORKER = (
     "This query needs a Ray worker, and its tasks keep the slots that the worker waits for. This "
@@ -34,32 +39,40 @@ _NO_SLOT_FOR_A_WORKER = (
 
 
 class DeadlockResolver:
+    """Decides which of a cluster's Spark tasks give up their slots, and when.
+
+    It requeues tasks in rounds. A round begins with the first requeued task, and ends when Ray's
+    jobs have their slots or after a time limit. Until then, the stages of the requeued tasks are
+    held back from taking slots.
+    """
+
     def __init__(self, cluster: Runtime) -> None:
-        self.recomputations: set[str] = set()  # their job groups
-        self.recomputed_at = float("-inf")  # when one last began, or had a block to offer
+        self.recomputations: set[str] = set()  # the job groups of those that are running
+        self.recomputed_at = float("-inf")  # when a recomputation last began or offered a block
         self._cluster = cluster
         self._delay = _FIRST_DELAY_SECONDS
         self._checked_at = float("-inf")
         self._is_without_a_worker = False
-        self._held: set[int] = set()  # stages
+        self._held: set[int] = set()  # the stages that this round holds back
         self._round = contextlib.ExitStack()
         self._lock = threading.Lock()
 
     def can_move_tasks(self) -> bool:
+        """Whether this Spark lets a slot be taken from one task and given to another."""
         return not is_connect(self._cluster.spark) and self._task_sets.can_move_tasks()
 
     def seconds_before_requeue(self) -> float:
-        """How long a Spark task waits for Ray before it gives way. All go in the same round."""
+        """How long a Spark task may wait for Ray. During a round, all waiting tasks go at once."""
         return 0 if self._held else self._delay
 
     def must_fail(self, waiting_since: float) -> bool:
-        """Of a task that cannot give way, and may be what a recomputation waits for."""
+        """Whether a waiting task seems to block a recomputation, and cannot be requeued."""
         silence = time.monotonic() - max(waiting_since, self.recomputed_at)
         is_stuck = bool(self.recomputations) and silence > SECONDS_TO_SUSPECT_A_DEADLOCK
         return is_stuck and not self.can_move_tasks()
 
     def requeue(self, attempt_id: int, stage_id: int) -> bool:
-        """Sends a task back to Spark's queue, if a worker or a recomputation waits there."""
+        """Requeues the task if a worker or a recomputation waits for a slot. True if it did."""
         if not self.can_move_tasks():
             if not is_connect(self._cluster.spark):
                 self._resolve_without_requeueing()
@@ -74,13 +87,13 @@ class DeadlockResolver:
                     target=self._end_round, name="ray-on-spark slots", daemon=True
                 ).start()
             if stage_id not in self._held:
-                # Or it would take each slot back at once, and a wide worker never get them all.
+                # Otherwise it retakes each slot at once, and a worker that needs several starves.
                 self._held.add(stage_id)
                 self._round.enter_context(self._task_sets.held_back(stage_id))
             return self._task_sets.requeue_task(attempt_id, _REQUEUED)
 
     def _resolve_without_requeueing(self) -> None:
-        """A parked worker can use the core of the task that waits for it. A new one cannot."""
+        """Lets parked workers use the cores of waiting tasks. Raises if no worker can start."""
         if time.monotonic() - self._checked_at >= _SECONDS_BETWEEN_CHECKS:
             self._checked_at = time.monotonic()
             self._cluster.work_without_slots(_SECONDS_FOR_WORK_TO_START)
@@ -98,7 +111,7 @@ class DeadlockResolver:
         return not status.slots.free and max(waits, default=0) > SECONDS_TO_SUSPECT_A_DEADLOCK
 
     def _put_rays_jobs_first(self) -> bool:
-        """Whether any of them waits for a slot."""
+        """Moves workers and recomputations up Spark's queue. True if any waits for a slot."""
         self._checked_at = time.monotonic()
         ranks = dict.fromkeys(self._cluster.job_groups_without_slots(), _WORKERS_RANK)
         ranks |= dict.fromkeys(set(self.recomputations), _RECOMPUTATIONS_RANK)
@@ -116,7 +129,10 @@ class DeadlockResolver:
             self._delay = doubled if is_wanted else _FIRST_DELAY_SECONDS
 
     def borrow(self, workers: Iterable[NodeStatus]) -> bool:
-        """Gives Spark's waiting stages the slots of one of these. It parks; its actors go on."""
+        """Gives Spark's waiting stages the slots of one of these workers. False if none can park.
+
+        The worker parks, and its actors keep running.
+        """
         status = self._cluster.last_status()
         lender = next((it for it in workers if it.can_park and not it.parked), None)
         if lender is None or not status.lend_to_spark or not self.can_move_tasks():

@@ -1,4 +1,4 @@
-"""A schema that the user declares: what values are fitted to, and what Spark is told."""
+"""The schema of a DataFrame from `to_spark` or `map_in_ray`, whether declared or inferred."""
 
 import functools
 from dataclasses import dataclass
@@ -32,12 +32,14 @@ _EXAMPLE = 'Name each column and its type, as in "id long, score double".'
 
 @dataclass(frozen=True)
 class OutputSchema:
-    arrow: pa.Schema  # for `fit_batch`
-    wire: StructType  # for `mapInArrow`
-    columns: StructType  # of the labelled frame
+    """The three forms of a result's schema, in the order in which rows meet them."""
+
+    arrow: pa.Schema  # what Ray's side fits the values to, with `fit_batch`
+    wire: StructType  # what `mapInArrow` is told that it returns
+    columns: StructType  # what the user gets, after a cast if the two differ
 
     def apply(self, source_df: Any) -> Any:
-        """Gives the declared names and types to the result of `mapInArrow(..., wire)`."""
+        """Gives the final names and types to the result of `mapInArrow(..., wire)`."""
         if self.wire is self.columns:
             return source_df
         pairs = zip(self.wire, self.columns, strict=True)
@@ -47,7 +49,7 @@ class OutputSchema:
 
 
 def declare(function: str, spark: Any, schema: str | StructType) -> OutputSchema:
-    """`function` is the public one that was given `schema`, for messages."""
+    """Parses and checks the user's schema. `function` names the public function, for messages."""
     parsed = _parse(function, spark, schema) if isinstance(schema, str) else schema
     if not isinstance(parsed, StructType):
         raise TypeError(f"{function} takes DDL text or a StructType, not {schema!r}. {_EXAMPLE}")
@@ -71,14 +73,17 @@ def declare(function: str, spark: Any, schema: str | StructType) -> OutputSchema
 
 
 def inferred(arrow: pa.Schema, columns: StructType) -> OutputSchema:
-    """For a schema of crossing types that was found in the data, and its labels."""
+    """For a schema that was found in the data: its wire types, and the Spark types to give them."""
     pairs = zip(_plain_names(arrow.names), arrow.types, strict=True)
     plain = [StructField(name, spark_type(kind)) for name, kind in pairs]
     return _declared(arrow, StructType(plain), columns)
 
 
 def _plain_names(names: list[str]) -> list[str]:
-    """For a cast: Spark parses a name that it looks up. Renaming costs it a copy of each row."""
+    """Names that are safe to look up for a cast, since Spark parses those.
+
+    The given names are kept where possible, because renaming costs Spark a copy of each row.
+    """
     are_plain = all(it.isascii() and it.isidentifier() for it in names)
     if are_plain and not repeated(it.lower() for it in names):
         return names
@@ -109,7 +114,11 @@ def _parse(function: str, spark: Any, text: str) -> Any:
 
 
 def _field(name: str, kind: DataType, nullable: bool, reads_utc: bool) -> pa.Field:
-    """Files such as Spark's own INT96 Parquet hold instants with no zone, hence `reads_utc`."""
+    """An Arrow field whose metadata has the limits that `remote.conversion.fitting` checks.
+
+    With `reads_utc`, a time without a zone fits `timestamp`. Files such as Spark's own INT96
+    Parquet hold instants in that form.
+    """
     inner = functools.partial(_field, reads_utc=reads_utc)
     metadata = {SPARK_NAME: kind.simpleString()}
     if isinstance(kind, spark_types.UserDefinedType):
@@ -133,7 +142,7 @@ def _field(name: str, kind: DataType, nullable: bool, reads_utc: bool) -> pa.Fie
 
 
 def _loosened(kind: DataType) -> DataType:
-    """Without NOT NULL and lengths, to which Spark will not cast."""
+    """The type without NOT NULL and lengths of text, since Spark refuses to cast to those."""
     if isinstance(kind, StructType):
         return StructType(
             [StructField(it.name, _loosened(it.dataType), True, it.metadata) for it in kind]

@@ -1,8 +1,9 @@
 """Keeps the blocks or actors behind a DataFrame for as long as Spark can still ask for them.
 
 The DataFrame that `to_spark` returns is often dropped at once, as in `to_spark(ds).select(...)`,
-while plans made from it live on in the JVM. So a lease ends only when the function that those
-plans share has been collected, or, over Spark Connect, is in no view.
+while plans made from it live on in the JVM. So a lease ends only when the JVM has collected the
+function that those plans share. Under Spark Connect, it ends when Python has collected the function
+and no temporary view refers to it.
 """
 
 import contextlib
@@ -28,12 +29,14 @@ _PROMPT_SWEEPS = 4
 
 @dataclass(eq=False)
 class _Lease:
+    """One DataFrame's claim on blocks or actors. `release` frees them."""
+
     cluster: Runtime
     release: Callable[[], None]
     anchor: Callable[[], object]  # a weak reference to what Python holds
     plan: PlanWatch | None
-    name: str = ""  # over Spark Connect, that of the function in the server's plans
-    sweeps: int = 0
+    name: str = ""  # under Spark Connect, the function's name in the server's plans
+    sweeps: int = 0  # since the anchor was dropped
 
 
 _lock = threading.Lock()
@@ -43,7 +46,10 @@ _watching = False
 
 
 def closed_reason_setting(cluster: Runtime) -> str:
-    """Spark hands its SQL settings to each task, which so learns why its blocks are gone."""
+    """The name of the Spark setting that says why the cluster closed.
+
+    Spark passes its SQL settings to each task, so a task can learn this with the coordinator gone.
+    """
     return f"spark.ray-on-spark.closed.{cluster.cluster_id}"
 
 
@@ -59,13 +65,17 @@ def _publish_closed_reason(cluster: Runtime) -> None:
 def hold(
     cluster: Runtime, release: Callable[[], None], frame: Any, source: Any, fetch: Any
 ) -> None:
-    """`frame` was made from `source`, which is `mapInArrow(fetch)`."""
+    """Calls `release` once Spark can no longer run `fetch`, or when the cluster closes.
+
+    `source` is the DataFrame that `mapInArrow(fetch)` returned, and `frame` is the one that was
+    made from it for the user.
+    """
     global _watching
-    if is_connect(frame.sparkSession):  # plans are Python objects there, but a stream keeps none
+    if is_connect(frame.sparkSession):  # plans are Python objects there, but a stream holds none
         anchor = weakref.ref(cluster if frame.isStreaming else fetch)
         lease = _Lease(cluster, release, anchor, None, fetch.__name__)
     else:
-        plan = PlanWatch(source)  # where that cannot see, the lease ends with the cluster
+        plan = PlanWatch(source)  # if this Spark hides the plan, the lease ends with the cluster
         lease = _Lease(
             cluster, release, weakref.ref(frame if plan.is_watching() else cluster), plan
         )
@@ -76,11 +86,11 @@ def hold(
         _leases.append(lease)
         if not _watching:
             _watching = True
-            threading.Thread(target=_watch, name="to_spark", daemon=True).start()
+            threading.Thread(target=_watch, name="ray-on-spark leases", daemon=True).start()
 
 
 def sweep() -> None:
-    """Free now whatever has been dropped."""
+    """Collects garbage in Python and the JVM, and ends the leases that nothing uses any more."""
     gc.collect()
     with _lock:
         dropped = [lease for lease in _leases if lease.anchor() is None]
@@ -101,7 +111,7 @@ def sweep() -> None:
 
 
 def _plans_of_views(spark: Any) -> str | None:
-    """A Connect server keeps a temporary view's plan without Python. None if it does not answer."""
+    """The plans of a Connect server's temporary views, as text. None if it does not answer."""
     try:
         shared = spark.conf.get("spark.sql.globalTempDatabase")
         views = spark.sql(f"show views in `{shared}`").collect()  # which lists the local ones too

@@ -26,6 +26,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Call(NamedTuple):
+    """The user's function or class, and how it is to be called."""
+
     function: Callable[..., Any]
     batch_size: int | None
     batch_format: str
@@ -40,6 +42,7 @@ def mapped_frame(
     bounds: tuple[int, int | None],
     options: Mapping[str, Any],
 ) -> Any:
+    """`bounds` are the least and the most actors, and `options` are Ray's for each actor."""
     if not hasattr(type(df), "mapInArrow"):
         raise TypeError(f"map_in_ray takes a Spark DataFrame, not {type(df)}.")
     name = _check(call)
@@ -53,7 +56,7 @@ def mapped_frame(
                 f"map_in_ray: no worker that this cluster may have can hold an actor of "
                 f"{shape.request}. Raise max_workers, or start it with workers that can."
             )
-        # Tasks that cannot give way would take every slot, and leave a first worker none.
+        # Tasks that cannot be requeued would take every slot, so a first worker must start now.
         can_wait = is_connect(cluster.spark) or coordinator.deadlocks.can_move_tasks()
         if not can_wait and not placement.nodes_with_cpus(cluster.last_status()):
             transfer.wait_for_cpu()
@@ -71,7 +74,7 @@ def mapped_frame(
 
 
 def _check(call: Call) -> str:
-    """Returns the function's name."""
+    """Raises for a function or a format that cannot be used. Returns the function's name."""
     function = call.function
     name = str(getattr(function, "__name__", type(function).__name__))
     kind = function if inspect.isclass(function) else type(function)
@@ -95,7 +98,7 @@ def _check(call: Call) -> str:
 
 
 def _pickled(name: str, call: Call) -> bytes:
-    """Now, so that every actor gets the values that they had at the call."""
+    """Pickles at once, so that an actor that starts later still gets the values of this moment."""
     parts = call.function, call.arguments, call.constructor_arguments
     try:
         return bytes(ray.cloudpickle.dumps(parts))

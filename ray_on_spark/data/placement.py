@@ -1,7 +1,8 @@
 """Which Ray nodes a transfer may occupy, so that Spark is still left a slot to run it in.
 
-Pure functions of `cluster.status()`. A worker that can park may hold anything. One that cannot
-lends its slot only while it is idle, and a node with an actor or a block on it is not.
+These are pure functions of `cluster.status()`. A worker that can park gives its slot to Spark
+whatever it holds. Any other worker does so only while it is idle, and a worker with an actor or a
+block on it is not idle.
 """
 
 from collections import Counter
@@ -20,7 +21,7 @@ def head(status: ClusterStatus) -> NodeStatus:
 
 
 def ray_id(node: NodeStatus) -> str:
-    """Of the head or a running worker."""
+    """Ray's id of the head or of a running worker."""
     assert node.ray_node_id
     return node.ray_node_id
 
@@ -30,7 +31,7 @@ def workers(status: ClusterStatus) -> list[NodeStatus]:
 
 
 def nodes_with_cpus(status: ClusterStatus) -> list[NodeStatus]:
-    """The workers, and a head that was given CPUs."""
+    """The running workers, and the head if it was given CPUs."""
     return workers(status) + [it for it in [head(status)] if "CPU" in it.resources]
 
 
@@ -48,7 +49,7 @@ def worker_is_coming(status: ClusterStatus) -> bool:
 
 
 def spark_has_slot(status: ClusterStatus) -> bool:
-    """Whether Spark has a slot, or will soon, with every running worker occupied."""
+    """Whether Spark has a slot, or will soon, even if every running worker becomes occupied."""
     drained = [node for node in _in_state(status, "draining") if node.idle_seconds != 0]
     leaving = drained or _in_state(status, "stopping")
     will_park = any(node.can_park and not node.kept_by for node in status.nodes)
@@ -58,6 +59,7 @@ def spark_has_slot(status: ClusterStatus) -> bool:
 
 
 def spark_can_run(status: ClusterStatus) -> bool:
+    """Whether Spark has a slot, or can get that of a worker that is idle now."""
     return spark_has_slot(status) or bool(status.lend_to_spark and idle_workers(status))
 
 
@@ -72,7 +74,10 @@ def can_spare_a_worker(status: ClusterStatus) -> bool:
 
 
 def choose_receivers(status: ClusterStatus) -> list[NodeStatus]:
-    """Every worker if Spark has a slot; else up to half are left for it. Empty if none can be."""
+    """The workers that are to hold the blocks of `to_ray`. Empty if Spark would get no slot.
+
+    If Spark has a slot, all workers are chosen. Otherwise up to half of them are left idle for it.
+    """
     chosen = workers(status)
     if spark_has_slot(status):
         return chosen
@@ -91,9 +96,10 @@ def choose_receivers(status: ClusterStatus) -> list[NodeStatus]:
 def choose_serving_nodes(copies: Sequence[Collection[str]], status: ClusterStatus) -> list[str]:
     """For each block, the Ray node to serve it from, given the nodes that have a copy.
 
-    Ray does not say which copy is the one that keeps its node alive, and serving from another
-    would pin a node that holds nothing. A node with the only copy of some block is pinned already,
-    and an idle one is not. A block with no copy is small and in the driver, next to the head.
+    Ray does not say which copy is the primary one, which keeps its node alive. Serving from another
+    copy would pin a node that could otherwise leave. So this prefers a node that has the only copy
+    of some block, and then one that is not idle. A block with no copy is a small one in the
+    driver's memory, and is served from the head.
     """
     head_id = ray_id(head(status))
     # A draining node starts no server, but gives its blocks to one elsewhere.

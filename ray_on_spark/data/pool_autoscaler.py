@@ -1,6 +1,7 @@
-"""Starts and ends a pool's actors, so that they exist only while Spark has use for them.
+"""Starts and stops the actors of `map_in_ray`, so that they exist only while Spark needs them.
 
-How many actors a pool should have. Pure: it is told what there is, and for how long.
+`wanted_actors` is the policy, and is pure. `autoscale` is the loop that applies it. `actor_pool`
+defines the terms.
 """
 
 import logging
@@ -26,38 +27,18 @@ SECONDS_TO_GROW = 1.0
 SECONDS_TO_SHRINK = 10.0
 # The actors outlast a query, so that the next one need not load the model again.
 SECONDS_TO_RELEASE = 30.0
-
-
-@dataclass(frozen=True)
-class PoolState:
-    least: int
-    most: int
-    actors: int  # asked for, whether placed or not
-    built: int
-    idle: int  # members that have had no chunk for `SECONDS_TO_SHRINK`
-    waiting_chunks: int
-    seconds_waiting: float  # since the last new member, less the time in which none waited
-    seconds_unused: float  # since the last Spark task left
-
-
-def wanted_actors(state: PoolState, is_in_a_stream: Callable[[], object]) -> int:
-    if state.seconds_unused >= SECONDS_TO_RELEASE and not is_in_a_stream():
-        return 0
-    wanted = state.actors if state.waiting_chunks else state.actors - state.idle
-    if state.seconds_waiting >= SECONDS_TO_GROW:
-        wanted = max(wanted, state.built + min(state.built, state.waiting_chunks))
-    return min(max(wanted, state.least), state.most)
-
-
 _SECONDS_WITHOUT_A_SLOT = 0.5
 _SECONDS_TO_REFUSE = 20.0  # longer than Spark takes to try a task four times
 _SECONDS_BETWEEN_REPORTS = 10.0
 
-_active_pools: set[Pool] = set()
+
+_active_pools: set[Pool] = set()  # every pool that has actors, since they share the CPUs
 
 
 @dataclass(frozen=True)
 class PoolSpec:
+    """What the user asked of a pool. It does not change."""
+
     work: FunctionSpec
     shape: ActorShape
     least: int
@@ -66,7 +47,32 @@ class PoolSpec:
     is_class: bool
 
 
+@dataclass(frozen=True)
+class PoolState:
+    """What the policy knows of a pool at one moment."""
+
+    least: int
+    most: int
+    actors: int  # asked for, whether placed or not
+    built: int
+    idle: int  # actors that have had no chunk for `SECONDS_TO_SHRINK`
+    waiting_chunks: int
+    seconds_waiting: float  # how long chunks waited since the last new actor, less calm time
+    seconds_unused: float  # since the last Spark task left
+
+
+def wanted_actors(state: PoolState, is_in_a_stream: Callable[[], object]) -> int:
+    """At most doubles the pool while chunks wait, and drops idle actors when none does."""
+    if state.seconds_unused >= SECONDS_TO_RELEASE and not is_in_a_stream():
+        return 0
+    wanted = state.actors if state.waiting_chunks else state.actors - state.idle
+    if state.seconds_waiting >= SECONDS_TO_GROW:
+        wanted = max(wanted, state.built + min(state.built, state.waiting_chunks))
+    return min(max(wanted, state.least), state.most)
+
+
 def autoscale(coordinator: Coordinator, spec: PoolSpec, pool: Pool) -> None:
+    """Runs in the pool's thread until the pool is empty and unused. An error fails its tasks."""
     autoscaler = _Autoscaler(coordinator, spec, pool)
     while True:
         _active_pools.add(pool)
@@ -83,6 +89,8 @@ def autoscale(coordinator: Coordinator, spec: PoolSpec, pool: Pool) -> None:
 
 
 class _Autoscaler:
+    """What `autoscale` remembers from one step to the next."""
+
     def __init__(self, coordinator: Coordinator, spec: PoolSpec, pool: Pool) -> None:
         self._coordinator = coordinator
         self._cluster = coordinator.cluster
@@ -169,6 +177,7 @@ class _Autoscaler:
             self._seconds_waiting, is_blocked_by_other_pools = 0, False
 
     def _require_placement(self) -> None:
+        """Raises if chunks have waited too long for Ray to place a first actor."""
         now = time.monotonic()
         if self._pool.placed or not self._pool.waiting:
             self._placed_at = now
@@ -180,7 +189,7 @@ class _Autoscaler:
             )
 
     def _leave_spark_a_slot(self, status: ClusterStatus) -> None:
-        """Actors that keep every slot would wait for ever for the tasks that feed them."""
+        """Frees a slot if the actors hold them all, since the tasks that feed them need one."""
         pool, shape, now = self._pool, self._spec.shape, time.monotonic()
 
         def lends(worker: NodeStatus) -> bool:
@@ -204,6 +213,10 @@ class _Autoscaler:
                 self._remove_an_actor_for_spark()
 
     def _remove_an_actor_for_spark(self) -> None:
+        """Shrinks the pool by one placed actor, and keeps it from growing again.
+
+        If that was the last one, and no row has passed since the previous removal, the query fails.
+        """
         pool = self._pool
         *staying, _ = pool.placed
         pool.remove([it for it in pool.actors if it not in staying])
@@ -212,6 +225,7 @@ class _Autoscaler:
         self._rows_at_last_removal, self._most = pool.rows, len(staying) or 1
 
     def _collect_exits(self) -> None:
+        """Removes actors that died or could not be built. Its wait sets the pace of the loop."""
         pool = self._pool
         if not (actors := {it.returned: it for it in pool.actors}):
             time.sleep(POLL_SECONDS)
@@ -245,6 +259,7 @@ class _Autoscaler:
 
 
 def _is_every_cpu_taken_by_pools(status: ClusterStatus) -> bool:
+    """Whether the counted actors of all pools together leave no CPU for another."""
     cpus = (it.resources.get("CPU") for it in placement.nodes_with_cpus(status))
     actors = sum(it.is_counted for pool in list(_active_pools) for it in pool.placed)
     return 0 < sum(it.total for it in cpus if it) <= actors

@@ -1,6 +1,7 @@
-"""What is checked before the first transfer.
+"""The private interfaces of Ray that transfers use, and two shortcuts that are built on them.
 
-From blocks to a Dataset and back, with no Ray task and no run of Ray Data's executor.
+`NEEDED` is checked before the first transfer, and covers `remote.ray_compat` too. The shortcuts go
+from blocks to a Dataset and back with no Ray task and no run of Ray Data's executor.
 """
 
 from __future__ import annotations
@@ -48,10 +49,11 @@ EXTRAS = (SHORTCUTS,)
 
 
 def dataset_of_measured(blocks: Sequence[tuple[Any, int, int]], empty: Any) -> Any:
-    """`from_arrow_refs` for blocks whose rows and bytes are known. None if that cannot be done.
+    """`from_arrow_refs` for blocks given as (reference, rows, bytes). None if that cannot be done.
 
-    How it builds a Dataset differs in almost every release. So it runs as it is, but among names
-    that answer for the task with which it would measure each block.
+    `from_arrow_refs` measures each block in a Ray task (still so in Ray 2.61), and how it builds
+    the Dataset differs in almost every release. So its own code runs here, but with globals in
+    which that task is replaced by a function that looks the sizes up.
     """
     import ray.data
 
@@ -81,6 +83,6 @@ def dataset_of_measured(blocks: Sequence[tuple[Any, int, int]], empty: Any) -> A
 
 
 def stored_bundles(materialized: Any) -> list[Any] | None:
-    """None unless its only step holds them."""
+    """A materialized Dataset's bundles of blocks. None if its last step does not hold them."""
     bundles = getattr(last_step(materialized), "input_data", None)
     return list(bundles) if isinstance(bundles, list | tuple) else None

@@ -1,4 +1,8 @@
-"""Has Spark compute the partitions of lost blocks again, for receivers that Ray runs again."""
+"""Recovers the blocks of `to_ray` that were lost with a Ray worker.
+
+Ray reruns the receiver that had yielded them, and a Spark job computes their partitions again. A
+block's name includes its checksum, so rows that come out differently are noticed and refused.
+"""
 
 import contextlib
 import functools
@@ -34,23 +38,30 @@ _CHANGED = (
 
 @dataclass(eq=False)
 class _Rerun:
+    """A receiver that Ray has rerun, and the names of the blocks that it still waits for."""
+
     channel: Channel
     address: Address
     missing: set[str]
 
 
 class Recomputation:
+    """Runs Spark jobs for one `Source`, for as long as any of its receivers waits for a block.
+
+    `sending_frame` is the DataFrame whose tasks send the blocks. It is None once
+    `Source.drop_old_ancestors` has given up their recovery.
+    """
+
     def __init__(self, coordinator: Coordinator, sending_frame: Any) -> None:
         self._coordinator = coordinator
-        self.sending_frame = (
-            sending_frame  # the DataFrame that sends the blocks, unless it was let go
-        )
+        self.sending_frame = sending_frame
         self._reruns: list[_Rerun] = []
         self._missing_by_partition: Counter[int] = Counter()
         self._is_running = False
         self._lock = threading.Lock()
 
     def serve(self, channel: Channel, names: list[str | None]) -> None:
+        """Tells a rerun receiver which blocks to expect, and records them as they arrive."""
         channel.send(messages.ExpectBlocks(names))
         address = channel.receive(messages.Listening).address
         rerun = _Rerun(channel, address, {it for it in names if it})
@@ -60,7 +71,7 @@ class Recomputation:
             if not self._is_running:
                 self._is_running = True
                 threading.Thread(
-                    target=self._recompute_until_done, name="to_ray again", daemon=True
+                    target=self._recompute_until_done, name="to_ray recovery", daemon=True
                 ).start()
         try:
             while True:
@@ -74,7 +85,7 @@ class Recomputation:
                 self._reruns.remove(rerun)
 
     def destination_of(self, name: str) -> messages.SendToReceiver | messages.Skip:
-        """What a Spark task is to do with a block. Only the very same rows have the same name."""
+        """Tells a Spark task what to do with a block that it has computed again."""
         self._coordinator.deadlocks.recomputed_at = time.monotonic()
         with self._lock:
             if wanting := [it.address for it in self._reruns if name in it.missing]:
@@ -96,7 +107,7 @@ class Recomputation:
                     return
             try:
                 self._compute(len(names), set(map(partition_of, names)))
-                why = _CHANGED
+                why = _CHANGED  # for the blocks that are still missing, if any
             except Exception as error:
                 why = f"Spark could not compute them again. Call to_ray again. The cause: {error}"
             with self._lock:
@@ -107,7 +118,7 @@ class Recomputation:
 
     def _compute(self, blocks: int, partitions: Collection[int]) -> None:
         if (sending_frame := self.sending_frame) is None:
-            raise TransferError("their DataFrame was let go, three round trips later")
+            raise TransferError("their DataFrame was dropped after three later round trips")
         cluster, spark = self._coordinator.cluster, sending_frame.sparkSession
         text = (
             f"to_ray: lost {counted(blocks, 'block')} with a Ray worker. "
@@ -119,7 +130,7 @@ class Recomputation:
         deadlocks.recomputed_at = time.monotonic()
         deadlocks.recomputations.add(group)
         try:
-            if is_connect(spark):  # which runs all partitions; the others stop at their first block
+            if is_connect(spark):  # it must run all partitions; unneeded ones stop at a block
                 run_watched(transfer, spark, sending_frame.collect)
                 return
             spark.sparkContext.setJobGroup(group, text)
@@ -133,6 +144,6 @@ class Recomputation:
             deadlocks.recomputations.discard(group)
 
     def _borrow_slots_if_needed(self) -> None:
-        """The actors that keep every slot may be the very ones that wait for these blocks."""
+        """The actors that hold every slot may be the very ones that wait for these blocks."""
         if not placement.spark_can_run(status := self._coordinator.status()):
             self._coordinator.deadlocks.borrow(placement.workers(status))

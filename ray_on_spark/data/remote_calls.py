@@ -1,4 +1,4 @@
-"""Makes the code in `remote` travel by value, and places it on Ray nodes."""
+"""How the driver runs the code in `remote`: pickled by value, in a Spark task or on a Ray node."""
 
 import functools
 import threading
@@ -15,7 +15,7 @@ from ray_on_spark.data import remote
 from ray_on_spark.data.remote.client_proxy import ClientProxy
 from ray_on_spark.sizing.plan import ON_WORKER
 
-# Of ON_WORKER: enough to keep work off the head, and to make the autoscaler add a first worker.
+# A tiny request, which keeps work off the head and makes the autoscaler add a first worker.
 ON_ANY_WORKER = {ON_WORKER: 0.001}
 _ON_HEAD = {"node:__internal_head__": 0.001}
 _PROXY_CALLS_AT_ONCE = 2000
@@ -28,13 +28,13 @@ _proxy_lock = threading.Lock()
 
 
 def near(ray_node_id: str) -> dict[str, Any]:
-    """Options for that node even if it is parked or all its CPUs are taken, and else another."""
+    """Options that run a task on that node, even if parked or busy, or elsewhere if it is gone."""
     placement = NodeAffinitySchedulingStrategy(ray_node_id, soft=True)
     return {"num_cpus": 0, "scheduling_strategy": placement}
 
 
 def remote_call(code: Any, **options: Any) -> Any:
-    """A class or function, ready for `.remote()`."""
+    """`ray.remote(code).options(...)`, with the code exported once for each connection to Ray."""
     return _exported(code, connection()).options(**options)
 
 
@@ -44,7 +44,7 @@ def _exported(code: Any, _connection: str | None) -> Any:
 
 
 def for_spark(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """As `functools.partial`, but its code is pickled once, and not for each DataFrame."""
+    """Like `functools.partial`, but the code is pickled once, and not again for each DataFrame."""
     bound: Any = functools.partial(remote.call_pickled, _pickled(function), *args)
     bound.__name__ = f"{function.__name__}_{uuid.uuid4().hex[:12]}"  # to find it in Spark's plans
     return bound
@@ -56,11 +56,12 @@ def _pickled(function: Callable[..., Any]) -> bytes:
 
 
 def is_client() -> bool:
+    """Whether this process is connected through Ray Client, and so is outside the cluster."""
     return bool(ray.util.client.ray.is_connected())
 
 
 def connection() -> str | None:
-    """Another value after `ray.shutdown()`, which every reference goes with."""
+    """Identifies this connection to Ray. Object references are valid only while it is the same."""
     if not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
@@ -68,13 +69,14 @@ def connection() -> str | None:
 
 
 def in_cluster(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `operation` here, or under Ray Client in the client proxy."""
     if is_client():
         return ray.get(client_proxy().run.remote(operation, *args, **kwargs))
     return operation(*args, **kwargs)
 
 
 def client_proxy() -> Any:
-    """It owns what it makes, and so lasts as long as the Ray Client's session."""
+    """The client proxy's actor. It owns the objects that it makes, so it lasts for the session."""
     with _proxy_lock:
         return _client_proxy(connection())
 

@@ -1,4 +1,7 @@
-"""Looks through a Dataset's blocks where they lie, before Spark is told of them."""
+"""Reads a Dataset's blocks on their own nodes, to find or check the schema of `to_spark`'s result.
+
+Ray Data infers each block's types separately, and Spark needs one schema before its job starts.
+"""
 
 import math
 from collections import defaultdict
@@ -23,8 +26,10 @@ from ray_on_spark.errors import ColumnError
 
 
 class SchemaScan:
+    """The scans of one Dataset. `scan` also fills in `digests` and `null_free`."""
+
     def __init__(self, transfer: Transfer, blocks: list[Block], sources: Sequence[Source]) -> None:
-        self.digests: dict[int, list[int]] = {}
+        self.digests: dict[int, list[int]] = {}  # by block: the checksum of each piece
         self.null_free: set[str] = (
             set()
         )  # the columns whose arrays are known to have no null in them
@@ -33,7 +38,11 @@ class SchemaScan:
         self._sources = sources
 
     def scan(self, declared: Target | None) -> list[pa.Schema]:
-        """The blocks' schemas, in order of appearance. Raises for what cannot cross or fit."""
+        """Returns the blocks' distinct schemas, in order of appearance.
+
+        Raises ColumnError for a column that Spark has no type for, or that does not fit `declared`.
+        Blocks that come unchanged from `to_ray` are not read, unless there is a schema to check.
+        """
         ids = {block.reference.hex() for block in self._blocks}
         for source in self._sources:
             if not declared and ids <= source.block_ids:
@@ -52,7 +61,7 @@ class SchemaScan:
         return [schemas[number] for number in sorted(schemas)]
 
     def spark_types(self, schema: pa.Schema, origins: Mapping[str, Any]) -> StructType:
-        """The columns' Spark types, with what Arrow could not carry of those that they once had."""
+        """The columns' Spark types, with the details of `origins` that their values still fit."""
         plain = spark_schema(schema)
         detailed = with_original_details(plain, origins, {})
         columns = pa.schema(
@@ -71,6 +80,7 @@ class SchemaScan:
     def _on_each_node(
         self, task: Callable[[NodeBlocks, Any], Any], target: Target | None
     ) -> list[Any]:
+        """Runs `task` on each node over the blocks there, and in the driver over small blocks."""
         blocks, transfer = self._blocks, self._transfer
         nodes = placement.choose_serving_nodes(locate(blocks), transfer.cluster.last_status())
         by_node: dict[str, NodeBlocks] = defaultdict(dict)

@@ -1,6 +1,7 @@
-"""Spark schemas to Arrow schemas and back, refusing by name what cannot cross.
+"""Converts schemas between Spark and Arrow, and refuses by name the columns that cannot move.
 
-What Spark's types say and Arrow's cannot: a collation, an interval's fields, a time's digits.
+Some details of a Spark type have no counterpart in Arrow: a collation, an interval's fields, a
+time's precision. `with_original_details` restores them on the way back.
 """
 
 import itertools
@@ -31,55 +32,6 @@ _MICROSECONDS = {
 }
 _DIGITS_OF_A_NANOSECOND = 9
 
-
-def with_original_details(
-    plain: spark_types.StructType,
-    origins: Mapping[str, spark_types.DataType],
-    granularities: Mapping[Path, int],
-    path: Path = (),
-) -> spark_types.StructType:
-    """Each field takes its origin's label, unless a value is now finer than that allows."""
-    detailed = spark_types.StructType()
-    for field in plain:
-        origin = origins.get(field.name)
-        detailed.add(
-            field.name, _with_details_of(field.dataType, origin, granularities, (*path, field.name))
-        )
-    return detailed
-
-
-def _with_details_of(
-    plain: Any, origin: Any, granularities: Mapping[Path, int], path: Path
-) -> spark_types.DataType:
-    if type(origin) is not type(plain):
-        return plain
-    if isinstance(plain, spark_types.StructType):
-        return with_original_details(
-            plain, {it.name: it.dataType for it in origin}, granularities, path
-        )
-    if isinstance(plain, spark_types.ArrayType):
-        return spark_types.ArrayType(
-            _with_details_of(plain.elementType, origin.elementType, granularities, path)
-        )
-    if isinstance(plain, spark_types.MapType):
-        return spark_types.MapType(
-            _with_details_of(plain.keyType, origin.keyType, granularities, path),
-            _with_details_of(plain.valueType, origin.valueType, granularities, path),
-        )
-    if unit := granularity(origin):
-        return plain if granularities.get(path, 0) % unit else origin
-    return origin if isinstance(plain, spark_types.StringType) else plain
-
-
-def granularity(kind: Any) -> int:
-    """The step between an interval's or a time's values, in Arrow's unit. 0 for other types."""
-    if isinstance(kind, _INTERVAL):
-        return _MICROSECONDS[kind.endField]
-    if kind.typeName() == "time":
-        return int(10 ** (_DIGITS_OF_A_NANOSECOND - kind.precision))
-    return 0
-
-
 _PLAIN = [
     (spark_types.NullType, pa.null()),
     (spark_types.BooleanType, pa.bool_()),
@@ -105,11 +57,12 @@ if hasattr(spark_types, "TimeType"):  # since Spark 4.1
 
 
 def plainly_named(frame: Any) -> Any:
-    """`mapInArrow` looks columns up by name, and misreads names with dots or backticks."""
+    """Renames the columns to c0, c1 and so on, since `mapInArrow` misreads dots and backticks."""
     return frame.toDF(*(f"c{place}" for place in range(len(frame.schema))))
 
 
 def arrow_schema(function: str, schema: spark_types.StructType) -> pa.Schema:
+    """`function` is the name of the public function, for error messages."""
     if not schema.fields:
         raise ColumnError(f"{function} needs a DataFrame with at least one column.")
     fields = []
@@ -124,7 +77,7 @@ def arrow_schema(function: str, schema: spark_types.StructType) -> pa.Schema:
 
 
 def spark_schema(schema: pa.Schema) -> spark_types.StructType:
-    """`schema` holds only crossing types."""
+    """`schema` must hold only wire types (see `remote.conversion`)."""
     fields, refused = [], {}
     for field in schema:
         try:
@@ -151,12 +104,15 @@ def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
 
 
 def with_old_types(schema: pa.Schema, old: Mapping[str, pa.DataType]) -> pa.Schema:
-    """For the columns that hold only nulls or empty lists, and so show no type of their own."""
+    """Gives a column that holds only nulls or empty lists the type that it had in Spark."""
     return pa.schema([(it.name, wire_type(filled(it.type, old.get(it.name)))) for it in schema])
 
 
 def with_non_null_elements(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
-    """Spark reads arrays of numbers a third faster if it need not look for nulls in them."""
+    """Declares that the arrays of numbers in these columns hold no null.
+
+    Spark reads such arrays a third faster.
+    """
     fields = []
     for field in schema:
         element = field.type.value_type if pa.types.is_list(field.type) else pa.null()
@@ -168,6 +124,7 @@ def with_non_null_elements(schema: pa.Schema, names: Collection[str]) -> pa.Sche
 
 
 def refuse(function: str, reasons: Mapping[str, str]) -> None:
+    """Raises ColumnError if there are any `reasons`, which are given by column name."""
     if reasons:
         columns = "; ".join(f"column {name!r}: {reason}" for name, reason in reasons.items())
         raise ColumnError(f"{function} cannot move {columns}. Convert, rename or drop it first.")
@@ -211,3 +168,55 @@ def spark_type(source: pa.DataType) -> spark_types.DataType:
             return spark_class()
     name = "variant" if is_variant(source) else source
     raise TypeError(f"this version of Spark has no type for {name}")
+
+
+def with_original_details(
+    plain: spark_types.StructType,
+    origins: Mapping[str, spark_types.DataType],
+    granularities: Mapping[Path, int],
+    path: Path = (),
+) -> spark_types.StructType:
+    """Gives each field the details of the Spark type that it had before, if its values still fit.
+
+    `origins` has those types by column name. `granularities` has the greatest common divisor of the
+    intervals or times at each path.
+    """
+    detailed = spark_types.StructType()
+    for field in plain:
+        origin = origins.get(field.name)
+        detailed.add(
+            field.name, _with_details_of(field.dataType, origin, granularities, (*path, field.name))
+        )
+    return detailed
+
+
+def _with_details_of(
+    plain: Any, origin: Any, granularities: Mapping[Path, int], path: Path
+) -> spark_types.DataType:
+    if type(origin) is not type(plain):
+        return plain
+    if isinstance(plain, spark_types.StructType):
+        return with_original_details(
+            plain, {it.name: it.dataType for it in origin}, granularities, path
+        )
+    if isinstance(plain, spark_types.ArrayType):
+        return spark_types.ArrayType(
+            _with_details_of(plain.elementType, origin.elementType, granularities, path)
+        )
+    if isinstance(plain, spark_types.MapType):
+        return spark_types.MapType(
+            _with_details_of(plain.keyType, origin.keyType, granularities, path),
+            _with_details_of(plain.valueType, origin.valueType, granularities, path),
+        )
+    if unit := granularity(origin):
+        return plain if granularities.get(path, 0) % unit else origin
+    return origin if isinstance(plain, spark_types.StringType) else plain
+
+
+def granularity(kind: Any) -> int:
+    """The step between an interval's or a time's values, in Arrow's unit. 0 for other types."""
+    if isinstance(kind, _INTERVAL):
+        return _MICROSECONDS[kind.endField]
+    if kind.typeName() == "time":
+        return int(10 ** (_DIGITS_OF_A_NANOSECOND - kind.precision))
+    return 0

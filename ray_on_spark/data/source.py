@@ -1,6 +1,9 @@
-"""One evaluation of a DataFrame as blocks in Ray: which they are, and which receiver has each.
+"""The driver's side of one `to_ray`: which blocks there are, and which receiver has each.
 
-The driver's side of the Ray tasks that take a DataFrame's blocks: one on each chosen node.
+A receiver is a Ray task (`remote.receiving`) that takes blocks from Spark tasks and yields them
+into its node's object store. A small block goes to the driver instead. Spark may run a task twice,
+so surplus blocks can arrive. When the job ends, the blocks that it names are committed, and the
+rest are dropped.
 """
 
 import contextlib
@@ -37,17 +40,30 @@ from ray_on_spark.data.remote_calls import (
 from ray_on_spark.data.transfer import unreachable
 
 _SECONDS_FOR_ALL_TO_OPEN = 10
+# Connecting to a silent host takes 10 s to fail, so these tries outlast the detection of its loss.
+_FAILURES_TO_REACH_A_RECEIVER = 12
+_SECONDS_AFTER_A_FAILURE = 0.5
+_ROUND_TRIPS_TO_KEEP = 3
+
+_sources: "weakref.WeakSet[Source]" = weakref.WeakSet()
+
+
+class BlockInfo(NamedTuple):
+    """What a Spark task said about a block when it offered it."""
+
+    size: int
+    tensor_widths: tuple[int, ...]
 
 
 class ReceiverTask:
-    """What a receiver returns. Holding this holds all its blocks."""
+    """The handle of a receiver's Ray task. Holding it keeps all the task's blocks in the store."""
 
     def __init__(self, credentials: Credentials, number: int, ray_node_id: str | None) -> None:
         options = {"num_cpus": 0, "resources": ON_ANY_WORKER, "max_retries": -1, "name": "to_ray"}
         options |= near(ray_node_id) if ray_node_id else {}
         self._generator = None
         self._blocks: list[Any] | None = None
-        if is_client():  # which has no generators
+        if is_client():  # Ray Client cannot run a generator task
             self.ended = client_proxy().run.remote(
                 run_generator, receive, options, tuple(credentials), number
             )
@@ -56,7 +72,7 @@ class ReceiverTask:
             self.ended = self._generator.completed()
 
     def blocks(self) -> list[Any]:
-        """Once it has ended."""
+        """References to the blocks, once the task has ended. Raises Ray's error if it failed."""
         if self._blocks is None:
             result = ray.get(self.ended)
             self._blocks = list(result if self._generator is None else yielded(self._generator))
@@ -68,6 +84,12 @@ class ReceiverTask:
 
 @dataclass(eq=False)
 class Receiver:
+    """What the driver knows of one receiver. It is starting, then open, then lost.
+
+    It is open while it has an `address`, and lost once its first connection has ended, for whatever
+    reason. This record outlives the task, because a rerun must yield `names` again.
+    """
+
     asked_at: float = field(default_factory=time.monotonic)
     names: list[str] = field(default_factory=list)  # of the blocks that it yields, in order
     has_run: bool = False
@@ -94,29 +116,20 @@ def sending_starts_at(receivers: Sequence[Receiver]) -> float:
     return max(awaited_since, default=-math.inf) + _SECONDS_FOR_ALL_TO_OPEN
 
 
-# A silent host takes 10 s each time, so these outlast the noticing of one that vanished.
-_FAILURES_TO_REACH_A_RECEIVER, _SECONDS_AFTER_A_FAILURE = 12, 0.5
-# A source holds its DataFrame, and so the blocks of any earlier round trip that it was made from.
-_ROUND_TRIPS_TO_KEEP = 3
-
-_sources: "weakref.WeakSet[Source]" = weakref.WeakSet()
-
-
-class BlockInfo(NamedTuple):
-    size: int
-    tensor_widths: tuple[int, ...]
-
-
 class Source:
-    """It lives as long as the Datasets made from it, to have their lost blocks sent again."""
+    """One evaluation of a DataFrame as blocks in Ray, and the coordinator's handler for it.
+
+    `to_ray` calls the public methods in the order in which they appear. Afterwards the source lives
+    as long as the Datasets made from it, so that their lost blocks can be sent again.
+    """
 
     def __init__(
         self, coordinator: Coordinator, frame: Any, schema: pa.Schema, block_bytes: int
     ) -> None:
         self.schema = schema
-        self.block_ids: frozenset[str] = frozenset()
-        self.tensor_columns: frozenset[str] = frozenset()
-        self._block_info: dict[str, BlockInfo] = {}  # by name
+        self.block_ids: frozenset[str] = frozenset()  # Ray's ids of the committed blocks
+        self.tensor_columns: frozenset[str] = frozenset()  # as `Origin.tensors`
+        self._block_info: dict[str, BlockInfo] = {}
         self.rows_offered = self.bytes_offered = 0
         self.read_at = float("-inf")  # when Spark last read a DataFrame that was made from it
         self._coordinator = coordinator
@@ -127,8 +140,8 @@ class Source:
         self._made_at = time.monotonic()
         self._receivers: list[Receiver] = []
         self._tasks: dict[Receiver, ReceiverTask] = {}
-        self._small: dict[str, Any] = {}
-        self._locations: dict[str, tuple[Receiver, int]] = {}
+        self._small: dict[str, Any] = {}  # references to the blocks that came to the driver
+        self._locations: dict[str, tuple[Receiver, int]] = {}  # with the place in its names
         self._is_committed = False
         self._changed = threading.Condition()
 
@@ -154,16 +167,17 @@ class Source:
         return True
 
     def check_receivers(self) -> None:
-        """Raises Ray's error for one that has failed. One that was lost is run again instead."""
+        """Raises Ray's error for a receiver that has failed. Ray reruns one that was only lost."""
         with self._changed:
-            runs = {it.ended: it for it in self._tasks.values()}
-        for ended in ray.wait(list(runs), num_returns=len(runs), timeout=0)[0] if runs else ():
-            runs[ended].blocks()
+            tasks = {it.ended: it for it in self._tasks.values()}
+        for ended in ray.wait(list(tasks), num_returns=len(tasks), timeout=0)[0] if tasks else ():
+            tasks[ended].blocks()
 
     def commit(self, names: Sequence[str]) -> None:
-        """Spark's job is over, and these are the blocks that count."""
+        """Records that Spark's job is over and that these blocks count. Stops the receivers."""
         with self._changed:
             wanted = set(names)
+            # If two receivers have a block, the one that is not lost comes last, and so wins.
             for receiver in sorted(self._receivers, key=lambda it: not it.is_lost):
                 places = enumerate(receiver.names)
                 self._locations |= {it: (receiver, place) for place, it in places if it in wanted}
@@ -174,18 +188,33 @@ class Source:
                     with contextlib.suppress(OSError):
                         receiver.channel.send(messages.Stop())
                 if receiver not in holding:
-                    run = self._tasks.pop(receiver)
+                    task = self._tasks.pop(receiver)
                     if (receiver.is_lost or not receiver.has_run) and ray.is_initialized():
-                        run.cancel()  # or it would ask for a worker
+                        task.cancel()  # or Ray would start a worker just to run it
             self._changed.notify_all()
 
     def is_stored(self, seconds: float) -> bool:
+        """Waits up to `seconds` for every receiver to end, and returns whether they have."""
         ends = [it.ended for it in self._tasks.values()]
         return not (ends and ray.wait(ends, num_returns=len(ends), timeout=seconds)[1])
 
+    def drop_old_ancestors(self) -> None:
+        """Gives up the recovery of sources from several round trips ago. Call it after the job.
+
+        A parent is a source whose blocks Spark read during this job. Each source holds its
+        DataFrame, and so its parents, so in a loop of round trips memory would only grow.
+        """
+        self.parents.update(it for it in list(_sources) if it.read_at >= self._made_at)
+        _sources.add(self)
+        generation = {self}
+        for _ in range(_ROUND_TRIPS_TO_KEEP):
+            generation = {parent for it in generation for parent in it.parents}
+        for ancestor in generation:
+            ancestor.recomputation.sending_frame = None
+
     def stored_blocks(self, names: Sequence[str]) -> list[Block]:
-        """Once they are stored."""
-        yielded = {receiver: run.blocks() for receiver, run in self._tasks.items()}
+        """The committed blocks in this order, once `is_stored`."""
+        yielded = {receiver: task.blocks() for receiver, task in self._tasks.items()}
         held = {name: yielded[it][place] for name, (it, place) in self._locations.items()}
         references = self._small | held
         blocks = [Block(references[it], rows_of(it), self._block_info[it].size) for it in names]
@@ -195,18 +224,8 @@ class Source:
         self.tensor_columns = frozenset(name for name, it in by_column if min(it) == max(it) > 0)
         return blocks
 
-    def drop_old_ancestors(self) -> None:
-        """Once Spark's job is over. In a loop of round trips, memory would otherwise only grow."""
-        self.parents.update(it for it in list(_sources) if it.read_at >= self._made_at)
-        _sources.add(self)
-        generation = {self}
-        for _ in range(_ROUND_TRIPS_TO_KEEP):
-            generation = {parent for it in generation for parent in it.parents}
-        for ancestor in generation:
-            ancestor.recomputation.sending_frame = None
-
     def release(self) -> None:
-        """Of the blocks, which are from now on held by the Dataset or by nothing."""
+        """Drops the references to the blocks, so that only the Dataset holds them, if anything."""
         if not self._is_committed:
             self.commit([])
         self._tasks.clear()
@@ -226,13 +245,14 @@ class Source:
             self._serve_rerun_receiver(channel, receiver)
 
     def _serve_sender(self, channel: Channel, session: Session) -> None:
+        """Tells a Spark task where to send each block that it offers."""
         while True:
             offer = channel.receive(messages.BlockOffer)
             if offer.failure is None:
                 failures = 0
                 self._record_offer(offer)
             elif (failures := failures + 1) <= _FAILURES_TO_REACH_A_RECEIVER:
-                time.sleep(_SECONDS_AFTER_A_FAILURE)  # to hear whether it was lost
+                time.sleep(_SECONDS_AFTER_A_FAILURE)  # so that a lost receiver can be noticed
             else:
                 raise unreachable("to_ray", offer.failure)
             if self._is_committed:
@@ -253,13 +273,14 @@ class Source:
                 self.bytes_offered += offer.size
 
     def _store_small_block(self, name: str, block: pa.Table) -> None:
-        """In the head's store: as a task's result, Ray would put it in this process's heap."""
+        """Puts it in the head's object store. As a task's result, it would stay in our heap."""
         reference = ray.put(block)
         with self._changed:
             if not self._is_committed:
                 self._small[name] = reference
 
     def _find_receivers(self, seconds: float) -> bool:
+        """As `wait_for_receivers`, but starts new ones if all have been lost."""
         with self._changed:
             if not self._is_committed and all(it.is_lost for it in self._receivers):
                 nodes = placement.nodes_with_cpus(self._coordinator.status())
@@ -270,6 +291,7 @@ class Source:
         return [address for it in self._receivers if (address := it.address)]
 
     def _serve_receiver(self, channel: Channel, receiver: Receiver) -> None:
+        """Records the name of each block that a receiver takes during its first run."""
         try:
             channel.send(messages.ExpectBlocks(names=None))
             address = channel.receive(messages.Listening).address
@@ -290,6 +312,7 @@ class Source:
             self._mark_lost(receiver)
 
     def _serve_rerun_receiver(self, channel: Channel, receiver: Receiver) -> None:
+        """Ray has rerun a receiver, so its blocks were lost. The committed ones are sent again."""
         self._mark_lost(receiver)
         with self._changed:
             self._changed.wait_for(lambda: self._is_committed)

@@ -27,7 +27,11 @@ def run_watched(
     check: Callable[[], None] = lambda: None,
     seconds_for_a_slot: float | None = None,
 ) -> _Result:
-    """The job runs in the caller's thread and job group. What `check` raises ends it."""
+    """Runs `job` in the caller's thread and job group, while another thread watches it.
+
+    The watcher cancels the job if `check` raises, or if Spark has had no way to get a slot for
+    `seconds_for_a_slot`. The reason is then raised in place of Spark's error.
+    """
     failures: list[Exception] = []
     over = threading.Event()
 
@@ -46,7 +50,7 @@ def run_watched(
                     raise transfer.error(placement.why_spark_cannot_run(status))
         except Exception as error:
             failures.append(error.with_traceback(None))
-            while not over.wait(POLL_SECONDS):  # Spark ignores one that comes before the job
+            while not over.wait(POLL_SECONDS):  # Spark ignores a cancel before the job starts
                 cancel()
 
     with _cancellable(spark, transfer.name) as cancel:
@@ -80,7 +84,7 @@ def _keep_cancelling(transfer: Transfer, cancel: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def _cancellable(spark: Any, name: str) -> Iterator[Callable[[], None]]:
-    """Tag this thread's jobs, and give a function that cancels them from any thread."""
+    """Tags this thread's jobs, and gives a function that cancels them from any thread."""
     tag = f"{name}-{uuid.uuid4().hex}"
     with contextlib.ExitStack() as stack:
         if is_connect(spark):

@@ -1,4 +1,8 @@
-"""Leaves Spark a slot for a transfer, by keeping blocks off a worker or moving them off it."""
+"""Leaves Spark a slot for a transfer, by keeping blocks off a worker or moving them off it.
+
+This matters only where no worker can park. `placement` has the rules, and this module waits and
+acts.
+"""
 
 import time
 from collections import Counter
@@ -18,6 +22,7 @@ _WAITING = "waiting for a Ray worker to fall idle, so that Spark can have its sl
 
 
 def choose_receiving_nodes(transfer: Transfer) -> list[NodeStatus]:
+    """Waits until there are nodes that can hold the blocks of `to_ray`, and returns them."""
     cluster = transfer.cluster
     status = cluster.last_status()
     if (chosen := placement.workers(status)) and placement.spark_has_slot(status):
@@ -47,7 +52,10 @@ def choose_receiving_nodes(transfer: Transfer) -> list[NodeStatus]:
 def free_a_slot_for_spark(
     transfer: Transfer, blocks: list[Block], occupied_before: Collection[str], *, movable: bool
 ) -> None:
-    """Return once Spark can get a slot. Blocks that the caller holds too are not `movable`."""
+    """Returns once Spark can get a slot to read `blocks` in, and raises if it cannot.
+
+    Blocks are `movable` unless the user holds them too, in which case a copy would free nothing.
+    """
     if placement.spark_has_slot(transfer.cluster.last_status()):
         return
     if placement.spark_has_slot(status := transfer.cluster.status()):
@@ -78,9 +86,10 @@ def _bytes_by_node(blocks: list[Block]) -> Counter[str]:
 
 
 def _move_off(transfer: Transfer, blocks: list[Block], spare: str, targets: list[str]) -> None:
+    """Replaces each block on the node `spare` by a copy on one of `targets`."""
     leaving = [block for block, at in zip(blocks, locate(blocks), strict=True) if spare in at]
     held = _bytes_by_node(blocks)
-    # One block a keeper at a time: tasks that ask for no CPU would each get a new process.
+    # One block for each target at a time, since Ray starts a process for each task without a CPU.
     for start in range(0, len(leaving), len(targets)):
         transfer.report(f"freeing a worker for Spark, {start} of {len(leaving)} blocks moved")
         targets.sort(key=lambda node_id: (not held[node_id], held[node_id]))

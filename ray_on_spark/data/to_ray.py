@@ -1,7 +1,4 @@
-"""DataFrame to Dataset: Spark tasks push blocks to a receiver on each chosen Ray node.
-
-Fixes the order of rows that Spark leaves to chance, so that a lost block comes back the same.
-"""
+"""`to_ray`: runs a DataFrame's job, whose tasks send blocks to Ray, and makes a Dataset of them."""
 
 import functools
 from typing import Any
@@ -27,43 +24,12 @@ from ray_on_spark.sizing.plan import ClusterPlan
 from ray_on_spark_server.spark.jobs import is_connect
 from ray_on_spark_server.spark.jvm import Jvm, order_after_shuffle
 
-
-def in_repeatable_order(frame: Any, plan: ClusterPlan) -> Any:
-    """A task fetches a shuffle's parts from other executors in any order. Names must be plain."""
-    spark = frame.sparkSession
-    if is_connect(spark):
-        return frame
-    if not plan.max_slots and _has_one_executor(Jvm(spark.sparkContext)):
-        return frame
-    if (keys := order_after_shuffle(frame)) is None:
-        return frame
-    names = frame.columns
-    hashable = (
-        it.name if _can_hash(it.dataType) else functions.col(it.name).cast("string")
-        for it in frame.schema
-    )
-    # The hash skips nulls, so it alone would tie (1, null) with (null, 1).
-    tie_breaker = functions.xxhash64(*hashable, *map(functions.isnull, names))
-    return frame.sortWithinPartitions(*(names[it] for it in keys), tie_breaker)
-
-
-def _has_one_executor(jvm: Jvm) -> bool:
-    return jvm.is_local or ((ids := jvm.executor_ids()) is not None and len(ids) < 2)
-
-
-def _can_hash(kind: DataType) -> bool:
-    if isinstance(kind, StructType):
-        return all(_can_hash(it.dataType) for it in kind)
-    if isinstance(kind, ArrayType):
-        return _can_hash(kind.elementType)
-    return not isinstance(kind, MapType) and kind.typeName() != "variant"
-
-
 BLOCK_BYTES = 32 << 20
 _START_SECONDS = 60
 
 
 def dataset_from(df: Any, count: int | None = None) -> ray.data.Dataset:
+    """`count` is the number of blocks that the user asked for."""
     if not hasattr(type(df), "mapInArrow"):
         raise TypeError(f"to_ray takes a Spark DataFrame, not {type(df)}.")
     if df.isStreaming:
@@ -97,7 +63,7 @@ def dataset_from(df: Any, count: int | None = None) -> ray.data.Dataset:
 
 
 def _fill(transfer: Transfer, source: Source) -> list[str]:
-    """Runs the Spark job, and returns the names of its blocks once Ray has them."""
+    """Runs the Spark job, and returns the names of its blocks once Ray has stored them."""
 
     def check() -> None:
         transfer.report(f"{source.rows_offered:,} rows, {source.bytes_offered >> 20:,} MiB sent")
@@ -105,11 +71,12 @@ def _fill(transfer: Transfer, source: Source) -> list[str]:
 
     nodes = choose_receiving_nodes(transfer)
     source.start_receivers([placement.ray_id(it) for it in nodes])
-    if not all(it.can_park for it in nodes):  # idle, such a worker would be ended for the job
+    # A worker that cannot park would be stopped for the job's sake while it still looks idle.
+    if not all(it.can_park for it in nodes):
         source.wait_for_receivers(_START_SECONDS)
     job = source.recomputation.sending_frame
-    sending_frame = run_watched(transfer, job.sparkSession, job.collect, check)
-    source.commit(names := [name for (name,) in sending_frame])
+    rows = run_watched(transfer, job.sparkSession, job.collect, check)
+    source.commit(names := [name for (name,) in rows])
     watch = WorkerWatch(transfer.cluster, "to_ray")
     while not source.is_stored(POLL_SECONDS):
         watch.check(transfer.cluster.last_status())
@@ -126,3 +93,38 @@ def _assemble(transfer: Transfer, blocks: list[Block], schema: pa.Schema) -> Any
         return dataset
     transfer.wait_for_cpu()  # Ray Data measures each block in a task, and might wait forever
     return ray.data.from_arrow_refs([it.reference for it in blocks])
+
+
+def in_repeatable_order(frame: Any, plan: ClusterPlan) -> Any:
+    """Sorts rows whose order Spark leaves to chance, so that a lost block comes back the same.
+
+    A task fetches a shuffle's parts from other executors in any order. The frame's columns must
+    have the names that `plainly_named` gives.
+    """
+    spark = frame.sparkSession
+    if is_connect(spark):
+        return frame
+    if not plan.max_slots and _has_one_executor(Jvm(spark.sparkContext)):
+        return frame
+    if (keys := order_after_shuffle(frame)) is None:
+        return frame
+    names = frame.columns
+    hashable = (
+        it.name if _can_hash(it.dataType) else functions.col(it.name).cast("string")
+        for it in frame.schema
+    )
+    # The hash skips nulls, so it alone would tie (1, null) with (null, 1).
+    tie_breaker = functions.xxhash64(*hashable, *map(functions.isnull, names))
+    return frame.sortWithinPartitions(*(names[it] for it in keys), tie_breaker)
+
+
+def _has_one_executor(jvm: Jvm) -> bool:
+    return jvm.is_local or ((ids := jvm.executor_ids()) is not None and len(ids) < 2)
+
+
+def _can_hash(kind: DataType) -> bool:
+    if isinstance(kind, StructType):
+        return all(_can_hash(it.dataType) for it in kind)
+    if isinstance(kind, ArrayType):
+        return _can_hash(kind.elementType)
+    return not isinstance(kind, MapType) and kind.typeName() != "variant"

@@ -1,4 +1,4 @@
-"""Dataset to DataFrame: Spark tasks ask the driver for blocks, and Ray tasks send them."""
+"""`to_spark`: executes a Dataset, and returns a DataFrame whose tasks fetch its blocks from Ray."""
 
 from typing import Any
 
@@ -74,6 +74,7 @@ def _serve(
     declared: OutputSchema | None,
     detach: bool,
 ) -> Any:
+    """Settles the schema, and makes the DataFrame and the block server behind it."""
     sources, origins = lineage_of(dataset).sources, lineage_of(dataset).spark_types
     scan = SchemaScan(transfer, blocks, sources)
     if declared:
@@ -105,6 +106,7 @@ def _serve(
 
 
 def _detached(transfer: Transfer, frame: Any, server: BlockServer, rows: int) -> Any:
+    """Copies the rows into a Spark checkpoint, which needs Ray no more."""
     spark = transfer.spark
     has_folder = not is_connect(spark) and spark.sparkContext.getCheckpointDir()
 
@@ -116,10 +118,11 @@ def _detached(transfer: Transfer, frame: Any, server: BlockServer, rows: int) ->
 
 
 def _partition_numbers(spark: Any, count: int, size: int, declared: OutputSchema) -> Any:
-    """So many partitions, each holding its own number."""
+    """A DataFrame of `count` partitions, each with one row that holds the partition's number."""
     # Spark guesses a frame's size from the length of this range, at about 4 bytes a column. With
     # one row each it would take any Dataset for tiny, and broadcast it through the driver.
     length = size // (4 * (len(declared.columns) + 1))
+    # So the range is as long as the data suggests, and a filter keeps one row of each partition.
     shift = (length // count).bit_length()
     rows = f"range(0, {count << shift}, 1, {count})"
     is_first = f"id & {(1 << shift) - 1} = 0"
@@ -127,6 +130,7 @@ def _partition_numbers(spark: Any, count: int, size: int, declared: OutputSchema
 
 
 def _columns_of_empty(dataset: Any, blocks: list[Block], known: Any) -> OutputSchema:
+    """Finds the schema of a Dataset without rows. `known` is what Ray Data says that it is."""
     lineage, failure = lineage_of(dataset), None
     if lineage.empty_run:
         try:

@@ -1,4 +1,4 @@
-"""What both directions need from the active cluster: a connection, progress, and bounded waits."""
+"""What every transfer needs from the active cluster: a connection, progress, and plain errors."""
 
 import contextlib
 import threading
@@ -25,8 +25,8 @@ _LOSSES = (
     ray.exceptions.TaskUnschedulableError,
 )
 _PORTS = "The driver, executors and Ray nodes must be able to reach any TCP port of each other."
-_QUIET_SECONDS = 3
-_BUSY_CPU_SECONDS = 30
+_QUIET_SECONDS = 3  # a shorter transfer shows no progress
+_BUSY_CPU_SECONDS = 30  # to wait for a CPU while no new worker is on its way
 NEW_WORKER_SECONDS = 300
 SECONDS_TO_REACH_A_NODE = 120  # longer than it takes to notice a host that vanished
 
@@ -34,6 +34,8 @@ _connecting = threading.Lock()
 
 
 class Transfer:
+    """One call of `to_ray`, `to_spark` or `map_in_ray`. `name` says which."""
+
     def __init__(self, name: str, cluster: Runtime, progress: Progress) -> None:
         self.name = name
         self.cluster = cluster
@@ -42,12 +44,13 @@ class Transfer:
         self._began = time.monotonic()
 
     def report(self, text: str) -> None:
+        """Shows progress, unless the transfer has only just begun."""
         if time.monotonic() - self._began >= _QUIET_SECONDS:
             self._progress.update(f"{self.name}: {text}")
 
     @contextlib.contextmanager
     def reporting(self, text: Callable[[], str]) -> Iterator[None]:
-        """Reports while the caller's thread is busy."""
+        """Keeps reporting `text()` from another thread, while the caller's thread is busy."""
         over = threading.Event()
 
         def tick() -> None:
@@ -70,7 +73,7 @@ class Transfer:
             self.wait_for_cpu()  # Ray Data would wait forever for a worker that cannot come
 
     def wait_for_cpu(self) -> str:
-        """Run an empty task, so that Ray scales up if it must. Returns the node that ran it."""
+        """Runs an empty task, so that Ray scales up if it must. Returns the node that ran it."""
         probe = ray.remote(num_cpus=1)(lambda: ray.get_runtime_context().get_node_id()).remote()
         began = worker_seen_coming_at = time.monotonic()
         try:
@@ -99,7 +102,7 @@ class Transfer:
         return TransferError(f"{self.name}: {text}")
 
     def explain(self, error: Exception) -> TransferError:
-        """For an error of Ray's about a block."""
+        """Turns Ray's error about a block into one that names the cause and the fix."""
         cause = getattr(error, "cause", None) or error
         if isinstance(cause, ray.exceptions.OutOfDiskError | ray.exceptions.ObjectStoreFullError):
             nodes = self.cluster.status().nodes
@@ -125,7 +128,7 @@ class Transfer:
 
 
 class WorkerWatch:
-    """For a wait that only a Ray worker can end: raises once none will come."""
+    """Bounds a wait that only a Ray worker can end: `check` raises once no worker will come."""
 
     def __init__(self, cluster: Runtime, name: str) -> None:
         self._transfer = Transfer(name, cluster, Progress(enabled=False))
@@ -150,7 +153,7 @@ def unreachable(name: str, failure: str) -> TransferError:
 
 
 def why_gone(cluster: Runtime, what: str) -> str | None:
-    """One line, once the cluster that held the data has closed."""
+    """Says that `what` lost its data when the cluster closed. None while the cluster is open."""
     if (why := cluster.lifetime.why_closed) is None:
         return None
     return (
@@ -170,7 +173,8 @@ def begin(name: str) -> Iterator[Transfer]:
 
 
 def connect(cluster: Runtime, name: str) -> None:
-    with _connecting:  # Ray calls itself initialized before it can be used
+    """Connects this process to Ray if need be, and raises if it is connected to another cluster."""
+    with _connecting:  # `is_initialized` is true before another thread's `init` has finished
         if not ray.is_initialized():
             ray.init(address=cluster.addresses.gcs)
     ours = {node.ray_node_id for node in cluster.last_status().nodes}

@@ -1,7 +1,8 @@
 """Code that runs on executors and Ray nodes, where this package is not installed.
 
-It travels by value, so it imports only itself, the standard library, Ray, NumPy and PyArrow,
-and it raises and returns only types from those.
+It is pickled by value, with every global that it refers to. So it imports only itself, the standard
+library, the two engines, NumPy, pandas and PyArrow, and it raises and returns only their types. It
+must run on Python 3.10. It cannot use `functools.cache`, whose wrapper is pickled by reference.
 """
 
 import pickle
@@ -9,4 +10,5 @@ from typing import Any
 
 
 def call_pickled(function: bytes, *args: Any) -> Any:
+    """The entry point in a Spark task. See `remote_calls.for_spark`."""
     return pickle.loads(function)(*args)

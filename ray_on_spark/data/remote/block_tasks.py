@@ -1,4 +1,4 @@
-"""What is done to a block for `to_spark`: by a Ray task on its node, or by the driver if small."""
+"""Inspects and copies blocks for `to_spark`: in a Ray task on their node, or else in the driver."""
 
 import itertools
 from collections.abc import Iterator
@@ -21,11 +21,13 @@ from ray_on_spark.data.remote.protocol.channel import digest
 
 _BATCH_BYTES = 4 << 20
 
-# By number: a reference to the block, and the rows at which its pieces begin and end.
+# The blocks on one node, by number: a reference to each, and its `Block.cuts`.
 NodeBlocks = dict[int, tuple[Any, list[int]]]
 
 
 class Target(NamedTuple):
+    """The schema that blocks are converted to. One that the user declared is checked strictly."""
+
     schema: pa.Schema
     is_declared: bool = False
 
@@ -38,14 +40,17 @@ class Target(NamedTuple):
 
 @dataclass
 class ScanResult:
-    schemas: dict[int, pa.Schema] = field(default_factory=dict)  # under the first block of each
-    digests: dict[int, list[int]] = field(default_factory=dict)
-    refused: dict[str, str] = field(default_factory=dict)
+    """What `scan` found in the blocks of one node. Blocks are keyed by their numbers."""
+
+    schemas: dict[int, pa.Schema] = field(default_factory=dict)  # each distinct one, once
+    digests: dict[int, list[int]] = field(default_factory=dict)  # of each piece
+    refused: dict[str, str] = field(default_factory=dict)  # by column: why it cannot move
     not_null_free: set[str] = field(default_factory=set)
-    misfit: str | None = None
+    misfit: str | None = None  # why a value does not fit the declared schema
 
 
 def scan(blocks: NodeBlocks, declared: Target | None) -> ScanResult:
+    """Finds the blocks' schemas and checksums, and tries converting them to `declared` if given."""
     found = ScanResult()
     for number, (reference, cuts) in blocks.items():
         block = ray.get(reference)
@@ -71,6 +76,7 @@ def scan(blocks: NodeBlocks, declared: Target | None) -> ScanResult:
 
 
 def granularities(blocks: NodeBlocks, columns: Target) -> dict[Path, int]:
+    """The greatest common divisor of the intervals or times at each path in these columns."""
     found: dict[Path, int] = {}
     for reference, _ in blocks.values():
         for batch in columns.batches(as_table(ray.get(reference))):
@@ -79,11 +85,12 @@ def granularities(blocks: NodeBlocks, columns: Target) -> dict[Path, int]:
 
 
 def copy(block: Any) -> Any:
+    """As a Ray task, this stores the block again on the task's node."""
     return block
 
 
 def describe(block: Any) -> tuple[pa.Schema, dict[str, str]]:
-    """The block's columns as they will cross, and the reason for each one that cannot."""
+    """The block's schema in wire types, and for each column that has none, the reason."""
     try:
         return wire_schema(as_table(block).schema)
     except Exception:

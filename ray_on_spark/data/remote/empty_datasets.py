@@ -1,4 +1,8 @@
-"""Finds the columns of a Dataset that has no rows. Ray calls no function then, so cannot tell."""
+"""Finds the columns of a Dataset without rows, for which Ray calls no function and has no schema.
+
+An "empty run" is a function that applies a Dataset's steps to a table without rows, and returns the
+resulting table. Each step extends the empty run of the Dataset before it.
+"""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +31,7 @@ _CHOOSING_COLUMNS = (
 def next_empty_run(
     before: EmptyRun | None, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> EmptyRun | None:
-    """None after a step that needs a row to show its columns, such as `map`."""
+    """Extends `before` by a step. None if the step needs a row to show its columns, like `map`."""
     if before is None or method in _KEEPING_COLUMNS:
         return before
     if method in ("map_batches", "map_groups"):
@@ -38,7 +42,10 @@ def next_empty_run(
 
 
 def _columns_from(before: EmptyRun, /, fn: Any, **options: Any) -> pa.Table:
-    """What a batch function gives for no rows. One row carries it to a worker, with its options."""
+    """Calls a batch function on no rows, in a Ray task that has the step's options.
+
+    A Dataset of one dummy row makes Ray run that task.
+    """
     empty = before()
     apply = on_batches(None, options, True) or OnBatches(View("pyarrow", True))
 
@@ -52,7 +59,7 @@ def _columns_from(before: EmptyRun, /, fn: Any, **options: Any) -> pa.Table:
 
 
 def _columns_after(before: EmptyRun, method: str, /, *args: Any, **kwargs: Any) -> pa.Table:
-    """What one of Ray's own steps gives for a row of nulls."""
+    """Finds the columns that one of Ray's own steps gives, by running it on a row of nulls."""
     empty = before()
     nulls = from_arrow(pa.table([pa.nulls(1, it.type) for it in empty.schema], schema=empty.schema))
     made = getattr(exact(nulls, Origin()), method)(*args, **kwargs)

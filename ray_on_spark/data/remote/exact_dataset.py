@@ -1,6 +1,8 @@
 """Ray's Dataset, with our conversions wherever Ray would show a block to the user's code.
 
-These classes travel by value, so a Dataset stays exact in a task, a trainer or a trial.
+"Exact" means that no value, null or type changes on the way; see `conversion`. Whatever is made
+from an exact Dataset is exact too. These classes are pickled by value, so a Dataset stays exact
+when it is passed to a task, a trainer or a Tune trial. Ray's own classes are called "plain" here.
 """
 
 import functools
@@ -63,6 +65,8 @@ def origin_of(dataset: Any) -> Origin:
 
 
 class ExactDataset(PlainDataset):
+    """Has Ray pass whole Arrow blocks to a wrapper, which converts them for the user's function."""
+
     def map_batches(self, fn: Any, **options: Any) -> Any:
         apply = on_batches(self, options, not options.get("zero_copy_batch", _ZERO_COPY))
         if apply and isinstance(getattr(fn, "__self__", None), Preprocessor):
@@ -129,10 +133,12 @@ class ExactDataset(PlainDataset):
 
 
 class ExactMaterialized(ExactDataset, PlainMaterialized):
-    pass
+    """What `materialize` returns for an exact Dataset."""
 
 
 class ExactGrouped(PlainGrouped):
+    """What `groupby` returns for an exact Dataset."""
+
     def map_groups(self, fn: Any, **options: Any) -> Any:
         apply = on_batches(self, options, True)
         if apply is not None:
@@ -153,7 +159,7 @@ class ExactGrouped(PlainGrouped):
 
 
 class ExactIterator(DataIterator):
-    """Goes before one of Ray's classes of iterator."""
+    """A mixin that `keep_exact` puts in front of whichever class of iterator Ray has made."""
 
     def _batches(self, **options: Any) -> Any:
         collate = options.get("_collate_fn")
@@ -187,6 +193,8 @@ setattr(ExactIterator, batching_method(DataIterator), vars(ExactIterator)["_batc
 
 @dataclass
 class _Rows:
+    """The result of `iter_rows`. Like Ray's own, it can be iterated more than once."""
+
     blocks: Any
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -195,7 +203,7 @@ class _Rows:
 
 
 def on_batches(dataset: Any, options: dict[str, Any], writable: bool) -> OnBatches | None:
-    """None for a format that we do not know."""
+    """The conversion for a function with these options of `map_batches`. None for a new format."""
     asked = options.get("batch_format", "default")
     batch_format = _CONVERTING_FORMATS.get(asked, asked)
     view = View(batch_format, True, writable, tuple(sorted(origin_of(dataset).tensors)))
@@ -203,12 +211,13 @@ def on_batches(dataset: Any, options: dict[str, Any], writable: bool) -> OnBatch
 
 
 def on_blocks(dataset: Any, function: Any, **options: Any) -> Any:
+    """Ray's own `map_batches`, set to pass each block whole and unconverted."""
     whole_blocks = {"batch_size": None, "batch_format": None, "zero_copy_batch": True}
     return PlainDataset.map_batches(dataset, function, **whole_blocks | options)
 
 
 def exact(dataset: Any, origin: Origin) -> Any:
-    """For one of Ray's own that `to_ray` has made."""
+    """Makes a plain Dataset exact, in place. `to_ray` calls this on the one that it has built."""
     dataset.__class__ = _EXACT[type(dataset)]
     setattr(dataset, ORIGIN, origin)
     return dataset
@@ -219,7 +228,11 @@ def is_exact(item: Any) -> bool:
 
 
 def keep_exact(result: Any, *parents: Any) -> Any:
-    """Makes exact a Dataset or an iterator, or each of a list. Anything else is left alone."""
+    """Makes `result` exact if any of `parents` is.
+
+    `result` may be a Dataset, a grouping, an iterator, or a list of them. Anything else is left
+    alone.
+    """
     origins = [origin_of(it) for it in parents if is_exact(it)]
     items = result if isinstance(result, list | tuple) else [result]
     if not (origins and items and isinstance(items[0], PlainDataset | PlainGrouped | DataIterator)):
@@ -262,6 +275,7 @@ def patch_combining(then: Callable[..., Any] = lambda result, *_: result) -> Non
 
 
 def _merged(origins: list[Origin]) -> Origin:
+    """The origin of a Dataset that has several parents: what those with each column agree on."""
     types = {name: kind for it in origins for name, kind in it.types.items()}
     having = {name: [it for it in origins if name in it.types] for name in types}
     return Origin(

@@ -1,4 +1,7 @@
-"""What a Spark task does for `map_in_ray`: it feeds its rows to actors, a few chunks at a time."""
+"""What a Spark task does for `map_in_ray`: it sends its rows to actors, a few chunks at a time.
+
+A chunk is one or more whole batches. Each chunk in flight has a thread and a `ChunkSender`.
+"""
 
 import contextlib
 from collections import deque
@@ -21,15 +24,15 @@ from ray_on_spark.data.remote.protocol.messages import (
     SparkTask,
 )
 
-# Quick batches travel together, up to this many bytes and this much work.
+# Batches that are quick to process travel together, up to this many bytes and this much work.
 _CHUNK_BYTES, _CHUNK_SECONDS = 4 << 20, 0.1
-_BATCH_BYTES = 16 << 20  # a larger one of Spark's is cut
-_SMALL_BATCH_BYTES = 256 << 10  # Spark takes longer over such a one than copying it does
+_BATCH_BYTES = 16 << 20  # a larger batch from Spark is cut
+_SMALL_BATCH_BYTES = 256 << 10  # smaller results are merged, which costs less than Spark's overhead
 _MOST_IN_FLIGHT = 16
 
 
 class FlowControl:
-    """What a task has learnt of the pool and the function."""
+    """How much a Spark task sends at once. Its senders adjust this after each chunk."""
 
     def __init__(self) -> None:
         self.max_in_flight = 2
@@ -42,7 +45,7 @@ def feed(
     batch_size: int | None,
     batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
-    """The results, in the order of the rows."""
+    """The function for `mapInArrow`. It yields the results in the order of the rows."""
     with contextlib.closing(Prefetcher(batches)) as prefetcher:
         for result in _results(credentials, schema, batch_size, prefetcher):
             with prefetcher.writing():
@@ -57,7 +60,7 @@ def _results(
 ) -> Iterator[pa.RecordBatch]:
     task, flow = credentials.spark_task(), FlowControl()
     senders = [ChunkSender(credentials, task, flow) for _ in range(_MOST_IN_FLIGHT)]
-    free = list(senders)  # the last used goes first, so that few ever connect
+    free = list(senders)  # the last used goes first, so that few of them ever connect
 
     def process(chunk: pa.Table) -> pa.Table:
         sender = free.pop()
@@ -86,7 +89,10 @@ def _results(
 def chunks(
     batches: Iterable[pa.RecordBatch], batch_size: int | None, flow: FlowControl
 ) -> Iterator[pa.Table]:
-    """Each is a whole number of batches, but for the last. Without a size, each of Spark's."""
+    """Cuts rows into chunks of whole batches; only the last may be short.
+
+    Without a `batch_size`, each of Spark's batches is a chunk.
+    """
     if batch_size is None:
         yield from (pa.Table.from_batches([it]) for it in batches)
         return
@@ -103,7 +109,7 @@ def chunks(
 
 
 class ChunkSender:
-    """Carries one chunk at a time, to whichever actor the desk names."""
+    """Sends one chunk at a time to the actor that the coordinator assigns. It keeps connections."""
 
     def __init__(self, credentials: Credentials, task: SparkTask, flow: FlowControl) -> None:
         self._credentials = credentials

@@ -1,4 +1,4 @@
-"""A member of a pool of `map_in_ray`: it builds the user's class once, and calls it for Spark."""
+"""An actor of `map_in_ray`: it builds the user's class once, and calls it on chunks from Spark."""
 
 import contextlib
 import inspect
@@ -36,15 +36,20 @@ _SECONDS_TO_FINISH = 2.0
 
 
 class FunctionSpec(NamedTuple):
+    """The user's function or class, the batches that it takes, and the schema that it returns."""
+
     name: str
-    pickled: bytes  # the function or class, the arguments for its calls, and those for its making
+    pickled: bytes  # the function or class, the arguments of its calls, and its constructor's
     schema: pa.Schema
     batch_size: int | None
     batch_format: str
 
 
 def map_until_stopped(credential_fields: Any, work_fields: Any) -> None:
-    """All of the user's code runs in the main thread, since libraries keep settings by thread."""
+    """Serves Spark tasks until the coordinator sends `Stop` or hangs up.
+
+    The arguments are a `Credentials` and a `FunctionSpec`, as plain tuples.
+    """
     credentials, work = Credentials(*credential_fields), FunctionSpec(*work_fields)
     started = ActorStarted(ray.get_runtime_context().get_node_id())
     with credentials.open_session(started) as coordinator:
@@ -54,7 +59,7 @@ def map_until_stopped(credential_fields: Any, work_fields: Any) -> None:
         with contextlib.closing(_Mapping(work, coordinator)) as mapping:
             if failure := mapping.build():
                 coordinator.send(BuildFailed(failure))
-                mapping.run()  # with no chunks, until the driver has heard
+                mapping.run()  # no chunk comes; this waits until the driver has the error
                 return
             host = ray.util.get_node_ip_address()
             with contextlib.closing(Listener(host, credentials.access, mapping.serve)) as listener:
@@ -64,20 +69,27 @@ def map_until_stopped(credential_fields: Any, work_fields: Any) -> None:
 
 
 class Mapper:
+    """Runs `map_until_stopped` as a Ray actor. Users see this name in Ray's dashboard."""
+
     def run(self, *fields: Any) -> None:
         map_until_stopped(*fields)
 
 
 class _Mapping:
+    """Passes chunks from the threads that `serve` Spark tasks to the main thread, in `run`.
+
+    All of the user's code runs in the main thread, since libraries keep settings by thread.
+    """
+
     def __init__(self, work: FunctionSpec, coordinator: Channel) -> None:
         self._work, self._schema = work, wire_schema(work.schema)[0]
-        self._is_lax = takes_any_value(work.schema)
+        self._takes_any_value = takes_any_value(work.schema)
         self._chunks: queue.SimpleQueue[tuple[pa.Table, Future[Any]] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
         threading.Thread(target=self._wait_for_stop, args=(coordinator,), daemon=True).start()
 
     def build(self) -> str | None:
-        """Why it could not be."""
+        """Unpickles the function, and constructs it if it is a class. Returns the error, if any."""
         try:
             self._function, self._arguments, (args, kwargs) = pickle.loads(self._work.pickled)
             if inspect.isclass(self._function):
@@ -89,9 +101,10 @@ class _Mapping:
         return None
 
     def run(self) -> None:
-        while order := self._chunks.get():
-            order[1].set_result(self._outcome(order[0]))
-            del order
+        while item := self._chunks.get():
+            chunk, reply = item
+            reply.set_result(self._outcome(chunk))
+            del item, chunk, reply  # an idle actor must not hold rows
 
     def serve(self, task: Channel) -> None:
         task.wait_at_most(None)
@@ -106,7 +119,7 @@ class _Mapping:
             coordinator.discard_next()
         self._chunks.put(None)
         if not self._closed.wait(_SECONDS_TO_FINISH):
-            os._exit(1)  # the function still works for a query that is over
+            os._exit(1)  # the function is still busy with a query that is over
 
     def _answer(self, task: Channel) -> None:
         outcome: Future[Any] = Future()
@@ -120,6 +133,7 @@ class _Mapping:
             task.send_stream(stream)
 
     def _outcome(self, chunk: pa.Table) -> tuple[Message, pa.Buffer | None]:
+        """The reply for a chunk: `ChunkResult` and the results as an Arrow stream, or `Failure`."""
         began, stream = time.monotonic(), pa.BufferOutputStream()
         try:
             # Each result is copied at once: a model may write the next into the same array.
@@ -146,7 +160,7 @@ class _Mapping:
         for batch in batches:
             if work.batch_format == "pyarrow":  # nothing to convert, and batches may be small
                 result = function(batch)
-                is_ready = self._is_lax and isinstance(result, pa.RecordBatch)
+                is_ready = self._takes_any_value and isinstance(result, pa.RecordBatch)
                 if is_ready and result.schema == self._schema:
                     yield result
                 else:

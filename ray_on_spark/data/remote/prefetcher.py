@@ -1,7 +1,7 @@
-"""Spark's batches for a task that also writes many, read ahead a little when its writing stalls.
+"""Reads a Spark task's input ahead while the task's output is stalled, to prevent a hang.
 
-Both directions share one TCP connection with the JVM. Once unread batches overfill its buffer,
-Linux may drop the very packet that lets the writing go on, and both ends then wait for ever.
+Input and output share one TCP connection with the JVM. Once unread input overfills its buffer,
+Linux may drop the very packet that lets the output go on, and both ends then wait for ever.
 """
 
 import contextlib
@@ -17,6 +17,8 @@ _MOST_BYTES_AHEAD = 32 << 20
 
 
 class Prefetcher:
+    """An iterable over Spark's batches. A thread reads some ahead if `writing` takes too long."""
+
     def __init__(self, batches: Iterable[pa.RecordBatch]) -> None:
         self._batches = iter(batches)
         self._ahead: deque[pa.RecordBatch | BaseException] = deque()
@@ -37,6 +39,7 @@ class Prefetcher:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
+        """Surrounds the `yield` during which PySpark writes a result to the JVM."""
         self._writing_since = time.monotonic()
         yield
         self._writing_since = None

@@ -1,11 +1,6 @@
-"""Ray's key-value store.
+"""Every use of Ray's private interfaces by the code in `remote`.
 
-This module travels by value to hosts that have only Ray, so it imports nothing of ours. For that
-reason its interfaces are listed in `catalog`.
-
-A Dataset's last step, what a GroupedData was made from, and how an iterator batches.
-
-The functions travel by value to hosts that have only Ray, so they use nothing of ours.
+`data.ray_compat.NEEDED` lists the interfaces, so that they are checked before the first transfer.
 """
 
 from __future__ import annotations
@@ -40,30 +35,34 @@ def regrouped(grouped: Any, dataset: Any) -> Any:
 
 
 def batching_method(iterator: Any) -> str:
-    """The name of the one that all the others call, and that takes a `_collate_fn`."""
+    """The name of the iterator's method that the others call, and that takes a `_collate_fn`."""
     return "_iter_batches" if hasattr(iterator, "_iter_batches") else "iter_batches"
 
 
 def share_write_stats(written: Any, source: Any) -> None:
-    """So that `source.stats()` tells of the write, as if it had been called on `source` itself."""
+    """Makes `source.stats()` report the write, as if it had been called on `source` itself."""
     source._write_ds = getattr(written, "_write_ds", None)
 
 
 def run_with_its_context(dataset: Any) -> Any:
-    """For `materialize`, which on Ray 2.37 runs with the process's context, and so in any order."""
+    """A Dataset whose `materialize` keeps the order of rows, if its context asks for that.
+
+    On Ray 2.37, `materialize` runs with the process's context instead of the Dataset's.
+    """
     from ray.data import Dataset
 
     def keeps_order(it: Any) -> bool:
         return bool(it.context.execution_options.preserve_order)
 
     if keeps_order(dataset) and not keeps_order(Dataset.copy(dataset, _deep_copy=True)):
-        # It runs a deep copy of the plan, which drops the context. A shallow one keeps it.
+        # It runs a deep copy of the plan, which drops the context. A shallow copy keeps it.
         plan, dataset = dataset._plan, Dataset.copy(dataset)
         dataset._plan.deep_copy = plan.copy
     return dataset
 
 
 def stored(key: str) -> bytes | None:
+    """A value from Ray's key-value store."""
     return internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
 
 

@@ -1,4 +1,8 @@
-"""What a Spark task does for `to_spark`: it has Ray send it each piece of its blocks."""
+"""How a piece of a block gets from Ray to Spark for `to_spark`.
+
+`read_blocks` runs in the Spark task, and asks the coordinator for each piece. `send_piece` runs in
+the Ray task that the coordinator then starts on the block's node.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -20,6 +24,8 @@ from ray_on_spark.data.remote.protocol.messages import (
 
 
 class Piece(NamedTuple):
+    """A range of a block's rows, and what the block must still be like if Ray recomputes it."""
+
     start: int
     stop: int
     block_rows: int
@@ -29,7 +35,7 @@ class Piece(NamedTuple):
 def read_blocks(
     credentials: Credentials, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """The rows of the partitions whose numbers arrive in `batches`."""
+    """The function for `mapInArrow`. Yields the rows of each partition numbered in `batches`."""
     delivered: dict[int, pa.Table] = {}
 
     def take(sender: Channel) -> None:
@@ -51,8 +57,8 @@ def read_blocks(
                     rows = coordinator.receive_table()
                 else:
                     rows = delivered.pop(ready.delivery)
-                delivered.clear()  # what a Ray task sent just before it was lost
-                if piece < pieces:  # it comes while Spark reads this one
+                delivered.clear()  # drops a duplicate from a Ray task that died and was retried
+                if piece < pieces:  # the next piece travels while Spark reads this one
                     coordinator.send(PieceRequest(number, piece, listener.address))
                 yield from rows.to_batches()
                 del rows
@@ -61,7 +67,10 @@ def read_blocks(
 def send_piece(
     block: Any, piece: Any, target: Any, address: Address, access: Access, delivery: int
 ) -> bool:
-    """`piece` and `target` come as plain tuples: their classes would travel with every call."""
+    """Sends a piece to the Spark task at `address`. Returns False if the block has changed.
+
+    `piece` and `target` come as plain tuples, since their classes would be pickled for every call.
+    """
     if (rows := cut(block, Piece(*piece), Target(*target))) is None:
         return False
     with contextlib.closing(connect(address, access)) as reader:
@@ -72,7 +81,7 @@ def send_piece(
 
 
 def cut(block: Any, piece: Piece, target: Target) -> pa.Table | None:
-    """None if the block no longer has the rows that it had."""
+    """The piece's rows in the target's schema. None if the block no longer has the rows it had."""
     table = as_table(block)
     rows = table[piece.start : piece.stop]
     if table.num_rows != piece.block_rows or (

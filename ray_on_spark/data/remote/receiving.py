@@ -1,9 +1,7 @@
-"""The Ray task that takes blocks from Spark tasks, and yields them into its node's object store.
+"""The receiver: a Ray task that takes blocks from Spark, and yields them into the object store.
 
-Ray runs it again when those blocks are lost. It must then yield the same ones in the same order,
-so the desk keeps their names, and has Spark send them again.
-
-Memory for one block after another: fresh pages cost the kernel more than filling them does.
+Ray reruns the task when those blocks are lost. It must then yield the same blocks in the same
+order, so the coordinator keeps their names, and has Spark send them again.
 """
 
 import contextlib
@@ -31,30 +29,12 @@ from ray_on_spark.data.remote.protocol.messages import (
     Stop,
 )
 
-
-class BufferPool:
-    """A buffer is used again only once nothing refers to any part of it."""
-
-    def __init__(self) -> None:
-        self._spare: queue.SimpleQueue[pa.Buffer] = queue.SimpleQueue()  # safe in a finalizer
-
-    def allocate(self, size: int) -> pa.Buffer:
-        try:
-            whole = self._spare.get_nowait()
-        except queue.Empty:
-            whole = None
-        if whole is None or whole.size < size:
-            whole = pa.allocate_buffer(size)
-        part = np.frombuffer(whole, np.int8, size)
-        weakref.finalize(part, self._spare.put, whole)
-        return pa.py_buffer(part)
-
-
 _BLOCKS_IN_FLIGHT = 3
 
 
 def receive(fields: Any, number: int) -> Iterator[pa.Table | None]:
-    credentials = Credentials(*fields)  # the class would travel with every call
+    """Yields the blocks, and then None, by which `client_proxy.yielded` knows that it succeeded."""
+    credentials = Credentials(*fields)  # a plain tuple, or the class is pickled for every call
     with credentials.open_session(ReceiverStarted(number)) as coordinator:
         names = coordinator.receive(ExpectBlocks).names
         inbox = Inbox(coordinator)
@@ -64,7 +44,7 @@ def receive(fields: Any, number: int) -> Iterator[pa.Table | None]:
                 inbox.open(listener.address)
                 if names is None:
                     yield from (block for _, block in inbox)
-                    yield None  # for `yielded`
+                    yield None
                 else:
                     yield from _in_order(iter(inbox), [*names, None])
             finally:
@@ -72,7 +52,7 @@ def receive(fields: Any, number: int) -> Iterator[pa.Table | None]:
 
 
 def _in_order(arrivals: Iterator[tuple[str, pa.Table]], names: list[str | None]) -> Iterator[Any]:
-    """None stands for a block that nothing came to use."""
+    """Yields the arriving blocks in the order of `names`, and None for a name that is None."""
     early: dict[str, Any] = {}
     for place, wanted in enumerate(names):
         block = ray.get(early.pop(wanted)) if wanted and wanted in early else None
@@ -80,9 +60,9 @@ def _in_order(arrivals: Iterator[tuple[str, pa.Table]], names: list[str | None])
             while wanted and block is None:
                 name, block = next(arrivals)
                 if name != wanted:
-                    early[name], block = ray.put(block), None  # where it can spill
+                    early[name], block = ray.put(block), None  # in the store, it can spill
         except RuntimeError as error:
-            # Were it raised, Ray might report only that this run yielded less than the first.
+            # If this were raised, Ray might report only that the rerun yielded too few objects.
             failure = ray.exceptions.RayTaskError("to_ray", f"{error}\n", RuntimeError(str(error)))
             # Ray resumes a task with send(), which `yield from` cannot pass on to a list.
             for _ in names[place:]:
@@ -92,7 +72,10 @@ def _in_order(arrivals: Iterator[tuple[str, pa.Table]], names: list[str | None])
 
 
 class Inbox:
-    """Holds senders back while Ray does not take blocks, as when it spills."""
+    """Passes blocks from the threads that receive them to the task's own thread, which iterates.
+
+    It holds only a few, so senders have to wait while Ray takes none, as when it spills.
+    """
 
     def __init__(self, coordinator: Channel) -> None:
         self._coordinator = coordinator
@@ -105,11 +88,12 @@ class Inbox:
         self._is_closed = False
 
     def open(self, address: Address) -> None:
+        """Tells the coordinator that senders may come, and starts to read its replies."""
         self._coordinator.send(Listening(address))
         threading.Thread(target=self._read_coordinator, daemon=True).start()
 
     def close(self) -> None:
-        """The process goes on to other tasks, so no thread may stay behind with a block."""
+        """Wakes the receiving threads. Ray reuses the process, so none may stay with a block."""
         self._is_closed = True
         self._capacity.release()
         self._recorded.release()
@@ -122,13 +106,14 @@ class Inbox:
             yield arrival
 
     def serve(self, sender: Channel) -> None:
+        """Receives one block from a Spark task, and confirms it once the driver knows of it."""
         name = sender.receive(BlockHeader).name
         self._capacity.acquire()
         try:
             self._require_open()
             sender.send(Ack())
             block = sender.receive_table(self._buffers.allocate)
-            # The desk learns the order before Ray does.
+            # The coordinator must know the order of the blocks before Ray does, for a rerun.
             with self._order_lock:
                 self._require_open()
                 self._announced.append((name, block))
@@ -153,3 +138,24 @@ class Inbox:
             self._arrived.put(error)
         else:
             self._arrived.put(None)
+
+
+class BufferPool:
+    """Memory for one block after another: fresh pages cost the kernel more than filling them does.
+
+    A buffer is used again only once nothing refers to any part of it.
+    """
+
+    def __init__(self) -> None:
+        self._spare: queue.SimpleQueue[pa.Buffer] = queue.SimpleQueue()  # safe in a finalizer
+
+    def allocate(self, size: int) -> pa.Buffer:
+        try:
+            whole = self._spare.get_nowait()
+        except queue.Empty:
+            whole = None
+        if whole is None or whole.size < size:
+            whole = pa.allocate_buffer(size)
+        part = np.frombuffer(whole, np.int8, size)
+        weakref.finalize(part, self._spare.put, whole)
+        return pa.py_buffer(part)

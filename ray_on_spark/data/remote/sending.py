@@ -1,4 +1,7 @@
-"""What a Spark task does for `to_ray`: it cuts its partition into blocks, and sends them."""
+"""What a Spark task does for `to_ray`: it cuts its partition into blocks, and sends them to Ray.
+
+A block's name is `partition/position/rows/checksum`, so it stands for exactly those rows.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,10 +29,10 @@ BLOCK_NAME_COLUMN = "block string"
 def send_partition(
     credentials: Credentials, schema: pa.Schema, block_bytes: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """Returns the names of the blocks. A name holds a checksum, so it stands for certain rows.
+    """The function for `mapInArrow`. It yields the names of the blocks that it has sent.
 
-    Spark hands the driver the result of exactly one attempt per partition. Blocks that only other
-    attempts delivered are named in none, and are dropped.
+    Spark gives the driver the result of exactly one attempt for each partition. A block that only
+    another attempt delivered is named in no result, and the driver drops it.
     """
     blocks = cut_blocks(batches, schema, block_bytes)
     if (block := next(blocks, None)) is None:
@@ -80,6 +83,7 @@ def _deliver(coordinator: Channel, access: Access, name: str, block: pa.Table, o
 def cut_blocks(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema, block_bytes: int
 ) -> Iterator[pa.Table]:
+    """Gathers Spark's batches into tables of wire types, of up to about `block_bytes` each."""
     gathered: list[pa.RecordBatch] = []
     size = 0
     for ready in wire_batches(batches, schema, block_bytes):
@@ -94,7 +98,7 @@ def cut_blocks(
 
 
 def connect_nearest(receivers: Sequence[Address], access: Access, offset: int) -> Channel:
-    """Prefer this host's receivers; `offset` spreads tasks over the equally near."""
+    """Connects to a receiver, on this host if possible. `offset` spreads tasks over receivers."""
     local = [address for address in receivers if is_local(address[0])]
     others = [address for address in receivers if address not in local]
     failures = []

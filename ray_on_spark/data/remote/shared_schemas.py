@@ -1,4 +1,4 @@
-"""Types that the tasks of a Dataset must agree on: across an aggregation, or in one write."""
+"""Types that the tasks of a Dataset must agree on: across an aggregation, or within one write."""
 
 import uuid
 from collections.abc import Sequence
@@ -11,16 +11,18 @@ from ray_on_spark.data.remote.conversion.column_facts import is_instant, is_numb
 from ray_on_spark.data.remote.conversion.open_types import OPEN, ZONE
 from ray_on_spark.data.remote.ray_compat import store_if_new, stored
 
+# Without this class, as on Ray 2.37, `min` and `max` give null for anything but numbers.
 _EXTREMES_NEED_NUMBERS = not hasattr(aggregate, "AggregateFnV2")
 
 
 class SharedSchema:
-    """The first that any task of one step offers. The tasks meet in Ray's key-value store."""
+    """The first schema that any task of one step offers, shared through Ray's key-value store."""
 
     def __init__(self, known: pa.Schema | None = None) -> None:
         self._known, self._name = known, uuid.uuid4().hex
 
     def offer(self, schema: pa.Schema) -> pa.Schema:
+        """Returns the agreed schema, which is this one if no task has offered another before."""
         if self._known is None:
             store_if_new(self._name, schema.serialize().to_pybytes())
         return self.get()
@@ -32,7 +34,11 @@ class SharedSchema:
 
 
 class AggregateTypes:
-    """Ray builds some aggregates row by row, which loses the types of keys, minima and maxima."""
+    """Restores the types of keys, minima and maxima after an aggregation.
+
+    Ray builds some aggregates row by row, which loses those types. `note_types` runs on the blocks
+    before the aggregation, and `restore_types` on the blocks after it.
+    """
 
     def __init__(self, keys: Sequence[str], known: pa.Schema | None) -> None:
         self._keys, self._source = keys, SharedSchema(known)

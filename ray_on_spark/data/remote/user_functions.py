@@ -1,4 +1,8 @@
-"""Wraps the function or class that a user hands to Ray Data, so that Ray calls it with blocks."""
+"""Wraps the function or class that a user gives to Ray Data, so that Ray can call it with blocks.
+
+`OnBatches`, `OnGroups` and `OnRows` each apply a function to one block, with exact conversions.
+`wrap` joins one of them with the user's function.
+"""
 
 # Pickled by value, a function lacks the names that only the annotations of its classes use.
 from __future__ import annotations
@@ -26,7 +30,7 @@ from ray_on_spark.data.remote.conversion.batch_formats import Call, View, whole
 
 Function = Callable[[Any], Any]  # the user's, with its further arguments bound
 
-_BYTES_OF_RESULTS = 32 << 20  # a function may turn a path into an image
+_BYTES_OF_RESULTS = 32 << 20  # in one block. Results can be far larger than their input
 _ROWS_AWAITED_AT_ONCE = 16  # as in Ray
 _ROWS_GATHERED = 1024
 _SETTINGS_KEPT = 100
@@ -36,10 +40,12 @@ _RAY_CAN_AWAIT = tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 50)
 
 @dataclass
 class OnBatches:
+    """Applies a function of `map_batches`."""
+
     view: View
 
     def __call__(self, function: Function, block: Any) -> Any:
-        """A block, or a generator of blocks if the function is one."""
+        """Returns a block, or a generator of blocks if the function is a generator."""
         call = Call(as_table(block), self.view)
         results = call.results(function)
         return (
@@ -61,11 +67,13 @@ class OnBatches:
 
 @dataclass
 class OnGroups:
+    """Applies a function of `map_groups`, to a block that Ray takes for one group."""
+
     on_batches: OnBatches
     keys: Sequence[str]
 
     def __call__(self, function: Function, block: pa.Table) -> pa.Table:
-        # Older releases of Ray compare keys in NumPy, which merges some that differ.
+        # Ray 2.37 to 2.61 compare keys in NumPy, which can merge groups whose keys differ.
         codes = [pc.index_in(block[key], whole(block[key])).to_numpy() for key in self.keys]
         groups = [block]
         if np.any(codes):
@@ -77,6 +85,8 @@ class OnGroups:
 
 @dataclass
 class OnRows:
+    """Applies a function of `map`, `flat_map` or `filter`."""
+
     operation: str  # map, flat_map or filter
 
     def __call__(self, function: Function, block: Any) -> Iterator[pa.Table]:
@@ -138,15 +148,17 @@ def is_async(function: Any) -> bool:
 
 
 class _Cache(dict[str, bytes]):
+    """A dict that is pickled as empty, so that it does not travel with the code that uses it."""
+
     def __reduce__(self) -> Any:
-        return dict, ()  # of this process only
+        return dict, ()
 
 
 _packed_by_settings = _Cache()
 
 
 def _packed(apply: Any) -> bytes:
-    """The conversions take 0.1 s to pickle by value, and Ray pickles a function for every run."""
+    """Pickles `apply` once. That takes 0.1 s by value, and Ray would repeat it for every run."""
     key = repr(apply)
     if (packed := _packed_by_settings.get(key)) is None:
         packed = zlib.compress(cloudpickle.dumps(apply), 1)
@@ -156,7 +168,10 @@ def _packed(apply: Any) -> bytes:
 
 
 def wrap(function: Any, apply: Any, one_at_a_time: bool = False) -> Any:
-    """Of the same kind and name as `function`, for Ray to call with a block."""
+    """Returns a function or class, named like `function`, that calls `apply(function, block)`.
+
+    With `one_at_a_time`, a class is never called from two threads at once.
+    """
     packed, unpacked = _packed(apply), list[Any]()
 
     def applier() -> Any:

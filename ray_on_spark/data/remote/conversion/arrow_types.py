@@ -1,4 +1,7 @@
-"""The Arrow types that cross between the engines: one for each Spark type, all nullable."""
+"""The wire types: the Arrow types in which rows travel between the engines.
+
+Each Spark type has exactly one, and all of them are nullable.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -14,7 +17,7 @@ _RAGGED_TENSOR = "ray.data.arrow_variable_shaped_tensor"
 _PICKLED = "ray.data.arrow_pickled_object"
 
 # Spark tells a variant from a struct by metadata, which Arrow's comparisons ignore and a Python
-# dict cannot carry. So in Ray it has a third field, always null, whose name goes where it goes.
+# dict cannot carry. So in Ray a variant has a third field, always null, whose name marks it.
 VARIANT_MARK = "__variant__"
 VARIANT_IN_RAY = pa.struct(
     [("value", pa.binary()), ("metadata", pa.binary()), (VARIANT_MARK, pa.null())]
@@ -23,7 +26,7 @@ _VARIANT_IN_SPARK = pa.struct(
     [("value", pa.binary()), pa.field("metadata", pa.binary(), metadata={"variant": "true"})]
 )
 
-# By name, since older PyArrow lacks some of these types.
+# By name, since PyArrow 15 lacks the view types.
 _PLAIN = {
     "null": pa.null(),
     "bool": pa.bool_(),
@@ -54,7 +57,7 @@ _PLAIN = {
 
 
 def wire_type(source: pa.DataType) -> pa.DataType:
-    """The crossing type that holds the values of `source`. TypeError if there is none."""
+    """The wire type that holds the values of `source`. Raises TypeError if there is none."""
     if isinstance(source, pa.BaseExtensionType):
         return _extension_wire_type(source)
     if pa.types.is_dictionary(source) or pa.types.is_run_end_encoded(source):
@@ -105,7 +108,7 @@ def _extension_wire_type(source: pa.DataType) -> pa.DataType:
 
 
 def is_variant(source: pa.DataType) -> bool:
-    """In either engine's form."""
+    """Whether the type is a variant, in the form of either engine."""
     if not pa.types.is_struct(source):
         return False
     names = sorted(field.name for field in source)
@@ -123,7 +126,7 @@ def is_ragged_tensor(source: pa.DataType) -> bool:
 
 
 def wire_schema(source: pa.Schema) -> tuple[pa.Schema, dict[str, str]]:
-    """The columns that can cross, and for each of the others the reason why not."""
+    """The columns that have a wire type, and for each of the others the reason why not."""
     fields = []
     refused = repeated_columns(source.names)
     for field in source:
@@ -135,7 +138,7 @@ def wire_schema(source: pa.Schema) -> tuple[pa.Schema, dict[str, str]]:
 
 
 def repeated_columns(names: Iterable[str]) -> dict[str, str]:
-    """Each with the reason why it is refused."""
+    """The names that occur more than once, each with the reason why it is refused."""
     return dict.fromkeys(repeated(names), "more than one column has this name")
 
 

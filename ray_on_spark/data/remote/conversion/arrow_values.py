@@ -1,4 +1,4 @@
-"""Rewrites Arrow data into the crossing types, sharing buffers wherever the layout allows."""
+"""Rewrites Arrow data into the wire types, sharing buffers wherever the layout allows."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ray_on_spark.data.remote.conversion.arrow_types import is_ragged_tensor, is_tensor
 
-UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)  # from `pa.array`
+UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)  # raised by `pa.array`
 
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 _SPARSE = 0
@@ -18,7 +18,7 @@ _SPARSE = 0
 def wire_batches(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema, most_bytes: int
 ) -> Iterator[pa.RecordBatch]:
-    """Spark's batches, whose columns are in the order of `schema`, with its names and types."""
+    """Gives Spark's batches the names and types of `schema`, and cuts those that are too large."""
     for batch in batches:
         named = pa.RecordBatch.from_arrays(batch.columns, names=schema.names)
         for piece in pieces(named, most_bytes):
@@ -26,7 +26,7 @@ def wire_batches(
 
 
 def conform_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """Columns are matched by name; one that the batch lacks is null."""
+    """Gives a batch the wire schema `schema`. Columns match by name, and a missing one is null."""
     present = dict(zip(batch.schema.names, batch.columns, strict=True))
     columns = []
     for field in schema:
@@ -39,6 +39,7 @@ def conform_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 
 
 def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
+    """Gives an array the wire type `target`."""
     # Nested arrays are rebuilt, not cast: a cast rejects the nulls that Spark leaves in the
     # required fields of a null struct, and cannot reach a tensor inside a struct.
     source = array.type
@@ -89,7 +90,7 @@ def pieces(batch: pa.RecordBatch, limit: int) -> Iterator[pa.RecordBatch]:
 
 
 def _has_empty_part(array: pa.Array) -> bool:
-    """Spark writes no offsets for an empty array, and older releases of Ray cannot store that."""
+    """Spark writes no offsets for an empty array, and Ray 2.37 cannot store such an array."""
     if pa.types.is_struct(array.type):
         return any(_has_empty_part(array.field(it)) for it in range(array.type.num_fields))
     if pa.types.is_map(array.type) or pa.types.is_list(array.type):
@@ -106,11 +107,12 @@ def _conform_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def struct_of(children: list[pa.Array], target: pa.DataType, nulls_of: pa.Array) -> pa.Array:
+    """A struct array that is null wherever `nulls_of` is."""
     return pa.Array.from_buffers(target, len(nulls_of), [_validity(nulls_of)], children=children)
 
 
 def map_entries(keys: pa.Array, items: pa.Array) -> pa.Array:
-    # Arrow aborts on a null key. Older releases also do if the nulls have not been counted yet.
+    # Arrow aborts the process on a null key. PyArrow 15 also does if the nulls are not counted yet.
     if keys.null_count:
         raise pa.ArrowInvalid("a map has a null key")
     kind = pa.map_(keys.type, items.type)
@@ -118,6 +120,7 @@ def map_entries(keys: pa.Array, items: pa.Array) -> pa.Array:
 
 
 def map_as_list(array: pa.Array) -> pa.Array:
+    """The same buffers as a list of key-value structs, which Arrow's list functions accept."""
     entries = array.values
     return pa.Array.from_buffers(
         pa.list_(entries.type),
@@ -153,6 +156,7 @@ def is_vector(source: pa.DataType) -> bool:
 
 
 def _densify(vectors: pa.Array) -> pa.Array:
+    """Turns Spark ML vectors, sparse or dense, into lists of doubles."""
     kinds, sizes, indices, values = vectors.flatten()
     sparse = _flags(pc.equal(kinds, _SPARSE).fill_null(False))
     stored, counts = values.flatten(), row_lengths(values)
@@ -167,6 +171,7 @@ def _densify(vectors: pa.Array) -> pa.Array:
 
 
 def _dense_bytes(array: pa.Array) -> int:
+    """How much memory the sparse vectors in the array will take once they are dense."""
     if is_vector(array.type) and pa.types.is_int32(array.type["size"].type):
         return 8 * (pc.sum(array.field("size")).as_py() or 0)
     if pa.types.is_struct(array.type):

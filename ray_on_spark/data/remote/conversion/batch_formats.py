@@ -1,7 +1,7 @@
 """One call of a user's function: the batch or the rows that it is shown, and its results as Arrow.
 
 Datasets and `map_in_ray` share this. Ray Data's own conversions round some integers, and cannot
-tell a null from a NaN.
+tell a null from a NaN (still so in Ray 2.61).
 """
 
 import contextlib
@@ -46,25 +46,35 @@ _NOT_AN_ITERATOR = (
 _NAN_OPTION = "future.distinguish_nan_and_na"
 _ROWS_AT_ONCE = 1024
 
-_calls_with_nan: list[None] = []  # one entry for each that is running
+_calls_with_nan: list[None] = []  # one entry for each such call that is running
 
 
 @dataclass(frozen=True)
 class View:
-    batch_format: str  # or "rows"
-    like_ray: bool = False  # with Ray Data's containers, and no schema for what comes back
+    """How a function wants to be shown its input."""
+
+    batch_format: str  # one of FORMATS, or "rows"
+    like_ray: bool = False  # for a Dataset: Ray Data's containers, and no declared schema
     writable: bool = True
-    tensors: Collection[str] = ()  # lists of one length, which Ray would hand on as a 2-D array
+    tensors: Collection[str] = ()  # columns of equally long lists, which Ray shows as 2-D arrays
     nullable_dtypes: bool = True  # in pandas; if not, integers beside a null are floats
 
 
 class Call:
+    """One Arrow table or batch on its way through a function.
+
+    `batch` or `rows` gives the function's input. `fitted` converts the results to a declared
+    schema, for `map_in_ray`. `block` converts a result to the types that its values have, for a
+    Dataset.
+    """
+
     def __init__(self, source: Any, view: View) -> None:
         """`source` is an Arrow table or batch."""
         self._source, self._view = source, view
         self._fields = {field.name: field for field in source.schema}
         kinds = {str(it): it for it in source.schema.types if view.like_ray}.values()
         self._has_maps = any(holds(it, pa.types.is_map) for it in kinds)
+        # A note matters only if the input has a column that could have been changed in that way.
         self._wants_note = {
             WHOLE: view.nullable_dtypes,
             WIDTH: any(holds(it, is_narrow) for it in kinds),
@@ -94,6 +104,7 @@ class Call:
         return pd.DataFrame(columns, copy=False)
 
     def rows(self, come_back: bool) -> Iterator[dict[str, Any]]:
+        """The rows as dicts. Cells remember their Arrow types only if they may `come_back`."""
         viewer, names = self._viewer(come_back), self._source.schema.names
         for start in range(0, self._source.num_rows, _ROWS_AT_ONCE):
             columns = _columns(self._source.slice(start, _ROWS_AT_ONCE))
@@ -106,7 +117,7 @@ class Call:
         )
 
     def results(self, function: Callable[[Any], Any]) -> list[Any] | Iterator[Any]:
-        """A list of the one thing that it returns, or else an iterator of what it yields."""
+        """Calls the function. Gives its result in a list, or else an iterator of what it yields."""
         with self.running():
             result = function(self.batch())
         return (
@@ -121,7 +132,11 @@ class Call:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Unless told otherwise, pandas 3 makes NA of a NaN that meets a nullable column."""
+        """Surrounds the user's code, and keeps a NaN distinct from a null in pandas meanwhile.
+
+        By default, pandas 3 turns a NaN into NA when it meets a nullable column. The option that
+        prevents this is global, so it is set only while some call has a NaN in its input.
+        """
         pandas = __import__("pandas") if self._view.batch_format == "pandas" else None
         floats = (it for it in self._source.columns if pa.types.is_floating(it.type))
         if not (
@@ -141,7 +156,7 @@ class Call:
             pandas.set_option(_NAN_OPTION, bool(_calls_with_nan))
 
     def fitted(self, function: Callable[..., Any], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        """The function's results, for a declared schema. Batches without rows are left out."""
+        """Calls the function, and fits its results to `schema`. Empty batches are left out."""
         for result in (results := self.results(function)):
             columns = self._returned(result, was_yielded=not isinstance(results, list))
             if any(map(len, columns.values())):
@@ -151,7 +166,7 @@ class Call:
                     yield fit_batch(batch, schema)
 
     def block(self, result: Any) -> pa.Table:
-        """With the types that the values themselves show."""
+        """Converts one result to a table, with the types that the values themselves show."""
         if self._view.batch_format == "pyarrow" and isinstance(result, pa.Table):
             return result
         fields, arrays = [], []
@@ -162,6 +177,7 @@ class Call:
         return pa.table(arrays, schema=pa.schema(fields))
 
     def _column(self, name: str, values: Any) -> tuple[Any, bytes | None]:
+        """Converts one column of a result. Returns its array, and its note from `open_types`."""
         converter, old = Converter(self._has_maps), self._fields.get(name)
         try:
             if _is_tensor(values):
@@ -174,10 +190,10 @@ class Call:
         if old is None:
             return array, note
         if note == WIDTH and _holds_all(old.type, array):
-            array = array.cast(old.type)  # so that Ray can join it to blocks of moved numbers
+            array = array.cast(old.type)  # so that Ray can concatenate it with unchanged blocks
         if pa.types.is_map(old.type) and array.type == pa.list_(pa.null()):
             return pa.array(array.to_pylist(), old.type), None  # Ray cannot join these to maps
-        # pandas and Arrow take our arrays for plain ones, and a dropped row takes its mark along.
+        # pandas and Arrow lose our arrays' types. If the nulls were dropped too, no mark shows it.
         is_rewrapped = hasattr(values, "isna") or isinstance(values, pa.Array | pa.ChunkedArray)
         is_suspect = self._view.batch_format == "numpy" and is_rewrapped
         is_suspect = is_suspect and _was_shown_as(array, self._source[name])
@@ -189,6 +205,7 @@ class Call:
         return array, note or inherited
 
     def _returned(self, result: Any, was_yielded: bool = False) -> dict[str, Any]:
+        """Checks that a result is a batch, and returns its columns by name."""
         if isinstance(result, pa.RecordBatch | pa.Table):
             check_names(result.schema.names, list(dict.fromkeys(result.schema.names)), ())
             return dict(zip(result.schema.names, result.columns, strict=True))
@@ -232,7 +249,7 @@ def _columns(source: Any) -> Iterator[tuple[str, Any]]:
 
 
 def whole(column: pa.ChunkedArray) -> Any:
-    """In one piece."""
+    """The column as one array."""
     if column.num_chunks == 1:
         return column.chunk(0)
     chunks = column.chunks or [pa.nulls(0, column.type)]
@@ -243,10 +260,10 @@ def whole(column: pa.ChunkedArray) -> Any:
 
 
 def _require_one_order(columns: Mapping[str, Any]) -> None:
-    """pandas would match the rows of several Series by their index, and a batch by their place."""
+    """Refuses Series whose rows pandas would match by index differently than we do by position."""
     indexes = {name: it.index for name, it in columns.items() if hasattr(it, "iloc")}
     if all(it.is_monotonic_increasing for it in indexes.values()):
-        # What is numbered from 0 is new, and was made in the order of the rows that were kept.
+        # A Series numbered from 0 is new, and was made in the order of the rows that were kept.
         indexes = {name: it for name, it in indexes.items() if len(it) and it[-1] != len(it) - 1}
     first = next(iter(indexes), "")
     for name, index in indexes.items():
@@ -259,18 +276,20 @@ def _require_one_order(columns: Mapping[str, Any]) -> None:
 
 
 def _holds_all(kind: pa.DataType, numbers: Any) -> bool:
+    """Whether the type is of the same kind as these numbers, and holds each exactly."""
     is_alike = is_number(kind) and pa.types.is_integer(kind) == pa.types.is_integer(numbers.type)
     return is_alike and widest([kind, narrowest(numbers)]) == kind
 
 
 def _was_shown_as(array: Any, source: Any) -> bool:
+    """Whether `array` has the type that `source` takes on when a library makes it a plain array."""
     if pa.types.is_integer(source.type):
         return bool(array.type == pa.float64() and source.null_count and not array.null_count)
     return is_instant(source.type) and pa.types.is_timestamp(array.type) and not array.type.tz
 
 
 def _as_given(array: Any, source: Any) -> Any:
-    """With its source's type, if a library did no more than hand it on. Otherwise None."""
+    """`array` with the type of `source`, if it has only values of `source`. Otherwise None."""
     if is_number(array.type) != is_number(source.type) or pa.types.is_nested(array.type):
         return None
     with contextlib.suppress(*UNCONVERTIBLE):
@@ -289,7 +308,7 @@ def _is_tensor(values: Any) -> bool:
 
 
 def _tensors(name: str, values: Any) -> Any:
-    """Ray's own type for them, which has room for nulls although Ray never writes one."""
+    """Converts to Ray's tensor type, which can hold nulls although Ray never writes one."""
     plain, nulls = split(values)
     nulls = nulls | hidden_nulls(values)
     tensors = _rays_own(name, np.ascontiguousarray(plain))
@@ -303,11 +322,12 @@ def _tensors(name: str, values: Any) -> Any:
 
 
 def _rays_own(name: str, values: Any) -> Any:
+    """Has Ray convert values that Arrow has no type for: tensors, and arbitrary objects."""
     from ray.data.block import BlockAccessor
 
     values = np.asarray(values) if hasattr(values, "__array__") else list(values)
     if getattr(values, "dtype", None) == np.dtype(object) and values.ndim == 1:
-        values = list(values)  # older releases of Ray make tensors only from lists
+        values = list(values)  # Ray 2.37 makes tensors of a fixed shape only from a list
     try:
         return BlockAccessor.for_block(BlockAccessor.batch_to_block({"it": values})).to_arrow()[
             "it"

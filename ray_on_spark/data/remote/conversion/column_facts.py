@@ -1,4 +1,4 @@
-"""What a block's values show beyond their Arrow types."""
+"""Questions about a column's type, and about what its values show beyond their type."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -24,17 +24,18 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def is_instant(kind: pa.DataType) -> bool:
+    """Whether it is a timestamp with a zone, as opposed to a time on a wall clock."""
     return bool(pa.types.is_timestamp(kind) and kind.tz)
 
 
 def holds(kind: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> bool:
-    """Whether it is such a type, or has one inside."""
+    """Whether the type, or any type nested in it, satisfies `is_wanted`."""
     inner = (kind.field(number).type for number in range(kind.num_fields))
     return is_wanted(kind) or any(holds(it, is_wanted) for it in inner)
 
 
 def tensor_width(column: Any) -> int:
-    """The length of every array in a column of numbers with no null; 0 for any other column."""
+    """The length that all of a column's arrays have, if they hold numbers and no null. Else 0."""
     element = column.type.value_type if pa.types.is_list(column.type) else pa.null()
     if not is_number(element):
         return 0
@@ -45,7 +46,7 @@ def tensor_width(column: Any) -> int:
 
 
 def has_no_null_elements(column: pa.ChunkedArray) -> bool:
-    """Whether it holds arrays or tensors of numbers, and none has a null in it."""
+    """Whether the column holds arrays or tensors of numbers, and none has a null in it."""
     for chunk in column.chunks:
         lists = getattr(chunk, "storage", chunk)
         numbers = lists.values if isinstance(lists, _LISTS) else pa.nulls(0)
@@ -55,7 +56,7 @@ def has_no_null_elements(column: pa.ChunkedArray) -> bool:
 
 
 def add_granularities(batch: pa.RecordBatch, granularities: dict[Path, int]) -> None:
-    """Keeps the greatest common divisor of the durations and times at each path, in their unit."""
+    """Updates the greatest common divisor of the durations or times at each path, in their unit."""
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         for path, leaf in _leaves((name,), column):
             if pa.types.is_duration(leaf.type) or pa.types.is_time64(leaf.type):

@@ -1,4 +1,4 @@
-"""Casts between types that are not nested, which raise sooner than change a value."""
+"""Casts between types that are not nested. They raise an error rather than change a value."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ _WIDEST_INTEGER = pa.decimal128(20, 0)
 
 
 def cast_exactly(array: pa.Array, target: pa.DataType) -> pa.Array:
-    """ValueError if some value would change, and TypeError if no value of this type can fit."""
+    """Raises ValueError if some value would change, and TypeError if no such value can fit."""
     source = array.type
     if source == target:
         return array

@@ -1,4 +1,8 @@
-"""Fits Arrow data to a schema that the user declared, or says which value does not fit."""
+"""Fits Arrow data to a schema that the user declared, or says which value does not fit.
+
+A declared field carries the limits that Arrow's types lack in its metadata, where `declared_schema`
+puts them.
+"""
 
 import reprlib
 from collections.abc import Sequence
@@ -33,7 +37,7 @@ Place = tuple[str, ...]  # a column's name, then the fields, elements, keys or v
 
 
 def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """The declared columns in their order, with crossing types. ValueError for a misfit."""
+    """The declared columns in their order, with wire types. ValueError if one does not fit."""
     check_names(batch.schema.names, schema.names, ())
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     fitted = [fit_column(columns[field.name], field, (field.name,)) for field in schema]
@@ -43,11 +47,12 @@ def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 
 
 def takes_any_value(schema: pa.Schema) -> bool:
-    """Whether a batch that has its names and types needs no further look."""
+    """Whether a batch that has the schema's names and types needs no further check."""
     return not any(map(_is_strict, schema))
 
 
 def check_names(found: Sequence[str], declared: Sequence[str], place: Place) -> None:
+    """Raises unless the columns, or the fields at `place`, are the declared ones in some order."""
     if found == declared:
         return
     problems = [f"{name!r} is there twice" for name in repeated(found)]
@@ -59,12 +64,13 @@ def check_names(found: Sequence[str], declared: Sequence[str], place: Place) -> 
 
 
 def misfit(field: pa.Field, place: Place, reason: str) -> ValueError:
+    """The error for values that do not fit the declared field."""
     kind = (field.metadata or {}).get(SPARK_NAME, b"").decode() or field.type
     return ValueError(f"{_describe_place(place)} does not fit {kind}: {reason}")
 
 
 def fit_column(array: pa.Array, field: pa.Field, place: Place, parent_nulls: int = 0) -> pa.Array:
-    """`parent_nulls` of the nulls are there only because the struct around them is null."""
+    """`parent_nulls` of the array's nulls are there only because the struct around them is null."""
     target, source = wire_type(field.type), array.type
     is_encoded = pa.types.is_dictionary(source) or pa.types.is_run_end_encoded(source)
     if is_encoded or isinstance(source, pa.BaseExtensionType):
@@ -142,6 +148,7 @@ def _fit_leaf(array: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def _first_misfit(array: pa.Array, field: pa.Field) -> str:
+    """Finds the first value that does not fit, by bisection, and describes it."""
     while len(array) > 1:
         half = len(array) // 2
         try:

@@ -1,7 +1,8 @@
-"""Types that one batch's values do not settle, and how the other batches settle them.
+"""Types that one batch's values leave open, and how the other batches settle them.
 
-A constant has no width, and a null has no type. The block then gets the type that is safe, and
-its field may say in its metadata what is still open.
+For example, the Python constant `0` has no width, and a column of nulls has no type. The block then
+gets a type that is safe, and a note in the field's metadata says what is still open. `settled_type`
+later decides from the notes of all blocks together.
 """
 
 import contextlib
@@ -17,13 +18,13 @@ from ray_on_spark.data.remote.conversion.arrow_types import wire_type
 from ray_on_spark.data.remote.conversion.arrow_values import conform
 from ray_on_spark.data.remote.conversion.column_facts import holds, is_number
 
-OPEN = b"ray_on_spark.open"  # the key in a field's metadata, for one of these:
-WIDTH = b"width"  # Python numbers that the function made, which fit in with a narrower column
+OPEN = b"ray_on_spark.open"  # the key of the note in a field's metadata, which is one of these:
+WIDTH = b"width"  # Python numbers that the function computed, which may join a narrower column
 WHOLE = b"whole"  # whole floats, made from integers that were floats only because of a null
-BLANK = b"blank"  # only nulls, whose type a library may have chosen for want of a value
+BLANK = b"blank"  # only nulls, whose type a library may have chosen arbitrarily
 ZONE = b"zone"  # plain `datetime64`, from a function that saw instants without their zone
 
-_LEAST = b"least"
+_LEAST = b"least"  # beside WIDTH, the key of the narrowest type that holds the numbers
 _WHY = {
     WHOLE: (
         "it was made from integers beside a null after they had become plain floats, as in "
@@ -38,7 +39,10 @@ _WHY = {
 
 
 def type_note(field: pa.Field, column: Any) -> bytes | None:
-    """Ray gives merged blocks the metadata of the first, so the values are checked again."""
+    """The field's note, if the column's values still bear it out.
+
+    They are checked again because Ray gives merged blocks the metadata of the first.
+    """
     note = (field.metadata or {}).get(OPEN)
     if note == WHOLE and is_number(field.type):
         return note if pa.types.is_floating(field.type) and _is_whole(column) else None
@@ -46,7 +50,7 @@ def type_note(field: pa.Field, column: Any) -> bytes | None:
 
 
 def with_type_notes(schema: pa.Schema, block: pa.Table) -> pa.Schema:
-    """`schema` has the block's columns as they cross. A column of constants adds its least type."""
+    """Copies the block's notes to `schema`, which is its wire schema, and notes blank columns."""
     fields = list(schema)
     for place, field in enumerate(block.schema):
         is_blank = block[place].null_count == block.num_rows
@@ -57,7 +61,7 @@ def with_type_notes(schema: pa.Schema, block: pa.Table) -> pa.Schema:
 
 
 def settled_type(fields: list[pa.Field]) -> pa.DataType:
-    """For a column, from its field in each block. ValueError says why there is none."""
+    """The type of a column, given its field in each block. Raises ValueError if there is none."""
     by_note = defaultdict(list)
     for field in fields:
         by_note[(field.metadata or {}).get(OPEN)].append(field)
@@ -81,6 +85,7 @@ def why_open(note: bytes) -> str:
 
 
 def require_settled(block: pa.Table, notes: tuple[bytes, ...]) -> None:
+    """Raises if any column has one of these notes."""
     for field, column in zip(block.schema, block.columns, strict=True):
         if (note := type_note(field, column)) and note in notes:
             raise ValueError(f"column {field.name!r}: {why_open(note)}.")
@@ -91,7 +96,7 @@ def _is_whole(floats: Any) -> bool:
 
 
 def narrowest(numbers: Any) -> pa.DataType:
-    """The smallest type of the same kind that holds each of these exactly."""
+    """The smallest type of the same kind that holds each of these numbers exactly."""
     values = numbers.drop_null().to_numpy()
     choices = (np.float32,) if values.dtype.kind == "f" else (np.int8, np.int16, np.int32)
     with np.errstate(over="ignore"):
@@ -100,13 +105,13 @@ def narrowest(numbers: Any) -> pa.DataType:
 
 
 def widest(kinds: Iterable[pa.DataType]) -> pa.DataType:
-    """Raises one of Arrow's errors if no type holds them all."""
+    """A type that holds all of these types. Raises one of Arrow's errors if there is none."""
     schemas = [pa.schema([("it", it)]) for it in (pa.null(), *kinds)]
     return pa.unify_schemas(schemas, promote_options="permissive").types[0]
 
 
 def filled(kind: pa.DataType, old: pa.DataType | None) -> pa.DataType:
-    """With `old`'s types in the places that hold only nulls, and so show none of their own."""
+    """`kind`, with the types of `old` in the places that hold only nulls and so have no type."""
     if old is None or kind == old:
         return kind
     if pa.types.is_null(kind):
@@ -122,7 +127,10 @@ def filled(kind: pa.DataType, old: pa.DataType | None) -> pa.DataType:
 
 
 def ready_to_write(block: pa.Table, old_types: Mapping[str, pa.DataType]) -> pa.Table:
-    """Each block is a file of its own, so a column of nulls takes the type that it had in Spark."""
+    """Settles a block's types by itself, since each block is written to a file of its own.
+
+    A column of nulls takes the type that it had in Spark.
+    """
     require_settled(block, (WHOLE, ZONE))
     for place, field in enumerate(block.schema):
         kind, column = filled(field.type, old_types.get(field.name)), block[place]
@@ -134,7 +142,7 @@ def ready_to_write(block: pa.Table, old_types: Mapping[str, pa.DataType]) -> pa.
 
 
 def with_types_of(block: pa.Table, first: pa.Schema) -> pa.Table:
-    """With the types of the first block that was written, where that changes no value."""
+    """Casts a block to the types of the first that was written. Raises if a value would change."""
     kinds = {it.name: it.type for it in first if not holds(it.type, pa.types.is_null)}
     for place, field in enumerate(block.schema):
         column, kind = block[place], kinds.get(field.name, field.type)

@@ -1,8 +1,9 @@
-"""Turns a column of Python, NumPy or pandas values into Arrow, with no value changed.
+"""Converts a column of Python, NumPy or pandas values to Arrow, with no value changed.
 
-Told a type, Arrow truncates what does not fit it. Left to guess, it bends mixed values to the
-first one's type. So each class of value is converted apart. A declared field gives the nesting;
-without one, the values give it.
+`pa.array` cannot be trusted with this. Given a type, it truncates values that do not fit. Left to
+guess, it converts mixed values to the type of the first. So each class of value is converted
+separately here. The nesting comes from the declared field if there is one, and else from the
+values.
 """
 
 import contextlib
@@ -52,11 +53,11 @@ _NUMPY_DTYPES = ("NumpyEADtype", "PandasDtype")  # the second before pandas 2.1
 
 
 class NoArrowType(Exception):
-    """For undeclared values such as images, which Ray keeps as pickled objects."""
+    """Arrow has no type for these undeclared values, such as images. Ray then converts them."""
 
 
 def with_missing_as_null(values: Any) -> Any:
-    """In pandas a NaN stands for null, unless it is one that the table had."""
+    """Turns the NaNs that pandas uses for "missing" into nulls. A NaN from the table stays."""
     if hasattr(values, "isna") and values.ndim == 1 and values.dtype.kind in "fO":
         if _is_on_numpy(values):
             values = np.asarray(values)
@@ -73,7 +74,7 @@ def with_missing_as_null(values: Any) -> Any:
 
 
 def _is_on_numpy(column: Any) -> bool:
-    """Of a pandas Series, Index or array."""
+    """Whether a pandas Series, Index or array is backed by a NumPy array."""
     return isinstance(column.dtype, np.dtype) or type(column.dtype).__name__ in _NUMPY_DTYPES
 
 
@@ -83,14 +84,18 @@ def _is_missing(cell: Any) -> bool:
 
 
 class Converter:
-    """For one column. Afterwards, `note` is what its values left open about its type."""
+    """Converts one column. Afterwards, `note` says what its values left open about its type.
+
+    In the methods, `field` is the declared field or None, and `place` locates the values for error
+    messages. `old` is the Arrow type that the values had when they were shown to the function.
+    """
 
     def __init__(self, pairs_are_maps: bool = False) -> None:
         self.note: bytes | None = None
         self._pairs_are_maps = pairs_are_maps
 
     def arrow(self, values: Any, field: Field, place: Place) -> Any:
-        """Nested as `field` is, and still to be fitted to it."""
+        """An Arrow array that is nested as `field` is. The caller must still fit it to `field`."""
         if isinstance(values, pa.Array | pa.ChunkedArray):
             has_marks = pa.types.is_floating(values.type) and not values.null_count
             return self._numpy(np.asarray(values), field, place) if has_marks else values
@@ -118,7 +123,7 @@ class Converter:
         if array.type == pa.large_string() and array.nbytes < 2**31:
             return array.cast(pa.string())  # as Spark's own is
         if getattr(array.type, "unit", "") == "ns" and sys.modules["pandas"].__version__ < "2":
-            with contextlib.suppress(pa.ArrowInvalid):  # it has no other unit for Spark's times
+            with contextlib.suppress(pa.ArrowInvalid):  # pandas 1 has only nanoseconds
                 return array.cast(wire_type(array.type))
         return array
 
@@ -141,13 +146,16 @@ class Converter:
                 return pa.nulls(len(values))
             if self.were_integers(array, place[0]) and nulls.all():
                 return pa.nulls(len(values))
-            # No mark is left in a NaN, since Arrow groups them by their bits.
+            # Marks are removed from real NaNs, since Arrow groups NaNs by their bits.
             if np.count_nonzero(nan := np.isnan(values) & ~nulls):
                 values = np.where(nan, values.dtype.type("nan"), values)
         return _guessed(values, field, place, mask=nulls if np.count_nonzero(nulls) else None)
 
     def were_integers(self, floats: Any, column: str) -> bool:
-        """Whether these may be integers that a plain array has held as floats beside a null."""
+        """Whether these floats may be integers, which a plain array held as floats beside a null.
+
+        If so, it sets `note`, or raises if they are large enough to have been rounded.
+        """
         if isinstance(floats, TypedArray) or floats.dtype.kind != "f":
             return False
         values, nulls = split(floats)
@@ -173,7 +181,7 @@ class Converter:
         return array.view(pa.timestamp(array.type.unit, zone))
 
     def _cells(self, values: Any, field: Field, place: Place, old: Any = None) -> pa.Array:
-        """`old` is the type that they were shown with, for the places that hold only nulls."""
+        """Converts Python values. `old` gives the type of the places that hold only nulls."""
         cells = list(values)
         if nulls := {it for it in set(map(type, cells)) if it.__name__ in _NULLS}:
             cells = [None if type(cell) in nulls else cell for cell in cells]
@@ -192,7 +200,10 @@ class Converter:
         return self._leaves(cells, field, place)
 
     def _nesting(self, cells: list[Any], first: Any, old: pa.DataType) -> pa.DataType:
-        """A struct, a map, a list, or none of these, with such old types inside as are known."""
+        """Whether the cells are structs, maps or lists, with the old inner types that are known.
+
+        The null type stands for cells that are not nested.
+        """
         if isinstance(first, Mapping):
             return old if pa.types.is_struct(old) else pa.struct([])
         if not _is_sequence(first):
@@ -284,6 +295,7 @@ class Converter:
         return self._cells(elements, field, place, kind.value_type)
 
     def _leaves(self, cells: list[Any], field: Field, place: Place) -> pa.Array:
+        """Converts cells that are not nested: each class separately, and then all to one type."""
         classes = set(map(type, cells)) - {type(None)}
         if len(classes) < 2 and classes <= {bool, str, bytes, datetime.date}:
             return _guessed(cells, field, place)
@@ -309,6 +321,7 @@ class Converter:
         return pa.concat_arrays(parts).take(np.argsort(np.concatenate(list(groups))))
 
     def _alike(self, cells: list[Any], field: Field, place: Place) -> pa.Array:
+        """Converts cells that are all of one class."""
         first, old = cells[0], getattr(cells[0], "arrow_type", None)
         if isinstance(first, datetime.time) and first.tzinfo:
             raise _refusal(field, place, "it has a time zone")
@@ -334,7 +347,11 @@ class Converter:
         return array.cast(old) if isinstance(first, Typed) else array
 
     def _of_one_type(self, parts: list[Any], are_made: list[bool], place: Place) -> list[Any]:
-        """A number that the function made, as in `n or 0`, takes the width of those it moved."""
+        """Casts the parts of a column to one type, which holds each value exactly.
+
+        `are_made` says which parts are plain Python numbers, which the function must have computed.
+        Those, as in `n or 0`, take the width of the numbers that it only passed on.
+        """
         are_made = [made and is_number(it.type) for it, made in zip(parts, are_made, strict=True)]
         others = [it.type for it, made in zip(parts, are_made, strict=True) if not made]
         made = list(itertools.compress(parts, are_made))
@@ -367,10 +384,12 @@ def _list_of(element: pa.DataType, is_vector: bool) -> pa.DataType:
 
 
 def _refusal(field: Field, place: Place, reason: str) -> Exception:
+    """The error for values that we cannot convert. Without a declared field, Ray may still try."""
     return misfit(field, place, reason) if field else NoArrowType(reason)
 
 
 def _guessed(values: Any, field: Field, place: Place, **options: Any) -> Any:
+    """`pa.array` with no type given, for values that are alike enough for it to guess right."""
     try:
         try:
             return pa.array(values, **options)

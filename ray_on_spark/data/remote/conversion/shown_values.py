@@ -19,13 +19,17 @@ from ray_on_spark.data.remote.conversion.typed_array import (
     joined,
 )
 
-# The name of a list's elements, which Arrow ignores when it compares types, says that its cells
-# were NumPy vectors. Those of one length are shown as a 2-D array, as Ray shows its tensors.
+# A list whose elements have this name was made from NumPy vectors. Arrow ignores the name when it
+# compares types. Vectors of one length are shown as a 2-D array, as Ray shows its tensors.
 VECTOR_ELEMENT = "vector"
+
+_PYTHON_NUMBERS = (pa.int64(), pa.float64())
+
+_classes: dict[tuple[type, pa.DataType], Any] = {}
 
 
 class Typed:
-    """A Python value that remembers its Arrow type for as long as it is only moved."""
+    """A mixin for a Python value that remembers its Arrow type, as long as it is only passed on."""
 
     __slots__ = ()
     arrow_type: pa.DataType
@@ -37,17 +41,15 @@ class Typed:
         return type(self)(copy.deepcopy(_plain(self), memo))  # type: ignore[call-arg]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self).__bases__[1], (_plain(self),)  # the reader may not have this class
+        return type(self).__bases__[1], (_plain(self),)  # the unpickler may lack this class
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        """NumPy 2 lets an array keep its width only beside a plain Python number."""
+        """Computes as a plain number, since only then does NumPy 2 keep an array's width."""
         return getattr(ufunc, method)(*map(_plain, inputs), **options)
 
 
-_classes: dict[tuple[type, pa.DataType], Any] = {}
-
-
 def _typed_class(base: type, arrow_type: pa.DataType) -> Any:
+    """The subclass of `base`, such as `int` or `dict`, whose instances have this Arrow type."""
     if (base, arrow_type) not in _classes:
         members: dict[str, Any] = {"__slots__": (), "arrow_type": arrow_type}
         if base is Decimal:  # else a result's digits, and so its type, would vary by batch
@@ -71,12 +73,18 @@ def _plain(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Viewer:
-    """`like_ray` gives Ray Data's containers: a map is a list of pairs, and a list is not 2-D."""
+    """Converts one column at a time. The methods take its name, `column`, for error messages.
+
+    `like_ray` gives Ray Data's containers: a map is a list of pairs, and lists are not stacked into
+    a 2-D array.
+    """
 
     like_ray: bool
     writable: bool = True
-    types_cells: bool = True  # of no use where nothing comes back, or a schema is declared
-    types_wide_numbers: bool = False  # so that they differ from a constant beside narrow ones
+    # Whether cells are `Typed`. That is of no use if nothing comes back, or a schema is declared.
+    types_cells: bool = True
+    # Whether 64-bit numbers are too, so that they differ from constants, which may be narrowed.
+    types_wide_numbers: bool = False
 
     def numpy(self, array: Any, column: str) -> Any:
         kind = array.type
@@ -134,7 +142,7 @@ class Viewer:
         return _objects(self.cells(array, column))
 
     def cells(self, array: Any, column: str, in_rows: bool = False) -> list[Any]:
-        """A Python value for each row. A list is an array, except `in_rows`."""
+        """A Python value for each row. A list becomes a NumPy array, unless it is `in_rows`."""
         kind = array.type
         if is_tensor(kind):
             return list(self.numpy(array, column))
@@ -177,6 +185,7 @@ class Viewer:
             return [cell for half in halves for cell in self._python_values(half, column)]
 
     def _fixed_width(self, array: pa.Array, column: str) -> Any:
+        """Numbers or times as a NumPy array, with nulls and NaNs marked. Copies only if needed."""
         kind = array.type
         dtype = np.dtype(kind.to_pandas_dtype()) if is_number(kind) else None
         dtype = dtype or np.dtype(f"{'M' if hasattr(kind, 'tz') else 'm'}8[{kind.unit}]")
@@ -192,6 +201,7 @@ class Viewer:
         return joined(values, _nulls(array), column, kind if dtype.kind in "mM" else None)
 
     def _stacked(self, lists: pa.Array, column: str) -> Any:
+        """Lists of one length as one array of several dimensions. None if they do not stack."""
         if self.like_ray and lists.type.value_field.name != VECTOR_ELEMENT:
             return None
         lengths = row_lengths(lists)
@@ -209,25 +219,26 @@ class Viewer:
         return stacked
 
     def _arrays(self, lists: pa.Array, column: str) -> list[Any]:
+        """Each list as an array of its own."""
         if pa.types.is_null(lists.type.value_type):
             return _cut(np.full(len(lists.flatten()), None), lists)
         flat = self.numpy(lists.flatten(), column)
         if getattr(flat, "true_dtype", flat.dtype) == flat.dtype:
             return _cut(flat, lists)
-        # Each cell is floats only for a null of its own.
+        # Indexing gives a cell its true dtype back, unless that cell itself has a null.
         return [it if it is None else it[np.arange(len(it))] for it in _cut(flat, lists)]
 
 
 def is_narrow(kind: pa.DataType) -> bool:
-    """Whether it is a number of another type than Python's own would become."""
-    return bool(pa.types.is_decimal(kind)) or (is_number(kind) and kind not in _PYTHONS)
-
-
-_PYTHONS = (pa.int64(), pa.float64())
+    """Whether it is a numeric type other than those that Python's `int` and `float` become."""
+    return bool(pa.types.is_decimal(kind)) or (is_number(kind) and kind not in _PYTHON_NUMBERS)
 
 
 def _large_integers(pandas: Any) -> Any:
-    """pandas 2.2 and 2.3 make floats of integers beside a null, in `to_numpy` and so in `map`."""
+    """A subclass of pandas' `IntegerArray` that never rounds integers above 2**53.
+
+    pandas 2.2 and 2.3 make floats of integers beside a null, in `to_numpy` and so in `map`.
+    """
     plain = pandas.arrays.IntegerArray
 
     def to_numpy(self: Any, dtype: Any = None, *args: Any, **options: Any) -> Any:
@@ -266,6 +277,7 @@ def _nulls(array: pa.Array) -> Any:
 
 
 def _cut(flat: Any, lists: pa.Array) -> list[Any]:
+    """Cuts the flattened values of `lists` back into one slice for each row."""
     ends = row_lengths(lists).cumsum().tolist()
     rows = zip([0, *ends], ends, _nulls(lists).tolist(), strict=False)
     return [None if is_null else flat[start:end] for start, end, is_null in rows]

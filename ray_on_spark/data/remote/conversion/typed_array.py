@@ -1,8 +1,12 @@
-"""NumPy arrays that keep their nulls and their type through what a function does to them.
+"""NumPy arrays that keep their nulls and their type through whatever a function does to them.
 
-NumPy has no null. So a null is shown as a NaN with a mark in its bits, which goes wherever the
-cell goes. Integers beside a null must then be shown as floats, and an instant without its zone:
-a `TypedArray` says what they stand for, and computes as the true values would.
+NumPy has no null. So a null is shown as a NaN with a "mark" in its bits, which goes wherever the
+cell goes. Integers beside a null must then be stored as floats, and an instant without its zone. A
+`TypedArray` records the "true" type that such values stand for, and computes as they would.
+
+Most operations here take three steps: `split` an array into true values and a mask of nulls, let
+NumPy compute, and put the nulls back with `joined`. An array is "recast" if its dtype is not the
+true one.
 """
 
 import contextlib
@@ -14,9 +18,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-# The marks are in the high bits, which a cast to a narrower float keeps. The second also says that
-# its neighbours were integers. The third is for a NaN that was in the table: pandas makes plain
-# ones to mean "missing".
+# The marks are in the high bits, which a cast to a narrower float keeps. INTEGER_NULL is a NULL
+# that also says that the cells around it were integers. STORED_NAN is a NaN that was in the table,
+# as opposed to the unmarked ones that pandas makes to mean "missing".
 NULL, INTEGER_NULL, STORED_NAN = np.array(
     [0x7FFDA5A0 << 32, 0x7FFDA5A1 << 32, 0x7FFA5A50 << 32], np.uint64
 ).view(np.float64)
@@ -26,9 +30,11 @@ ROUNDED = (
 )
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+# These ufuncs handle NaN themselves, so they must be shown each null as one.
 _SEE_NAN = {"isnan", "isnat", "isfinite", "isinf", "fmin", "fmax"}
+# The operand that decides the result even if the other is null.
 _DECIDED_BY = {"logical_and": False, "bitwise_and": False, "logical_or": True, "bitwise_or": True}
-# NumPy builds these from the methods below, so they need no help, and views stay views.
+# NumPy implements these through the array's methods, so they need no help, and views stay views.
 _BY_METHODS = {
     *("reshape", "ravel", "squeeze", "transpose", "swapaxes", "moveaxis", "expand_dims", "flip"),
     *("atleast_1d", "atleast_2d", "take", "take_along_axis", "repeat", "tile", "roll", "astype"),
@@ -45,23 +51,26 @@ _WRITING = {
 
 
 def has_mark(floats: Any, mark: Any, bits: int = 16) -> Any:
-    """With 20 bits, a null among integers differs from any other."""
+    """Which cells carry the mark. It takes `bits=20` to tell `INTEGER_NULL` from `NULL`."""
     if floats.dtype != np.float64:
         if not np.count_nonzero(nan := np.asarray(np.isnan(floats))):
             return nan
         bits = min(bits, np.finfo(floats.dtype).nmant)
         floats = floats.astype(np.float64)
-    heed = np.uint64(((1 << (11 + bits)) - 1) << (52 - bits))  # the exponent, and so many more
-    return np.asarray(floats.view(np.uint64) & heed == mark.view(np.uint64) & heed)
+    mask = np.uint64(((1 << (11 + bits)) - 1) << (52 - bits))  # the exponent and `bits` more
+    return np.asarray(floats.view(np.uint64) & mask == mark.view(np.uint64) & mask)
 
 
 def is_large(numbers: Any) -> bool:
-    """Whether a double may not hold each of these integers."""
+    """Whether any of these integers is too large for a double to be sure to hold it."""
     return bool(numbers.size and (numbers.max() >= 2.0**53 or numbers.min() <= -(2.0**53)))
 
 
 def split(array: Any) -> tuple[Any, Any]:
-    """The true values as a plain array, with a harmless one for each null, and where those are."""
+    """Returns the true values as a plain array, and the mask of nulls.
+
+    A null among integers or booleans is replaced by a value that is safe to compute with.
+    """
     plain = np.asarray(array)
     if np.ma.isMaskedArray(array):
         values, nulls = split(plain)
@@ -89,6 +98,7 @@ def split(array: Any) -> tuple[Any, Any]:
 
 
 def hidden_nulls(array: Any) -> Any:
+    """The array's `hidden` mask (see `TypedArray`), or False if it has none."""
     hidden = getattr(array, "hidden", None)
     return np.False_ if hidden is None else hidden
 
@@ -96,7 +106,10 @@ def hidden_nulls(array: Any) -> Any:
 def joined(
     values: Any, nulls: Any, column: str = "", arrow_type: Any = None, hidden: Any = np.False_
 ) -> Any:
-    """The reverse of `split`. It may write to `values`, which stay plain if they lack nothing."""
+    """The reverse of `split`. It may write to `values`.
+
+    The result is a plain array if there is nothing to record: no null, no NaN and no Arrow type.
+    """
     values = np.asarray(values)
     kind, stored = values.dtype.kind, values
     if kind not in "iufmMO":
@@ -116,12 +129,14 @@ def joined(
 
 
 class TypedArray(np.ndarray):
-    true_dtype: Any  # what it would have if no cell were null
+    """An array that knows its true type, and propagates nulls through NumPy's operations."""
+
+    true_dtype: Any  # the dtype that it would have if no cell were null
     arrow_type: Any  # where the dtype does not say it: a time's zone, or the type of objects
-    # Booleans and text have no value to spare for a null. They, and what is computed from them,
-    # show what plain NumPy would give, and this says which cells are null if they are returned.
+    # Booleans and text have no spare value for a null. They, and what is computed from them, show
+    # what plain NumPy would give. This mask, or None, says which cells are null once returned.
     hidden: Any
-    column: str  # that it was made from, for errors
+    column: str  # the column that it was made from, for error messages
 
     def __array_finalize__(self, parent: Any) -> None:
         is_alike = isinstance(parent, TypedArray) and parent.dtype == self.dtype
@@ -188,7 +203,7 @@ class TypedArray(np.ndarray):
             self.hidden[key] = hidden_nulls(value)
 
     def __pow__(self, exponent: Any) -> Any:
-        """For floats NumPy takes `** 0.5` and `** -1` for other functions, of other types."""
+        """On floats, NumPy turns `** 0.5` and `** -1` into functions with other result types."""
         is_recast = self.true_dtype != self.dtype
         return np.power(self, exponent) if is_recast else super().__pow__(exponent)
 
@@ -220,7 +235,7 @@ class TypedArray(np.ndarray):
 
     @property
     def __arrow_array__(self) -> Callable[..., pa.Array]:
-        """Only where Arrow would guess wrong: it takes no `mask=` for an array that has this."""
+        """Exists only where Arrow would guess wrong, since Arrow then refuses a `mask=`."""
         kind, (values, nulls) = self.arrow_type, split(self)
         if self.dtype == np.dtype("M8[us]") and getattr(kind, "tz", None):
             array = pa.array(values).view(kind)
@@ -240,7 +255,7 @@ class TypedArray(np.ndarray):
         return joined(cells, np.False_, self.column, self.arrow_type)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return np.asarray(self).__reduce_ex__(protocol)  # the reader may not have this class
+        return np.asarray(self).__reduce_ex__(protocol)  # the unpickler may lack this class
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
@@ -250,7 +265,7 @@ class TypedArray(np.ndarray):
 
 
 class FloatsWithNan(np.ndarray):
-    """For a pandas column, where a null and a NaN may meet. pandas does the rest."""
+    """The floats of a pandas column with a real NaN. It only keeps the marks through ufuncs."""
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         inputs, options = _mapped(np.asarray, (inputs, options), FloatsWithNan)
@@ -266,7 +281,11 @@ class FloatsWithNan(np.ndarray):
 
 
 def _mark_again(result: Any, operands: Any) -> None:
-    """Some loops, such as that of tanh, make a new NaN. Of two NaNs, a processor keeps either."""
+    """Restores the marks of the operands in the result's NaNs.
+
+    Some of NumPy's loops, such as that of tanh, make a new NaN. And given two NaNs, a processor may
+    keep either.
+    """
     floats = [it for it in operands if isinstance(it, np.ndarray) and it.dtype.kind == "f"]
     if (nan := np.isnan(result)).any():
         for mark, values in itertools.product((STORED_NAN, NULL), floats):
@@ -274,6 +293,8 @@ def _mark_again(result: Any, operands: Any) -> None:
 
 
 def _moving(name: str) -> Callable[..., Any]:
+    """Wraps a method of ndarray that only rearranges cells, so that `hidden` follows them."""
+
     def method(self: TypedArray, *args: Any, **options: Any) -> Any:
         args = _mapped(_filled, args)
         moved = getattr(np.ndarray, name)(self, *args, **options)
@@ -285,6 +306,7 @@ def _moving(name: str) -> Callable[..., Any]:
 
 
 def _computing(name: str) -> Callable[..., Any]:
+    """Wraps a method of ndarray that combines several cells."""
     return lambda *args, **options: _on_floats(getattr(np.ndarray, name), args, options)
 
 
@@ -296,7 +318,7 @@ TypedArray.T = property(TypedArray.transpose)
 
 
 def _elementwise(ufunc: Any, inputs: Any, options: Any) -> Any:
-    """Computes on the true values. A result is null where an operand is."""
+    """Runs a ufunc on the true values. A result is null wherever an operand is."""
     name, typed = ufunc.__name__, [it for it in inputs if isinstance(it, TypedArray)]
     if name in _COMPARISONS and (inputs[0] is inputs[1] or any(it is None for it in inputs)):
         return ufunc(*_mapped(np.asarray, inputs), **options)  # a test for nulls
@@ -338,10 +360,11 @@ def _elementwise(ufunc: Any, inputs: Any, options: Any) -> Any:
 
 
 def _on_floats(function: Any, args: Any, options: Any, is_joining: bool = False) -> Any:
-    """For what looks at several cells, and so must see each null as NaN.
+    """Runs a function that combines several cells, and so must see each null as a NaN.
 
-    A second call, with a number in the place of each null, shows the type that the result would
-    have without them, and which of its NaNs they are the cause of.
+    It also runs it with a number in the place of each null. That result, the `model`, shows the
+    type that the result would have without nulls, and which of its NaNs the nulls have caused.
+    `is_joining` says that the function only rearranges cells, as `concatenate` does.
     """
     arrays: list[Any] = []
     _mapped(arrays.append, (args, options), np.ndarray | np.generic | int)
@@ -373,7 +396,7 @@ def _on_floats(function: Any, args: Any, options: Any, is_joining: bool = False)
 
     results, hidden = run(visible), np.False_
     if any(it.hidden is not None for it in typed) and isinstance(results, np.ndarray):
-        if is_joining:  # other values in their place show where those cells have gone
+        if is_joining:  # a run with other values in the hidden cells shows where they went
             others = run(lambda it: np.where(hidden_nulls(it), _other(visible(it)), visible(it)))
             hidden = (results != others) & (results == results)
         elif typed[0].dtype.kind in "US" and typed[0].shape == results.shape:
@@ -410,7 +433,7 @@ def _on_floats(function: Any, args: Any, options: Any, is_joining: bool = False)
 
 
 def _write(out: Any, result: Any, where: Any, column: str) -> None:
-    """For `out=`, and so for `+=`."""
+    """Stores a result in the array that was given as `out=`, which is how `+=` works too."""
     result = np.asanyarray(result)
     values, nulls = split(result)
     if values.dtype.kind in "iu" and out.dtype.kind in "iu" and nulls.any():
@@ -429,7 +452,7 @@ def _write(out: Any, result: Any, where: Any, column: str) -> None:
 
 
 def _mapped(convert: Callable[[Any], Any], item: Any, wanted: Any = None) -> Any:
-    """With each `TypedArray` converted, also inside lists, tuples and dicts."""
+    """Applies `convert` to each `TypedArray` (or `wanted`), also inside lists, tuples and dicts."""
     if isinstance(item, wanted or TypedArray):
         return convert(item)
     if type(item) is dict:
@@ -440,15 +463,18 @@ def _mapped(convert: Callable[[Any], Any], item: Any, wanted: Any = None) -> Any
 
 
 def _filled(array: TypedArray) -> Any:
+    """The true values as a plain array, with a number in the place of each null."""
     values, nulls = split(array)
     return np.where(nulls, values.dtype.type(1), values) if values.dtype.kind == "f" else values
 
 
 def _visible(array: TypedArray) -> Any:
+    """The array as plain NumPy should see it."""
     return split(array)[0] if array.true_dtype.kind == "b" else np.asarray(array)
 
 
 def _stored(array: Any, dtype: Any) -> Any:
+    """The true integers in `dtype`, with `INTEGER_NULL` for each null."""
     values, nulls = split(array)
     stored = values.astype(dtype)
     stored[nulls] = float(INTEGER_NULL)
@@ -467,7 +493,7 @@ def _has_nan(values: Any) -> bool:
 
 
 def _with_stand_ins(values: Any, nulls: Any) -> Any:
-    """Python has no arithmetic on None, so another of the objects stands in for it."""
+    """Replaces each None by another of the objects, since Python cannot compute with None."""
     if values.dtype != object or nulls.all() or not nulls.any():
         return values
     places = np.where(nulls, np.argmin(nulls), np.arange(nulls.size).reshape(nulls.shape))
@@ -475,14 +501,14 @@ def _with_stand_ins(values: Any, nulls: Any) -> Any:
 
 
 def _zone(arrays: list[TypedArray]) -> Any:
-    """The type of a time that is made from these. None if they mix instants and wall clocks."""
+    """The type of a time computed from these arrays. None if they mix instants and wall clocks."""
     zones = {getattr(it.arrow_type, "tz", None) for it in arrays if it.dtype.kind == "M"}
     is_known = all(it.arrow_type is not None for it in arrays if it.dtype.kind == "M")
     return pa.timestamp("us", zones.pop()) if len(zones) == 1 and is_known else None
 
 
 def _is_foreign(operand: Any) -> bool:
-    """Such as a pandas Series or a masked array, which has its own idea of a null."""
+    """Whether it has its own idea of a null, as a pandas Series or a masked array does."""
     is_ours = isinstance(operand, np.ndarray) or hasattr(type(operand), "arrow_type")
     return hasattr(operand, "__array_ufunc__") and (np.ma.isMaskedArray(operand) or not is_ours)
 

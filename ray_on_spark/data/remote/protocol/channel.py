@@ -1,4 +1,8 @@
-"""An authenticated TCP connection that carries small JSON headers and Arrow tables."""
+"""An authenticated TCP connection that carries messages and Arrow tables.
+
+First each end proves that it has the cluster's key. TLS follows, if the cluster encrypts rows.
+After that, each message or table is sent as its length in 8 bytes and then its bytes.
+"""
 
 import contextlib
 import hmac
@@ -25,12 +29,12 @@ _CONNECT_SECONDS = 10
 HANDSHAKE_SECONDS = 30
 # Long, because a peer that is spilling to disk is silent too.
 SILENCE_SECONDS = 600
-# The last, in milliseconds, is for data that is never acknowledged, which stops the probes.
+# TCP sends no keep-alive probes while data is unacknowledged. The last option, in ms, covers that.
 _LIVENESS = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 90_000}
 
 
 class Access(TypedDict):
-    """What each end of one cluster's channels has."""
+    """The secrets and settings that both ends of each of a cluster's channels have."""
 
     key: bytes
     tls: str | None  # a key and certificates as PEM, where rows are encrypted
@@ -38,6 +42,8 @@ class Access(TypedDict):
 
 
 class Channel:
+    """One end of a connection. One thread may send while another receives."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._tls: TlsStream | None = None
@@ -49,7 +55,7 @@ class Channel:
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
     def exchange_proofs(self, key: bytes) -> None:
-        """As the caller."""
+        """The caller's side of the handshake. `listener` has the other side."""
         self.wait_at_most(HANDSHAKE_SECONDS)
         challenge = os.urandom(PROOF_BYTES)
         self._write(challenge)
@@ -59,7 +65,7 @@ class Channel:
             raise PermissionError("the peer does not have this transfer's key")
 
     def open(self, access: Access, *, calling: bool) -> None:
-        """Once both sides have proved the key."""
+        """Makes the channel ready for use, once both sides have proved that they have the key."""
         if access["tls"]:
             self.wait_at_most(HANDSHAKE_SECONDS)
             self._tls = TlsStream(self._socket, access["tls"], calling=calling)
@@ -95,7 +101,7 @@ class Channel:
             _write_stream(table, stream)
 
     def send_stream(self, written: pa.Buffer) -> None:
-        """A table that is in Arrow's stream format already."""
+        """Sends a table that is in Arrow's stream format already."""
         self._write(struct.pack(_LENGTH, written.size))
         self._write(written)
 
@@ -105,7 +111,7 @@ class Channel:
         return pa.ipc.open_stream(buffer).read_all()
 
     def has_hung_up(self) -> bool:
-        """Of a peer that waits for an answer, on a channel with no time limit."""
+        """Whether the peer has closed the connection. The channel must have no time limit."""
         try:
             return not self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
@@ -118,7 +124,7 @@ class Channel:
         return str(self._socket.getsockname()[0])
 
     def close(self) -> None:
-        """Another thread that waits on it gets an error."""
+        """Closes the connection. A thread that is waiting on it gets an error."""
         close_socket(self._socket)
 
     def _writer(self) -> io.BufferedWriter:
@@ -157,6 +163,8 @@ def digest(table: pa.Table) -> int:
 
 
 class _Checksum:
+    """A file for Arrow to write to, which keeps only the CRC of what is written."""
+
     closed = False
     value = 0
 
@@ -170,7 +178,7 @@ def close_socket(connection: socket.socket) -> None:
 
 
 def proofs(key: bytes, callers_challenge: bytes, listeners_challenge: bytes) -> list[bytes]:
-    """The caller's and the listener's, that it has the key, which itself is never sent.
+    """The caller's and the listener's proof that it has the key, which itself is never sent.
 
     The role is signed too, so that a proof cannot be reflected back at its maker.
     """

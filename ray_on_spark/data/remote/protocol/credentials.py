@@ -1,4 +1,4 @@
-"""How a Spark task or a Ray task reaches the driver's desk about one transfer."""
+"""What a Spark task or a Ray task needs to reach the driver's coordinator about one transfer."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,14 +9,17 @@ from ray_on_spark.data.remote.protocol.messages import Address, Hello, Message, 
 
 
 class Credentials(NamedTuple):
-    function: str  # the public one that was called
+    """The coordinator's address, the cluster's key, and the handler that is to serve the task."""
+
+    function: str  # the public function that was called, for messages
     address: Address
     access: Access
     handler_id: str
-    closed_reason_setting: str  # the Spark setting that says why, once the cluster has closed
+    closed_reason_setting: str  # the Spark setting that says why the cluster closed
 
     @contextlib.contextmanager
     def open_session(self, introduction: Message) -> Iterator[Channel]:
+        """Connects to the handler, and sends it `introduction`, which says who is calling."""
         try:
             coordinator = connect(self.address, self.access)
         except OSError as error:
@@ -26,13 +29,13 @@ class Credentials(NamedTuple):
                 "the Ray cluster has closed, or executors cannot open TCP connections to it."
             ) from None
         with contextlib.closing(coordinator):
-            coordinator.wait_at_most(None)  # the desk holds every deadline
+            coordinator.wait_at_most(None)  # the coordinator enforces every deadline
             coordinator.send(Hello(self.handler_id))
             coordinator.send(introduction)
             yield coordinator
 
     def spark_task(self) -> SparkTask:
-        """What the desk is told of the Spark task that runs in this thread."""
+        """Introduces the Spark task that runs in this thread. Raises if the cluster has closed."""
         from pyspark import TaskContext
 
         context = TaskContext.get()

@@ -1,4 +1,4 @@
-"""A port at which channels are accepted. A caller costs no thread until it has proved the key."""
+"""A port that accepts channels. A caller costs no thread until it proves that it has the key."""
 
 import contextlib
 import errno
@@ -22,7 +22,7 @@ from ray_on_spark.data.remote.protocol.channel import (
 from ray_on_spark.data.remote.protocol.messages import Address
 
 MAX_UNAUTHENTICATED = 128
-# When that many wait, the oldest makes way after this long. A real caller needs one round trip.
+# When that many wait, the oldest is dropped after this long. A real caller needs one round trip.
 _SECONDS_WHEN_FULL = 2.0
 _POLL_SECONDS = 0.5
 _BACKLOG = 1024
@@ -32,7 +32,7 @@ class Listener:
     """Until it is closed, runs `serve` in a thread for each caller that has the key."""
 
     def __init__(self, host: str, access: Access, serve: Callable[[Channel], None]) -> None:
-        bound = host if is_local(host) else ""  # as behind a port mapping
+        bound = host if is_local(host) else ""  # behind a port mapping, the address is not ours
         self._socket = _listen(bound, _family(host), access["ports"])
         self._socket.setblocking(False)
         self.address: Address = host, self._socket.getsockname()[1]
@@ -93,7 +93,10 @@ class Listener:
 
 
 class _Caller:
-    """The listener's side of the handshake, which never waits."""
+    """A connection that is not yet authenticated: the listener's side of the handshake.
+
+    It never blocks, so one thread can handle all callers.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -105,7 +108,7 @@ class _Caller:
             connection.send(self._challenge)
 
     def has_proved(self, key: bytes) -> bool:
-        """Reads what has come. Raises if the caller has gone, or has the wrong key."""
+        """Reads what has arrived. Raises if the caller has gone, or has the wrong key."""
         if not (part := self.socket.recv(PROOF_BYTES - len(self._received) % PROOF_BYTES)):
             raise ConnectionError("the peer closed the connection")
         self._received += part
@@ -139,7 +142,7 @@ def _start(target: Callable[..., None], *args: object) -> None:
 
 
 def is_local(host: str) -> bool:
-    """Only an address of this host can be bound, whatever names Spark and Ray give the host."""
+    """Whether the address is this host's. It tries to bind it, since a host may have many names."""
     try:
         with socket.socket(_family(host)) as probe:
             probe.bind((host, 0))

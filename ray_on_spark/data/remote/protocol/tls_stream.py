@@ -12,7 +12,7 @@ _CHUNK_BYTES = 256 << 10
 
 
 class TlsStream(io.RawIOBase):
-    """Both sides have the same `pem`: a key, its certificate, and the authority's."""
+    """Both sides have the same `pem`: a key, its certificate, and the authority's certificate."""
 
     def __init__(self, connection: socket.socket, pem: str, *, calling: bool) -> None:
         self._socket = connection
@@ -30,7 +30,7 @@ class TlsStream(io.RawIOBase):
         return True
 
     def close(self) -> None:
-        """A buffer around this closes it after each table. Only the socket's owner ends it."""
+        """Does nothing, since the buffer around this stream closes it after each table."""
 
     def write(self, data: Any) -> int:
         left = whole = memoryview(data).cast("B")
