@@ -437,21 +437,23 @@ def test_keys_that_numpy_takes_for_one_are_separate_groups():
 
 
 def test_an_interval_keeps_its_fields_only_while_its_values_fit_them():
-    natural, days = (
+    plain, days = (
         T.StructType().add("a", T.ArrayType(T.DayTimeIntervalType())),
         T.DayTimeIntervalType(0),
     )
     origins = {"a": T.ArrayType(days)}
     assert (
-        with_original_details(natural, origins, {("a",): 2 * 86_400_000_000})["a"].dataType
+        with_original_details(plain, origins, {("a",): 2 * 86_400_000_000})["a"].dataType
         == origins["a"]
     )
-    assert with_original_details(natural, origins, {("a",): 3_600_000_000}) == natural
+    assert with_original_details(plain, origins, {("a",): 3_600_000_000}) == plain
 
 
 def test_what_travels_by_value_holds_no_module_of_ours():
     """Under pytest, an installed module's loader leads to the whole test session."""
-    for found in pkgutil.iter_modules(remote.__path__, f"{remote.__name__}."):
+    for found in pkgutil.walk_packages(remote.__path__, f"{remote.__name__}."):
+        if found.ispkg:  # it holds its own modules, and no code
+            continue
         held = vars(importlib.import_module(found.name)).values()
         assert [it for it in held if inspect.ismodule(it) and "ray_on_spark" in it.__name__] == []
 

@@ -29,7 +29,7 @@ VECTOR_STORAGE = pa.struct(
 )
 
 
-def cross(array):
+def in_spark(array):
     """The Spark type and the values that a column has on arrival."""
     target = wire_type(array.type)
     result = conform(array, target)
@@ -66,19 +66,19 @@ def stored_vectors(*vectors):
 )
 def test_arrow_types_become_the_natural_spark_type(source, values, spark_type):
     rows = [None, *values, None, *values]
-    assert cross(pa.array(rows, source)) == (spark_type, rows)
-    assert cross(pa.array(rows, source)[1:-1]) == (spark_type, rows[1:-1])
+    assert in_spark(pa.array(rows, source)) == (spark_type, rows)
+    assert in_spark(pa.array(rows, source)[1:-1]) == (spark_type, rows[1:-1])
 
 
 def test_half_floats_widen_and_keep_nan_apart_from_null():
     halves = pa.array(np.array([1.5, np.nan, 0], np.float16), mask=np.array([False, False, True]))
-    spark_type, (number, nan, null) = cross(halves)
+    spark_type, (number, nan, null) = in_spark(halves)
     assert (spark_type, number, math.isnan(nan), null) == ("float", 1.5, True, None)
 
 
 def test_nanoseconds_round_down_on_both_sides_of_1970():
     microsecond = datetime.timedelta(microseconds=1)
-    assert cross(pa.array([1999, -1, None], pa.timestamp("ns"))) == (
+    assert in_spark(pa.array([1999, -1, None], pa.timestamp("ns"))) == (
         "timestamp_ntz",
         [EPOCH + microsecond, EPOCH - microsecond, None],
     )
@@ -87,7 +87,10 @@ def test_nanoseconds_round_down_on_both_sides_of_1970():
 @pytest.mark.parametrize("unit", ["s", "us", "ns"])
 def test_a_zoned_timestamp_keeps_its_instant(unit):
     instant = datetime.datetime(2024, 3, 10, 9, 30, tzinfo=datetime.timezone.utc)
-    assert cross(pa.array([instant], pa.timestamp(unit, "Asia/Tokyo"))) == ("timestamp", [instant])
+    assert in_spark(pa.array([instant], pa.timestamp(unit, "Asia/Tokyo"))) == (
+        "timestamp",
+        [instant],
+    )
 
 
 @pytest.mark.parametrize("shape", [(3, 2), (3, 2, 4), (3, 1, 2, 3)])
@@ -98,7 +101,7 @@ def test_tensors_become_nested_arrays(build, shape):
     tensors = np.arange(math.prod(shape), dtype=np.uint8).reshape(shape)
     depth = len(shape) - 1
     expected = "array<" * depth + "smallint" + ">" * depth
-    assert cross(build(tensors)[1:]) == (expected, tensors[1:].tolist())
+    assert in_spark(build(tensors)[1:]) == (expected, tensors[1:].tolist())
 
 
 @pytest.mark.parametrize(
@@ -111,7 +114,7 @@ def test_tensors_become_nested_arrays(build, shape):
         ([pa.array([1])], False),
     ],
 )
-def test_a_column_is_solid_if_no_array_of_numbers_has_a_null(chunks, expected):
+def test_a_null_inside_any_array_of_numbers_is_noticed(chunks, expected):
     assert has_no_null_elements(pa.chunked_array(chunks)) == expected
 
 
@@ -119,12 +122,12 @@ def test_tensors_of_varying_shape_keep_each_shape():
     tensors = [np.ones((1, 1)), np.arange(6.0).reshape(2, 3), np.ones((2, 0)), np.ones((3, 1))]
     column = ArrowVariableShapedTensorArray.from_numpy(tensors).take(pa.array([0, 1, None, 2, 3]))
     expected = [tensors[1].tolist(), None, [[], []], tensors[3].tolist()]
-    assert cross(column[1:]) == ("array<array<double>>", expected)
+    assert in_spark(column[1:]) == ("array<array<double>>", expected)
 
 
 def test_a_tensor_inside_a_struct_is_converted():
     column = pa.StructArray.from_arrays([ArrowTensorArray.from_numpy(np.eye(2))], ["t"])
-    assert cross(column) == ("struct<t:array<double>>", [{"t": [1, 0]}, {"t": [0, 1]}])
+    assert in_spark(column) == ("struct<t:array<double>>", [{"t": [1, 0]}, {"t": [0, 1]}])
 
 
 def test_sparse_dense_and_null_vectors_become_arrays():
@@ -157,7 +160,7 @@ def test_a_null_struct_may_have_nulls_in_required_fields():
     required = pa.struct([pa.field("x", pa.int64(), nullable=False)])
     validity = pa.array([True, False]).buffers()[1]
     column = pa.Array.from_buffers(required, 2, [validity], children=[pa.array([1, None])])
-    assert cross(column) == ("struct<x:bigint>", [{"x": 1}, None])
+    assert in_spark(column) == ("struct<x:bigint>", [{"x": 1}, None])
 
 
 def test_blocks_with_different_inferred_types_agree_on_one():

@@ -30,7 +30,7 @@ from ray_on_spark.data.remote.conversion.exact_casts import cast_exactly
 # Keys of a declared field's metadata.
 SPARK_NAME = b"spark"  # the type as the user knows it
 MAX_LENGTH = b"length"  # of text, in characters
-GRANULARITY = b"grain"  # an interval or a time is a multiple of this, in its unit
+GRANULARITY = b"step"  # an interval or a time is a multiple of this, in its unit
 READS_UTC = b"utc"  # a time with no zone is taken as one in UTC
 
 Place = tuple[str, ...]  # a column's name, then the fields, elements, keys or values inside it
