@@ -33,7 +33,7 @@ from ray_on_spark.sizing.plan import ON_WORKER, ON_WORKER_PER_CPU, ClusterPlan
 
 _AMOUNTS = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 _OTHERS = ("resources", "runtime_env", "accelerator_type", "label_selector")
-DEATHS_IN_A_ROW = 3  # after so many, the rows or the class are taken for the cause
+DEATHS_IN_A_ROW = 3  # after so many actors die on one chunk, or while built, the query fails
 _CHUNKS_PER_ACTOR = 2  # one to work on, and the next on its way
 _SECONDS_TO_HEAR_OF_A_DEATH = 10.0
 

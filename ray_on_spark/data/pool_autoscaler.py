@@ -31,7 +31,6 @@ _SECONDS_WITHOUT_A_SLOT = 0.5
 _SECONDS_TO_REFUSE = 20.0  # longer than Spark takes to try a task four times
 _SECONDS_BETWEEN_REPORTS = 10.0
 
-
 _active_pools: set[Pool] = set()  # every pool that has actors, since they share the CPUs
 
 
@@ -41,8 +40,8 @@ class PoolSpec:
 
     work: FunctionSpec
     shape: ActorShape
-    least: int
-    most: int | None
+    least: int  # actors
+    most: int | None  # None for as many as the cluster can hold
     is_streaming: bool
     is_class: bool
 
@@ -57,7 +56,7 @@ class PoolState:
     built: int
     idle: int  # actors that have had no chunk for `SECONDS_TO_SHRINK`
     waiting_chunks: int
-    seconds_waiting: float  # how long chunks waited since the last new actor, less calm time
+    seconds_waiting: float  # rises while chunks wait, falls otherwise; a new actor resets it
     seconds_unused: float  # since the last Spark task left
 
 

@@ -34,7 +34,7 @@ _BLOCKS_IN_FLIGHT = 3
 
 def receive(fields: Any, number: int) -> Iterator[pa.Table | None]:
     """Yields the blocks, and then None, by which `client_proxy.yielded` knows that it succeeded."""
-    credentials = Credentials(*fields)  # a plain tuple, or the class is pickled for every call
+    credentials = Credentials(*fields)  # sent as a tuple, so that no call pickles the class
     with credentials.open_session(ReceiverStarted(number)) as coordinator:
         names = coordinator.receive(ExpectBlocks).names
         inbox = Inbox(coordinator)
