@@ -87,7 +87,7 @@ def test_only_the_partitions_that_were_lost_are_computed_again(spark, cluster, t
 
 @pytest.mark.slow
 def test_a_query_gets_its_rows_through_both_engines_after_every_worker_is_lost(spark, cluster):
-    # Nothing but the DataFrame is kept, and its tasks wait in the slots that the cure needs.
+    # Nothing but the DataFrame is kept, and its tasks wait in the slots that recomputing needs.
     df = to_spark(to_ray(spark.range(0, ROWS, 1, 4)).map_batches(lambda it: {"id": it["id"] + 1}))
     gc.collect()
     lose(cluster, workers(cluster))

@@ -1,7 +1,7 @@
-"""Every port of a whole cluster is closed to strangers. `make test-ray` runs this on any Ray.
+"""Every port of a whole cluster is closed to other users. `make test-ray` runs this on any Ray.
 
-The driver and two executors each have a host of their own, made of namespaces. The stranger is
-another user, on each of those hosts and on another.
+The driver and two executors each have a host of their own, made of namespaces. The calls
+come from another user, on the port's own host and on another.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from tests.support.hosts import standalone_cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-STRANGER = PROJECT / "tests/support/stranger.py"
+ANOTHER_USER = PROJECT / "tests/support/another_user.py"
 SPARK_ENCRYPTS = {
     "spark.authenticate": "true",
     "spark.authenticate.secret": "sparks-own",
@@ -46,7 +46,7 @@ KNOWN = {
     "ray.util.client.server .*--mode=specific-server": {"Ray": 2},
     "^ray::|/default_worker.py": {"Ray": 1, "transfer": 1},
     "/code agent": {"udp": 1},
-    "-m pyspark.daemon": {"udp": 1},  # a worker's first task shares its keeper's
+    "-m pyspark.daemon": {"udp": 1},  # a worker's first task shares its node agent's
 }
 
 
@@ -131,7 +131,7 @@ def ports_of(application, hosts):
     found = [
         Port(host, *it)
         for host in hosts
-        for it in json.loads(host.run(sys.executable, STRANGER, "list"))
+        for it in json.loads(host.run(sys.executable, ANOTHER_USER, "list"))
     ]
     sparks = application.run(closed_clusters.sparks_own_port)
     return [
@@ -142,12 +142,12 @@ def ports_of(application, hosts):
 
 
 def call(from_host, targets):
-    text = from_host.run(sys.executable, STRANGER, "call", json.dumps(targets), timeout=300)
+    text = from_host.run(sys.executable, ANOTHER_USER, "call", json.dumps(targets), timeout=300)
     return json.loads(text.splitlines()[-1])
 
 
-def strangers_findings(hosts, ports):
-    """For each port its protocol, and all that a stranger could do there."""
+def what_another_user_finds(hosts, ports):
+    """For each port its protocol, and all that another user could do there."""
     found = {it: ["udp", []] for it in ports if it.transport == "udp"}
     for place, host in enumerate(hosts):
         own = [it for it in ports if it.host is host and it.transport == "tcp"]
@@ -178,7 +178,7 @@ def assert_all_are_known_and_closed(findings, encrypted):
     assert unknown == [], "a port that this test does not know"
     assert {(it.command[-200:], it.number): got for it, (_, got) in findings.items() if got} == {}
     seen = {kind for *_, kind in numbers}
-    assert seen >= {"Ray", "HTTP", "job server", "transfer"}, "the stranger found what to call"
+    assert seen >= {"Ray", "HTTP", "job server", "transfer"}, "the other user found what to call"
 
 
 def assert_the_owner_gets_in_from(host, application):
@@ -203,7 +203,7 @@ def test_without_encryption(application, hosts):
     with capture(hosts) as packets, ray_cluster(application, encrypt=False):
         application.run(closed_clusters.use_everything)
         application.run(closed_clusters.use_the_state_api_across_hosts)
-        findings = strangers_findings(hosts, ports_of(application, hosts))
+        findings = what_another_user_finds(hosts, ports_of(application, hosts))
         job_servers_secret = application.run(closed_clusters.secrets)[1]
         assert_the_owner_gets_in_from(hosts[1], application)
     assert_all_are_known_and_closed(findings, encrypted=False)
@@ -215,7 +215,7 @@ def test_when_spark_encrypts_and_a_firewall_confines_the_ports(application, host
     port_range = f"{PORT_RANGE[0]}-{PORT_RANGE[-1]}"
     with capture(hosts) as packets, ray_cluster(application, port_range=port_range):
         application.run(closed_clusters.use_everything)
-        findings = strangers_findings(hosts, ports_of(application, hosts))
+        findings = what_another_user_finds(hosts, ports_of(application, hosts))
         secrets = application.run(closed_clusters.secrets)
     assert_all_are_known_and_closed(findings, encrypted=True)
     assert seen_in(packets, [closed_clusters.MARKER, *secrets]) == []
@@ -225,7 +225,7 @@ def test_when_spark_encrypts_and_a_firewall_confines_the_ports(application, host
 
 
 def test_one_setting_opens_it(application, hosts):
-    """Which also shows that the stranger can tell."""
+    """Which also shows that the other user can tell an open port from a closed one."""
     with ray_cluster(application, authenticate=False, encrypt=False, max_workers=1):
         ports = [
             it

@@ -22,7 +22,7 @@ from ray_on_spark.api import active_cluster
 from ray_on_spark.driver.active import set_aside
 from ray_on_spark.driver.auth import ray_token
 from ray_on_spark.node.ray_compat.installation import release
-from tests.support import stranger
+from tests.support import another_user
 from tests.support.browser import browser_page, prefixing_proxy
 from tests.support.certificates import set_all, users_tls
 from tests.support.clusters import SMALL, head_folder, node_id_task, small_cluster, workers
@@ -76,9 +76,9 @@ class TestOnOneHost:
         with small_cluster(spark, max_workers=1):
             serve.start(proxy_location="Disabled")
             process_id = ray.get(over_grpc.remote(serve.run(model.bind())))
-            ports = [it[-1] for it in stranger.listening() if it[0] == process_id]
+            ports = [it[-1] for it in another_user.listening() if it[0] == process_id]
             methods = ["/ray.serve.ASGIService/HandleRequest"]
-            assert [stranger.try_port("127.0.0.1", it, methods) for it in ports] == [
+            assert [another_user.try_port("127.0.0.1", it, methods) for it in ports] == [
                 ("gRPC", [])
             ] * 2
             serve.shutdown()

@@ -16,7 +16,7 @@ DEFAULT_HEAPS_FULL = in_driver.full_heap("driver", "1g") | in_driver.full_heap("
 
 def assert_answered_without_a_cure(output):
     assert RECIPES_ANSWER in output, output[-6000:]
-    assert "--conf" not in output, f"the recipe needs no cure:\n{output[-6000:]}"
+    assert "--conf" not in output, f"the recipe needs no more settings:\n{output[-6000:]}"
 
 
 def run_the_doctor(driver):

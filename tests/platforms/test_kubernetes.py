@@ -64,10 +64,10 @@ def test_the_recipe(site, mode):
     assert_answered_without_a_cure(output)
 
 
-def test_default_pods_are_warned_of_and_the_pasted_cure_survives_full_use(site):
+def test_default_pods_are_warned_of_and_the_suggested_settings_survive_full_use(site):
     with application(site, {}, "cluster") as app:
-        verdict, message = app.run(in_driver.complaint)
-    assert verdict == "warned"
+        outcome, message = app.run(in_driver.complaint)
+    assert outcome == "warned"
     assert "The head has too little room in the driver's container" in message
     with application(site, DEFAULT_HEAPS_FULL | pasted(message), "cluster") as app:
         assert app.run(in_driver.start()).warnings == ()

@@ -77,12 +77,12 @@ class TestWithBothChecks:
         with application(site, sizes, "cluster") as app:
             assert_healthy(app.run(run_the_doctor))
 
-    def test_default_containers_are_refused_and_the_pasted_cure_survives_full_use(self, site):
+    def test_default_containers_are_refused_and_the_suggested_settings_survive_full_use(self, site):
         # With less, YARN kills plain PySpark.
         conf = DEFAULT_HEAPS_FULL | overheads("1g")
         with application(site, conf, "cluster") as app:
-            verdict, message = app.run(in_driver.complaint)
-        assert verdict == "refused"
+            outcome, message = app.run(in_driver.complaint)
+        assert outcome == "refused"
         assert "virtual memory" in message
         with application(site, conf | pasted(message), "cluster") as app:
             plan = app.run(in_driver.start())
@@ -163,12 +163,12 @@ class TestWithThePhysicalCheckAlone:
 
         with application(site, ROOMY, "cluster") as app:
             app.run(in_driver.start(dashboard=False))
-            (keeper,) = processes(site, "/code agent")
-            keeper.parent().kill()
+            (agent,) = processes(site, "/code agent")
+            agent.parent().kill()
             app.run(park)
             (executor,) = executors(site)
-            assert executor not in keeper.parents()
+            assert executor not in agent.parents()
             # YARN gives an orphan to the leader of its session.
-            assert os.getsid(keeper.pid) == os.getsid(executor.pid)
+            assert os.getsid(agent.pid) == os.getsid(executor.pid)
             (driver,) = processes(site, "yarn.ApplicationMaster", "java")
             driver.kill()

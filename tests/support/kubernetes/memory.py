@@ -11,7 +11,7 @@ _SECONDS_BETWEEN_SURVEYS = 2
 class Meter:
     """Anonymous and shared pages count once each, and the file cache does not count.
 
-    Only a walk of the page tables tells which pages forked processes share. That survey is dear,
+    Only a walk of the page tables tells which pages forked processes share. That walk is slow,
     so between two of them the meter adds what the kernel's cheap counters have gained.
     """
 

@@ -1,7 +1,7 @@
 """A script for a test's own hosts: lists what listens on one, or calls ports with no credentials.
 
-stranger.py list
-stranger.py call '[[address, port], ...]'
+another_user.py list
+another_user.py call '[[address, port], ...]'
 """
 
 import contextlib
@@ -73,7 +73,7 @@ def try_http(connect):
     got = []
     for method, path, body in _REQUESTS:
         with contextlib.closing(connect()) as connection:
-            connection.request(method, path, body, {"User-Agent": "stranger"})
+            connection.request(method, path, body, {"User-Agent": "another user"})
             reply = connection.getresponse()
             # The dashboard's empty page, which asks for the token, is the same in every Ray.
             is_login = path == "/" and b"<title>Ray Dashboard</title>" in reply.read()
