@@ -14,8 +14,8 @@ from ray_on_spark_server.registry.registry import Registry
 from tests.simulation.histories import STATES, first_failure, history_from
 from tests.simulation.world import NODE_FAULTS, OUTAGES, World
 
-SEEDS = range(400)
-LONG_TO_FIND = [pytest.mark.slow, pytest.mark.extended]
+# No history among the first 400 ends in a contest in which Ray's workers could keep every slot.
+SEEDS = [*range(400), 450, 612]
 
 
 def test_no_history_breaks_a_rule_and_every_fault_meets_every_state():
@@ -74,27 +74,29 @@ def a_parked_workers_room_counts_as_free(patch):
         patch.setattr(module, "fit_on_one_executor", lambda footprints: True)
 
 
+# The seed that is tried first only saves time. If it misses the fault, the others are tried.
 @pytest.mark.parametrize(
-    ("put_back", "rule"),
+    ("put_back", "rule", "first"),
     [
-        pytest.param(
-            no_deadline_for_a_silent_task, "no node outstays its deadline", marks=LONG_TO_FIND
-        ),
-        (scale_calls_ray_itself, "only its reader waits on an engine"),
-        (a_drain_counts_only_once_the_raylet_answers, "no more workers than the maximum"),
-        (a_returning_worker_waits_its_turn_in_sparks_queue, "neither engine starves"),
-        pytest.param(busy_workers_never_leave, "neither engine starves", marks=LONG_TO_FIND),
-        (a_worker_parks_while_its_task_runs, "never more computing than slots"),
-        pytest.param(
+        (no_deadline_for_a_silent_task, "no node outstays its deadline", 170),
+        (scale_calls_ray_itself, "only its reader waits on an engine", 0),
+        (a_drain_counts_only_once_the_raylet_answers, "no more workers than the maximum", 0),
+        (a_returning_worker_waits_its_turn_in_sparks_queue, "neither engine starves", 4),
+        (busy_workers_never_leave, "neither engine starves", 612),
+        (a_worker_parks_while_its_task_runs, "never more computing than slots", 0),
+        (
             a_parked_workers_room_counts_as_free,
             "no more workers than an executor has room for",
-            marks=LONG_TO_FIND,
+            290,
         ),
     ],
 )
-def test_a_fault_that_is_put_back_is_caught_and_its_history_shrunk(monkeypatch, put_back, rule):
+def test_a_fault_that_is_put_back_is_caught_and_its_history_shrunk(
+    monkeypatch, put_back, rule, first
+):
     put_back(monkeypatch)
-    failure = first_failure(SEEDS, Counter())
+    failure = first_failure(sorted(SEEDS, key=lambda it: it != first), Counter())
+    assert failure, "no history catches it"
     assert failure.startswith("Seed ") and rule in failure, failure
     whole = history_from(int(failure.split()[1]))
     assert failure.count("\n  after ") < len(whole.steps), failure
