@@ -186,7 +186,6 @@ def test_actors_that_keep_every_slot_lend_one_for_the_blocks_that_they_wait_for(
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_lost_blocks_bring_a_worker_to_a_cluster_with_no_minimum_each_time(spark, cluster):
     def are_on_workers():  # reading them would leave copies on the head, which no loss reaches
         running = {it.ray_node_id for it in workers(cluster)}
@@ -203,7 +202,6 @@ def test_lost_blocks_bring_a_worker_to_a_cluster_with_no_minimum_each_time(spark
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_lost_blocks_come_back_through_ray_client(spark, cluster):
     ray.shutdown()
     ray.init(cluster.client_address)

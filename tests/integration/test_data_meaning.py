@@ -167,7 +167,6 @@ def test_any_schema_in_any_zone_comes_back_equal_from_any_operations(spark, seed
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_keys_and_extremes_keep_their_types_when_ray_aggregates_row_by_row(orders):
     count = ray.data.aggregate.AggregateFn(
         init=lambda _: 0, accumulate_row=lambda n, _: n + 1, merge=lambda a, b: a + b, name="n"

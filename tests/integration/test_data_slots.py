@@ -90,7 +90,6 @@ def test_when_actors_keep_every_slot_to_ray_names_them(spark, cluster, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_blocks_on_workers_that_cannot_park_are_moved_to_free_a_slot(cluster, monkeypatch):
     monkeypatch.setattr(ClusterState, "can_park", lambda cluster, node: False)
     hold_both_slots(cluster)

@@ -43,7 +43,6 @@ def test_a_worker_with_the_whole_executor_lends_its_slots_to_the_tasks_that_feed
         assert not cluster.status().ended_nodes
 
 
-@pytest.mark.extended
 def test_workers_that_cannot_park_leave_spark_one_of_their_slots(spark):
     with small_cluster(spark, cpus=1, gpus=1, max_workers=2):
         assert devices(spark, num_gpus=1, concurrency=2).count() == 12

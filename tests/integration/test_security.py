@@ -32,17 +32,18 @@ from tests.support.hosts import standalone_cluster
 from tests.support.sparks import spark_session
 
 pytestmark = pytest.mark.slow
-on_the_oldest = pytest.mark.extended  # CI runs such a test only on the oldest releases
 
 BARE_INIT = "import ray; print(ray.init().address_info['gcs_address'])"
 
 
-class TestOnOneHost:
-    @pytest.fixture(scope="class")
-    def spark(self):
-        with spark_session("local[2]") as session:
-            yield session
+@pytest.fixture(scope="class")
+def spark():
+    """It ends with the class, since the tests after it start other sessions."""
+    with spark_session("local[2]") as session:
+        yield session
 
+
+class TestOnOneHost:
     @pytest.mark.skipif(release() >= (2, 52), reason="Ray's own dashboard asks for the token")
     def test_the_dashboards_link_opens_in_a_browser_also_through_a_proxy(self, spark):
         with small_cluster(spark, max_workers=1, dashboard=True) as cluster, browser_page() as page:
@@ -83,7 +84,6 @@ class TestOnOneHost:
             ] * 2
             serve.shutdown()
 
-    @on_the_oldest
     def test_another_process_joins_a_global_cluster_by_the_printed_step(self, spark, capfd):
         bare = dict(os.environ)
         address, _ = setup_global_ray_cluster(
@@ -103,7 +103,6 @@ class TestOnOneHost:
         finally:
             shutdown_ray_cluster()
 
-    @on_the_oldest
     def test_a_process_that_attached_can_start_a_ray_of_its_own_afterwards(self, spark):
         program = (
             "import ray, ray_on_spark; print(ray_on_spark.attach().address, flush=True); input();"
@@ -146,7 +145,6 @@ def test_variables_that_the_user_has_unset_do_not_keep_ray_out_of_the_next_clust
         assert process.wait(150) == 0, (tmp_path / "log").read_text()
 
 
-@on_the_oldest
 def test_on_databricks_the_notebook_shows_the_link_with_its_key():
     with (
         databricks_runtime() as runtime,
@@ -159,7 +157,6 @@ def test_on_databricks_the_notebook_shows_the_link_with_its_key():
         assert f'href="{path}"' in "".join(runtime.displayed)
 
 
-@on_the_oldest
 def test_the_users_own_tls_files_on_the_driver_alone(tmp_path, monkeypatch):
     with (
         standalone_cluster() as site,

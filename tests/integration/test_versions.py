@@ -31,7 +31,7 @@ from tests.support.sharing import (
 from tests.support.sparks import spark_session
 from tests.support.staying import assert_all_that_keeps_it_is_named
 
-pytestmark = [pytest.mark.slow, pytest.mark.extended]  # CI runs them on the oldest releases
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
