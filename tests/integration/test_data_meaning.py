@@ -7,7 +7,6 @@ import time
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 import ray
 import ray.data
@@ -16,9 +15,8 @@ from pyspark.sql import types as T
 from ray.data.preprocessors import SimpleImputer
 
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data.declared_schema import declare
 from ray_on_spark.data.remote.conversion.arrow_types import wire_schema
-from ray_on_spark.data.remote.conversion.batch_formats import FORMATS, Call, View
+from ray_on_spark.data.remote.conversion.batch_formats import FORMATS
 from ray_on_spark.data.schemas import spark_schema
 from ray_on_spark.errors import ColumnError
 from tests.support.columns import random_table
@@ -401,18 +399,8 @@ def test_a_dataset_is_rays_own_in_all_else(orders):
     assert not isinstance(dataset.limit(1), ray.data.dataset.MaterializedDataset)
 
 
-def through_declared(df, schema, function=lambda batch: batch, batch_format="pyarrow"):
-    """As `map_in_ray`, with Spark's own Python workers doing the work."""
-    declared, names = declare("map_in_ray", df.sparkSession, schema), df.columns
-    arrow = declared.arrow
-
-    def work(batches):
-        for batch in batches:
-            named = pa.RecordBatch.from_arrays(batch.columns, names)
-            yield from Call(named, View(batch_format)).fitted(function, arrow)
-
-    plain = df.toDF(*(f"c{place}" for place in range(len(names))))
-    return declared.label(plain.mapInArrow(work, declared.crossing))
+def through_declared(df, schema, batch_format="pyarrow"):
+    return map_in_ray(df, lambda batch: batch, schema, batch_format=batch_format)
 
 
 def test_spark_reads_any_schema_that_is_declared(spark):
@@ -436,15 +424,15 @@ def test_declared_text_gives_its_names_labels_and_limits(spark):
     with pytest.raises(Exception, match=r"column 'a.`b' does not fit varchar\(1\)"):
         through_declared(df, ddl.format(1, "array<string>")).collect()
     with pytest.raises(ColumnError, match=r"cannot read the schema 'id lung'.*Spark said: \S"):
-        declare("to_spark", spark, "id lung")
+        to_spark(ray.data.range(1), schema="id lung")
     with pytest.raises(TypeError, match="Name each column"):
-        declare("to_spark", spark, "array<int>")
+        to_spark(ray.data.range(1), schema="array<int>")
 
 
 def test_a_declared_vector_is_a_vector(spark):
     schema = T.StructType().add("id", "long").add("v", VectorUDT())
-    back = through_declared(
-        spark.range(0, 1, 1, 1), schema, lambda _: {"id": [0, 1], "v": [[1, 2.5], None]}
+    back = map_in_ray(
+        spark.range(0, 1, 1, 1), lambda _: {"id": [0, 1], "v": [[1, 2.5], None]}, schema
     )
     assert back.collect() == [(0, Vectors.dense(1, 2.5)), (1, None)]
 
