@@ -14,7 +14,7 @@ ROOMY = overheads("3g")
 DEFAULT_HEAPS_FULL = in_driver.full_heap("driver", "1g") | in_driver.full_heap("executor", "1g")
 
 
-def assert_answered_without_a_cure(output):
+def assert_answered_without_advice(output):
     assert RECIPES_ANSWER in output, output[-6000:]
     assert "--conf" not in output, f"the recipe needs no more settings:\n{output[-6000:]}"
 

@@ -13,7 +13,7 @@ from ray_on_spark.config.units import GIB, MIB
 from tests.platforms.containers import (
     DEFAULT_HEAPS_FULL,
     ROOMY,
-    assert_answered_without_a_cure,
+    assert_answered_without_advice,
     run_the_doctor,
     wait_until_nothing_is_left,
 )
@@ -61,7 +61,7 @@ def test_the_recipe(site, mode):
         driver = [it for it in site.ended if it.role == "driver"][-1]
         code, output = driver.exit_code, driver.log()
     assert code == 0, output[-6000:]
-    assert_answered_without_a_cure(output)
+    assert_answered_without_advice(output)
 
 
 def test_default_pods_are_warned_of_and_the_suggested_settings_survive_full_use(site):

@@ -16,7 +16,7 @@ from ray_on_spark.config.units import GIB, MIB
 from tests.platforms.containers import (
     DEFAULT_HEAPS_FULL,
     ROOMY,
-    assert_answered_without_a_cure,
+    assert_answered_without_advice,
     overheads,
     run_the_doctor,
     wait_until_nothing_is_left,
@@ -69,7 +69,7 @@ class TestWithBothChecks:
         code = submission.exit_code()
         output = site.container_output() if mode == "cluster" else submission.output()
         assert code == 0, f"{submission.output()[-3000:]}\n{output[-6000:]}"
-        assert_answered_without_a_cure(output)
+        assert_answered_without_advice(output)
         wait_until_nothing_is_left(site)
 
     def test_the_doctor_finds_the_recipes_sizes_healthy_in_cluster_mode(self, site):
