@@ -64,6 +64,9 @@ SOMETIMES = "|".join(
     [
         r"^Ray cluster mine has 2 workers\.$",  # unless the autoscaler was quicker
         "Failed to determine local IP",  # Ray's, on a host without a network
+        r"^\(raylet\) There are tasks with infeasible resource requests",  # Ray's, beside ours
+        r"^\(raylet\) Task <lambda> failed\. There are 3 retries remaining",  # at the close
+        r"^[|/\\-] ",  # the progress line, as it was when one of those others came
         "If both fill theirs|/dev/shm",  # ours, on a small host
     ]
 )
