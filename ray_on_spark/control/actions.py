@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ray_on_spark_server.nodes import Cause, Claim, Ending, Node, Reason, TaskShape
 
-from .state import GroupBounds
+from .state import GroupBounds, Timer
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class Explain:
+class ExplainRemoval:
     """Gives its cause to a node that Ray removed."""
 
     node: Node
@@ -89,7 +89,7 @@ class Explain:
 
 
 @dataclass(frozen=True)
-class Conclude:
+class ConcludeDiagnosis:
     """Ends the inquest into a node's failure."""
 
     node: Node
@@ -114,7 +114,7 @@ class ResizesApplied:
 
 
 @dataclass(frozen=True)
-class Publish:
+class PublishBounds:
     """Hands bounds to Ray's autoscaler."""
 
     bounds: GroupBounds
@@ -166,14 +166,15 @@ class AskAboutUserActivity:
 
 
 @dataclass(frozen=True)
-class Standing:
-    """Notes that a condition holds. Later passes know for how long it has, without a break."""
+class KeepTimer:
+    """Starts a timer, or keeps it running. It is reset by the first pass that does not keep it."""
 
-    condition: Hashable
+    timer: Timer
+    subject: Hashable = None  # the node or group that it is about, as `Timer` specifies
 
 
 @dataclass(frozen=True)
-class Tell:
+class RecordEvent:
     kind: str
     message: str
 
@@ -195,12 +196,12 @@ Action = (
     | Drain
     | Replace
     | Stop
-    | Explain
-    | Conclude
+    | ExplainRemoval
+    | ConcludeDiagnosis
     | CancelJob
     | Abandon
     | ResizesApplied
-    | Publish
+    | PublishBounds
     | WatchRay
     | AskAboutExecutors
     | ReleaseUnusedExecutors
@@ -209,7 +210,7 @@ Action = (
     | AskRayAboutDeath
     | AskSparkAboutTask
     | AskAboutUserActivity
-    | Standing
-    | Tell
+    | KeepTimer
+    | RecordEvent
     | CloseCluster
 )

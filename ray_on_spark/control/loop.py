@@ -37,7 +37,7 @@ class Observer:
         spark: SparkReader,
         clock: Callable[[], float],
     ) -> None:
-        self.memory = Memory(published={}, watching_since=clock())
+        self.memory = Memory(published={}, awake_since=clock())
         self._phases = {Phase.ASSEMBLING}
         self._settings = settings
         self._registry = registry
@@ -106,9 +106,9 @@ class Loop:
 
         cluster = self._observe()
         decided = decide(cluster, guard)
-        since = cluster.memory.standing_since
-        standing = (it.condition for it in decided if isinstance(it, actions.Standing))
-        self._remember(standing_since={it: since.get(it, cluster.now) for it in standing})
+        started = cluster.memory.timers
+        kept = ((it.timer, it.subject) for it in decided if isinstance(it, actions.KeepTimer))
+        self._remember(timers={it: started.get(it, cluster.now) for it in kept})
         watches = (it.seconds for it in decided if isinstance(it, actions.WatchRay))
         self.ray.watch(min(watches, default=float("inf")))
         backlogs = (it for it in decided if isinstance(it, actions.KeepBacklog))
@@ -126,7 +126,7 @@ class Loop:
     def _observe(self) -> ClusterState:
         cluster = self.observer.cluster_state()
         if cluster.now - self._last_pass > cluster.timings.suspension_gap:
-            self._remember(watching_since=cluster.now)
+            self._remember(awake_since=cluster.now)
             cluster = self.observer.cluster_state()
         self._last_pass = cluster.now
         return cluster
@@ -134,7 +134,7 @@ class Loop:
     def _act(self, action: Action) -> None:
         registry = self.registry
         match action:
-            case actions.Standing() | actions.WatchRay() | actions.KeepBacklog():
+            case actions.KeepTimer() | actions.WatchRay() | actions.KeepBacklog():
                 pass
             case actions.Hold(node, why):
                 registry.hold(node.node_id, why)
@@ -161,9 +161,9 @@ class Loop:
                     registry.create(node.group, 1, f"in place of {node.node_id}")
             case actions.Stop(node, ending):
                 registry.stop(node.node_id, ending)
-            case actions.Explain(node, ending):
+            case actions.ExplainRemoval(node, ending):
                 registry.explain(node.node_id, ending)
-            case actions.Conclude(node, ending):
+            case actions.ConcludeDiagnosis(node, ending):
                 registry.conclude_diagnosis(node.node_id, ending)
             case actions.CancelJob(node):
                 registry.note_job_cancelled(node.node_id)
@@ -174,7 +174,7 @@ class Loop:
                 registry.abandon(node.node_id)
             case actions.ResizesApplied(count):
                 registry.resizes_applied(count)
-            case actions.Publish(bounds):
+            case actions.PublishBounds(bounds):
                 self._publish(bounds)
             case actions.ReleaseUnusedExecutors(but):
                 self.spark.release_unused_executors(but)
@@ -188,7 +188,7 @@ class Loop:
                 self.spark.ask_about_task(node)
             case actions.AskAboutUserActivity():
                 self.spark.ask_about_user_activity()
-            case actions.Tell(kind, message):
+            case actions.RecordEvent(kind, message):
                 self.tell(kind, message)
             case actions.CloseCluster(why, failed):
                 self.observer.reach(Phase.CLOSING)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum, auto
+from enum import Enum, IntEnum, auto
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -16,8 +16,6 @@ from ray_on_spark_server.spark.jobs import SparkLoad
 from ..sizing.plan import ClusterPlan, GroupPlan
 from .load import Load
 from .timings import Timings
-
-LENT = "workers have ended to free their slots"
 
 _Value = TypeVar("_Value")
 # Ray's reason for a node's death, and its message.
@@ -31,6 +29,42 @@ class Phase(IntEnum):
     AWAITING_WORKERS = auto()
     RUNNING = auto()
     CLOSING = auto()
+
+
+class Timer(Enum):
+    """A condition whose duration matters to a policy.
+
+    Policies keep no state. A policy yields `KeepTimer` in each pass in which the condition holds,
+    and reads from `ClusterState.elapsed` how long it has held. Some timers serve only as flags.
+    """
+
+    # About the whole cluster
+    SPARK_IDLE = auto()  # Spark runs none of the user's jobs
+    SPARK_SATISFIED = auto()  # none of the user's tasks waits for a slot
+    SPARK_WAITING = auto()  # some of the user's tasks wait for a slot
+    SPARK_WAITING_BESIDE_FREE_SLOTS = auto()  # they wait although slots seem to be free
+    SPARK_BLOCKED = auto()  # they wait while none of them runs and workers hold slots
+    SPARK_HAS_SPARE_SLOT = auto()  # a slot is free, or Spark is idle
+    RAY_UNUSED = auto()  # Ray has no work, and none that waits for a worker
+    TASK_STARVED = auto()  # placement groups leave a waiting Ray task no CPU
+
+    # About a group, whose name is the subject
+    SURPLUS_NODES = auto()  # it has unstarted nodes for which there is no demand
+    LENDING = auto()  # some of its workers have ended to free slots, and Spark is not yet done
+
+    # About a node, whose id is the subject
+    QUEUED_BESIDE_FREE_SLOT = auto()  # Spark has a slot for its task, which has not checked in
+    MISSING_FROM_RAY = auto()  # it has joined, but Ray does not list it
+    IDLE_PAST_TIMEOUT = auto()  # it had been idle for its group's timeout when Ray last listed it
+    WORKER_NOT_COMPUTING = auto()  # it uses no CPU or GPU, while Spark waits
+    DIAGNOSIS = auto()  # Spark is being asked why it failed
+    RETURN_UNANSWERED = auto()  # an idle Spark has not given it its slots; subject: (id, epoch)
+
+    # What the user has been told, so that it is not repeated
+    WARNED_OF_BLOCKED_SPARK = auto()
+    WARNED_OF_STARVED_TASK = auto()
+    NOTIFIED_OF_KEPT_SLOTS = auto()
+    NAMED_TO_USER = auto()  # subject: (a node's id, the work that keeps its slots)
 
 
 @dataclass(frozen=True)
@@ -89,8 +123,9 @@ class Memory:
     """What the loop carries from one pass to the next."""
 
     published: GroupBounds  # what Ray's autoscaler was last told
-    watching_since: float  # no deadline counts the time before, when this process stood still
-    standing_since: Mapping[Hashable, float] = field(default_factory=dict)
+    awake_since: float  # no deadline counts the time before, when this process stood still
+    # When each running timer was started, by the timer and its subject.
+    timers: Mapping[tuple[Timer, Hashable], float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -170,20 +205,21 @@ class ClusterState:
 
     def has_lent(self, group: str) -> bool:
         """Until Spark is done, its workers are then replaced only if Ray has work for them."""
-        return self.is_standing((LENT, group))
+        return self.has_timer(Timer.LENDING, group)
 
     def jobs_in_spark(self) -> int:
         return sum(it.has_job for it in self.registry.nodes)
 
     def seconds_since(self, moment: float) -> float:
-        return self.now - max(moment, self.memory.watching_since)
+        return self.now - max(moment, self.memory.awake_since)
 
-    def is_standing(self, condition: Hashable) -> bool:
-        """Whether the pass before this one noted it with `Standing`."""
-        return condition in self.memory.standing_since
+    def has_timer(self, timer: Timer, subject: Hashable = None) -> bool:
+        """Whether the previous pass kept that timer running."""
+        return (timer, subject) in self.memory.timers
 
-    def seconds_standing(self, condition: Hashable) -> float:
-        return self.seconds_since(self.memory.standing_since.get(condition, self.now))
+    def elapsed(self, timer: Timer, subject: Hashable = None) -> float:
+        """The seconds for which that timer has run without a break, or 0 if it is not running."""
+        return self.seconds_since(self.memory.timers.get((timer, subject), self.now))
 
     def _if_recent(self, reading: Reading[_Value]) -> _Value | None:
         return reading.value if self.now - reading.at <= self.timings.reading_max_age else None

@@ -53,11 +53,14 @@ def state_of(
     registry=None,
     plan=PLAN,
     phase=Phase.RUNNING,
-    standing=None,
-    watching_since=0.0,
+    timers=None,
+    awake_since=0.0,
     **settings,
 ):
-    """Without `load` or `ray`, Ray's load has never been read."""
+    """Without `load` or `ray`, Ray's load has never been read.
+
+    `timers` has when each was started, by a `Timer` or by a `Timer` and its subject.
+    """
     bounds = first_bounds(plan)
     return ClusterState(
         NOW,
@@ -67,6 +70,10 @@ def state_of(
         ray or RayView(Reading(load, NOW if load else 0.0)),
         spark or SparkView(Reading(QUIET_SPARK, NOW)),
         HeadView(),
-        Memory({}, watching_since, standing_since=standing or {}),
+        Memory({}, awake_since, {_with_subject(key): at for key, at in (timers or {}).items()}),
         Timings(),
     )
+
+
+def _with_subject(timer):
+    return timer if isinstance(timer, tuple) else (timer, None)

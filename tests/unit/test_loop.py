@@ -24,7 +24,7 @@ def loop_that_sees(cluster):
 )
 def test_a_policy_that_raises_decides_nothing_and_the_others_still_run(phase, listed, monkeypatch):
     def broken(cluster):
-        yield actions.Tell("degraded", "half a decision")
+        yield actions.RecordEvent("degraded", "half a decision")
         raise ZeroDivisionError
 
     def closing(cluster):

@@ -6,7 +6,7 @@ import pytest
 
 from ray_on_spark.control import actions
 from ray_on_spark.control.policies import decide
-from ray_on_spark.control.state import Phase, RayView, Reading, SparkView
+from ray_on_spark.control.state import Phase, RayView, Reading, SparkView, Timer
 from ray_on_spark.reporting.status_builder import status_of
 from ray_on_spark_server.nodes import Cause, Ending, NodeJob, State
 from ray_on_spark_server.registry.bounds import Resize
@@ -23,33 +23,41 @@ def decided(kind, cluster):
 
 
 def causes(cluster):
-    return [it.ending.cause for it in decided(actions.Stop | actions.Explain, cluster)]
+    return [it.ending.cause for it in decided(actions.Stop | actions.ExplainRemoval, cluster)]
 
 
 @pytest.mark.parametrize(
-    ("node", "standing", "limit", "cause"),
+    ("node", "timers", "limit", "cause"),
     [
-        (lambda _: worker(State.HELD), ("surplus", "worker"), 3, "no longer needed"),
-        (lambda _: worker(State.QUEUED), ("beside a free slot", "worker-1"), 300, "contact lost"),
+        (lambda _: worker(State.HELD), (Timer.SURPLUS_NODES, "worker"), 3, "no longer needed"),
+        (
+            lambda _: worker(State.QUEUED),
+            (Timer.QUEUED_BESIDE_FREE_SLOT, "worker-1"),
+            300,
+            "contact lost",
+        ),
         (lambda at: worker(State.STARTING, heard_at=at), None, 64, "contact lost"),
         (lambda at: worker(State.STARTING, since=at), None, 330, "launch failed"),
         (lambda at: worker(State.RUNNING, heard_at=at), None, 304, "contact lost"),
         (lambda at: worker(State.DRAINING, heard_at=at), None, 304, "contact lost"),
-        (lambda _: worker(State.DRAINING), ("missing from Ray", "worker-1"), 15, "contact lost"),
+        (
+            lambda _: worker(State.DRAINING),
+            (Timer.MISSING_FROM_RAY, "worker-1"),
+            15,
+            "contact lost",
+        ),
         (lambda at: worker(State.STOPPING, since=at, **REMOVED), None, 30, "contact lost"),
     ],
 )
-def test_each_state_has_a_deadline_that_counts_no_freeze_of_the_driver(
-    node, standing, limit, cause
-):
+def test_each_state_has_a_deadline_that_counts_no_freeze_of_the_driver(node, timers, limit, cause):
     def after(seconds, **facts):
-        load = Reading(load_of(), NOW) if standing else Reading(None, 0.0)
-        ray = RayView(load, deaths={"worker-1": None} if standing else {})
+        load = Reading(load_of(), NOW) if timers else Reading(None, 0.0)
+        ray = RayView(load, deaths={"worker-1": None} if timers else {})
         since = NOW - seconds
-        return causes(state_of(node(since), ray=ray, standing={standing: since}, **facts))
+        return causes(state_of(node(since), ray=ray, timers={timers: since}, **facts))
 
     assert (after(limit - 1), after(limit)) == ([], [cause])
-    assert after(limit, watching_since=NOW - 1) == []
+    assert after(limit, awake_since=NOW - 1) == []
 
 
 def test_a_job_is_cancelled_and_then_given_up_on():
@@ -80,8 +88,8 @@ def test_a_worker_that_ray_still_has_outlasts_its_tasks_silence():
 def test_a_queued_node_has_no_deadline_while_spark_may_be_full(facts):
     full = SparkView(Reading(dataclasses.replace(QUIET_SPARK, **facts), NOW))
     nodes = worker(State.RUNNING), worker(State.QUEUED, 2)
-    standing = {("beside a free slot", "worker-2"): 0.0}
-    assert causes(state_of(*nodes, spark=full, standing=standing)) == []
+    timers = {(Timer.QUEUED_BESIDE_FREE_SLOT, "worker-2"): 0.0}
+    assert causes(state_of(*nodes, spark=full, timers=timers)) == []
 
 
 @pytest.mark.parametrize(
@@ -130,7 +138,7 @@ def test_an_unknown_load_is_a_problem_and_not_idleness(is_known):
         worker(State.RUNNING),
         ray=RayView(reading),
         spark=SparkView(Reading(WAITING_SPARK, NOW), seconds_since_user_activity=9999),
-        standing={"Ray is unused": 0.0, "Spark is waiting": 0.0},
+        timers={Timer.RAY_UNUSED: 0.0, Timer.SPARK_WAITING: 0.0},
         idle_limit=60,
     )
     assert bool(decided(actions.CloseCluster, cluster)) is is_known
@@ -150,9 +158,9 @@ def test_spark_is_not_called_blocked_when_a_slot_can_be_lent(idle_seconds, kinds
         worker(State.RUNNING),
         load=load_of(idle_seconds),
         spark=SparkView(Reading(WAITING_SPARK, NOW)),
-        standing={"Spark is blocked": 0.0, "Spark is waiting": 0.0},
+        timers={Timer.SPARK_BLOCKED: 0.0, Timer.SPARK_WAITING: 0.0},
     )
-    assert [it.kind for it in decided(actions.Tell, cluster)] == kinds
+    assert [it.kind for it in decided(actions.RecordEvent, cluster)] == kinds
 
 
 def test_a_slow_head_stays_known_from_one_reading_to_the_next():
@@ -176,7 +184,7 @@ def test_a_doomed_worker_drains_and_is_replaced_unless_idle_or_rays_to_replace(
 
 def test_a_replacement_waits_without_demand_while_the_doomed_worker_lives():
     nodes = worker(State.DRAINING, 1, executor=("host", "1")), worker(State.QUEUED, 2)
-    facts = {"load": load_of(0), "standing": {("surplus", "worker"): 0}}
+    facts = {"load": load_of(0), "timers": {(Timer.SURPLUS_NODES, "worker"): 0}}
     assert causes(state_of(*nodes, spark=LOSING_ONE, **facts)) == []
     assert causes(state_of(*nodes, **facts)) == ["no longer needed"]
 
@@ -196,7 +204,7 @@ def test_an_inquest_ends_with_sparks_reason(sparks_reason, cause, is_advised):
     spark = SparkView(
         Reading(QUIET_SPARK, NOW), task_failures={"worker-1": read_executor_loss(sparks_reason)}
     )
-    (found,) = decided(actions.Conclude, state_of(node, spark=spark, plan=plan))
+    (found,) = decided(actions.ConcludeDiagnosis, state_of(node, spark=spark, plan=plan))
     assert found.ending.cause == cause
     assert ("Raise spark.executor.memoryOverhead" in found.ending.detail) == is_advised
 
@@ -206,9 +214,9 @@ def test_an_inquest_that_spark_does_not_answer_keeps_the_first_cause():
     of_its_task = SparkView(
         Reading(QUIET_SPARK, NOW), task_failures={"worker-1": Ending(Cause.TASK_KILLED)}
     )
-    assert not decided(actions.Conclude, state_of(node, spark=of_its_task))
-    for over in ({"standing": {("inquest", "worker-1"): NOW - 8}}, {"phase": Phase.CLOSING}):
-        assert decided(actions.Conclude, state_of(node, **over))[0].ending == node.ending
+    assert not decided(actions.ConcludeDiagnosis, state_of(node, spark=of_its_task))
+    for over in ({"timers": {(Timer.DIAGNOSIS, "worker-1"): NOW - 8}}, {"phase": Phase.CLOSING}):
+        assert decided(actions.ConcludeDiagnosis, state_of(node, **over))[0].ending == node.ending
 
 
 @pytest.mark.parametrize(("ids", "asks"), [({"1"}, 0), (None, 0), (set(), 1)])

@@ -9,8 +9,8 @@ from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control import actions
 from ray_on_spark.control.load import Load, PlacementGroup, RayNode
 from ray_on_spark.control.policies import decide
-from ray_on_spark.control.policies.shares import BESIDE_FREE_SLOTS, QUIET, ROOM, WAITING, Shares
-from ray_on_spark.control.state import Reading, SparkView
+from ray_on_spark.control.policies.shares import Shares
+from ray_on_spark.control.state import Reading, SparkView, Timer
 from ray_on_spark.reporting.events import EventLog
 from ray_on_spark.reporting.reporter import HandoverEvents
 from ray_on_spark_server.nodes import Claim, NodeJob, Reason, Slot, State, TaskShape
@@ -40,8 +40,10 @@ def situation(*nodes, busy=(), empty=(), spark=(4, 0, 0), demand=0, gangs=(), pl
     }
     load = Load(ray_nodes, {ONE_CPU: demand} if demand else {}, list(gangs))
     view = SparkView(Reading(SparkLoad(*spark, busy=any(spark[1:])), NOW))
-    standing = {("no task", it.node_id): 0.0 for it in nodes} | rest.pop("standing", {})
-    return state_of(*nodes, load=load, spark=view, plan=plan, standing=standing, **rest)
+    timers = {(Timer.WORKER_NOT_COMPUTING, it.node_id): 0.0 for it in nodes} | rest.pop(
+        "timers", {}
+    )
+    return state_of(*nodes, load=load, spark=view, plan=plan, timers=timers, **rest)
 
 
 def decided(kind, cluster):
@@ -64,8 +66,8 @@ def test_as_many_idle_workers_leave_as_spark_has_tasks_for(waiting, leaving):
 def test_none_leaves_with_lending_off_or_for_tasks_that_free_slots_are_about_to_take():
     assert not count(actions.Leave, situation(*FOUR, spark=(4, 0, 9), lend_to_spark=False))
     assert not count(actions.Leave, situation(*FOUR, spark=(6, 0, 2)))
-    stuck = {BESIDE_FREE_SLOTS: NOW - 1}
-    assert count(actions.Leave, situation(*FOUR, spark=(6, 0, 2), standing=stuck)) == 2
+    stuck = {Timer.SPARK_WAITING_BESIDE_FREE_SLOTS: NOW - 1}
+    assert count(actions.Leave, situation(*FOUR, spark=(6, 0, 2), timers=stuck)) == 2
 
 
 def test_a_new_worker_keeps_its_request_while_the_slots_that_look_free_may_be_its_own():
@@ -73,7 +75,7 @@ def test_a_new_worker_keeps_its_request_while_the_slots_that_look_free_may_be_it
         queued = worker(State.QUEUED, 1)
         return count(actions.Withdraw, situation(queued, spark=spark, **rest))
 
-    assert withdrawn((4, 0, 9), standing={BESIDE_FREE_SLOTS: NOW - 2}) == 0
+    assert withdrawn((4, 0, 9), timers={Timer.SPARK_WAITING_BESIDE_FREE_SLOTS: NOW - 2}) == 0
     assert withdrawn((4, 4, 9), ray_share=0) == 1
 
 
@@ -189,9 +191,11 @@ def test_a_wide_worker_stops_idling_its_cores_for_a_long_task(times_kept, patien
 
 
 def test_once_spark_is_quiet_a_worker_returns_unless_it_is_only_waiting_to_end():
-    cluster = situation(*FOUR_PARKED[:2], empty=[1], standing={QUIET: NOW - 5})
+    cluster = situation(*FOUR_PARKED[:2], empty=[1], timers={Timer.SPARK_IDLE: NOW - 5})
     assert [it.node.node_id for it in decided(actions.Reclaim, cluster)] == ["worker-2"]
-    assert not count(actions.Reclaim, situation(*FOUR_PARKED[:2], standing={QUIET: NOW - 4}))
+    assert not count(
+        actions.Reclaim, situation(*FOUR_PARKED[:2], timers={Timer.SPARK_IDLE: NOW - 4})
+    )
 
 
 def test_before_an_executor_would_be_taken_a_worker_with_state_returns_and_one_without_ends():
@@ -199,7 +203,11 @@ def test_before_an_executor_would_be_taken_a_worker_with_state_returns_and_one_w
     plan = dataclasses.replace(NARROW, groups={"worker": group}, executor_idle_timeout=60)
 
     def after(seconds):
-        facts = {"empty": [1], "spark": (4, 1, 0), "standing": {ROOM: NOW - seconds}}
+        facts = {
+            "empty": [1],
+            "spark": (4, 1, 0),
+            "timers": {Timer.SPARK_HAS_SPARE_SLOT: NOW - seconds},
+        }
         cluster = situation(*FOUR_PARKED[:2], plan=plan, **facts)
         return [
             (type(it), it.node.node_id) for it in decided(actions.Drain | actions.Reclaim, cluster)
@@ -231,7 +239,7 @@ def test_where_no_executor_can_be_chosen_workers_ask_for_any_with_one_task():
 
 def test_the_autoscaler_may_add_a_worker_only_if_no_parked_one_will_do():
     def most(*nodes):
-        (published,) = decided(actions.Publish, situation(*nodes, demand=9))
+        (published,) = decided(actions.PublishBounds, situation(*nodes, demand=9))
         return published.bounds["worker"][1]
 
     assert most(node(1, Slot.PARKED)) == most(node(1, Slot.RETURNING, since=NOW - 2)) == 1
@@ -241,18 +249,22 @@ def test_the_autoscaler_may_add_a_worker_only_if_no_parked_one_will_do():
 def test_a_worker_that_cannot_get_its_slots_back_is_drained_and_the_user_told():
     cluster = situation(node(1, Slot.PARKED, failed_claims=("No way in.",) * 3))
     assert [it.only_if_idle for it in decided(actions.Drain, cluster)] == [False]
-    assert "No way in." in decided(actions.Tell, cluster)[0].message
+    assert "No way in." in decided(actions.RecordEvent, cluster)[0].message
 
 
 @pytest.mark.parametrize(("running", "kind"), [(0, "spark_blocked"), (1, "slots_kept")])
 def test_what_keeps_a_slot_is_told_once_however_many_queries_wait(running, kind):
-    kept, told, standing = node(1, kept_by="actor Model", kept_at=NOW), [], {}
+    kept, told, timers = node(1, kept_by="actor Model", kept_at=NOW), [], {}
     for is_waiting in (True, True, False, True):
-        standing |= {WAITING: 0.0, "Spark is blocked": 0.0} if is_waiting else {QUIET: 0.0}
+        timers |= (
+            {Timer.SPARK_WAITING: 0.0, Timer.SPARK_BLOCKED: 0.0}
+            if is_waiting
+            else {Timer.SPARK_IDLE: 0.0}
+        )
         spark = (1 + running, running, 1) if is_waiting else (1, 0, 0)
-        cluster = situation(kept, busy=[1], spark=spark, standing=standing)
-        told += decided(actions.Tell, cluster)
-        standing = {it.condition: 0.0 for it in decided(actions.Standing, cluster)}
+        cluster = situation(kept, busy=[1], spark=spark, timers=timers)
+        told += decided(actions.RecordEvent, cluster)
+        timers = {(it.timer, it.subject): 0.0 for it in decided(actions.KeepTimer, cluster)}
     assert [(it.kind, "worker-1 (actor Model)" in it.message) for it in told] == [(kind, True)]
 
 

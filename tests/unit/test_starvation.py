@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from ray_on_spark.autoscaler.request import Request
-from ray_on_spark.control.actions import Standing, Tell
+from ray_on_spark.control.actions import KeepTimer, RecordEvent
 from ray_on_spark.control.load import Load, RayNode
 from ray_on_spark.control.policies.notices import warn_of_starved_tasks
 from ray_on_spark.control.state import Reading, SparkView
@@ -26,13 +26,13 @@ def told(reserved=(2, 2), nodes=RUNNING, request=TASK, seconds=30, most=2, slots
     )
     spark = SparkView(Reading(dataclasses.replace(QUIET_SPARK, total_slots=slots), NOW))
     plan = plan_for(min_workers=0, max_workers=most, cpus=2)
-    standing, messages = {}, []
+    timers, messages = {}, []
     for _ in range(seconds):
-        cluster = state_of(*nodes, load=load, plan=plan, spark=spark, standing=standing)
+        cluster = state_of(*nodes, load=load, plan=plan, spark=spark, timers=timers)
         decided = list(warn_of_starved_tasks(cluster))
-        messages += [it.message for it in decided if isinstance(it, Tell)]
-        conditions = [it.condition for it in decided if isinstance(it, Standing)]
-        standing = {it: standing.get(it, NOW) - 1 for it in conditions}
+        messages += [it.message for it in decided if isinstance(it, RecordEvent)]
+        conditions = [(it.timer, it.subject) for it in decided if isinstance(it, KeepTimer)]
+        timers = {it: timers.get(it, NOW) - 1 for it in conditions}
     return messages
 
 

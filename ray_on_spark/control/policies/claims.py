@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from ray_on_spark_server.nodes import JOINED, Cause, Claim, ExecutorName, Node, Slot, State
 
-from ..actions import Action, CancelJob, Drain, Standing, Tell, Withdraw
-from ..state import ClusterState
+from ..actions import Action, CancelJob, Drain, KeepTimer, RecordEvent, Withdraw
+from ..state import ClusterState, Timer
 
 _CLAIMS_TO_TRY = 3
 
@@ -60,13 +60,13 @@ def replace_stranded_workers(cluster: ClusterState) -> Iterator[Action]:
     is_alone = spark and not spark.busy and spark.worker_jobs <= cluster.jobs_in_spark()
     for node in cluster.nodes(State.STARTING, *JOINED):
         if node.slot is Slot.RETURNING and is_alone:
-            yield Standing(condition := ("cannot return", node.node_id, node.epoch))
-            if cluster.seconds_standing(condition) >= cluster.timings.return_timeout:
+            yield KeepTimer(Timer.RETURN_UNANSWERED, request := (node.node_id, node.epoch))
+            if cluster.elapsed(Timer.RETURN_UNANSWERED, request) >= cluster.timings.return_timeout:
                 seconds = cluster.timings.return_timeout
                 problem = f"Spark ran no task for it on its executor in {seconds:g} s."
                 yield Withdraw(node, problem)
         if is_stranded(node) and node.state is State.RUNNING:
-            yield Tell(
+            yield RecordEvent(
                 "degraded",
                 f"Ray worker {node.node_id} cannot get its Spark slots back, so it is replaced. "
                 f"It stays until its objects and actors have gone. "

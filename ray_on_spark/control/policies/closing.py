@@ -7,12 +7,11 @@ from collections.abc import Collection, Iterator
 
 from ray_on_spark_server.nodes import Cause, Node, State
 
-from ..actions import Action, AskAboutUserActivity, CloseCluster, Standing
+from ..actions import Action, AskAboutUserActivity, CloseCluster, KeepTimer
 from ..explanations import is_scaling
-from ..state import ClusterState, Phase
+from ..state import ClusterState, Phase, Timer
 
 _ATTEMPTS = 3
-_UNUSED = "Ray is unused"
 
 
 def close_if_it_cannot_go_on(cluster: ClusterState) -> Iterator[Action]:
@@ -34,8 +33,8 @@ def close_if_unused(cluster: ClusterState) -> Iterator[Action]:
     # Ray never calls a head with a connected driver idle, so there only usage counts.
     if limit is None or load is None or load.is_in_use() or is_scaling(cluster):
         return
-    yield Standing(_UNUSED)
-    if cluster.phase is not Phase.ASSEMBLING and cluster.seconds_standing(_UNUSED) > limit:
+    yield KeepTimer(Timer.RAY_UNUSED)
+    if cluster.phase is not Phase.ASSEMBLING and cluster.elapsed(Timer.RAY_UNUSED) > limit:
         away = cluster.spark.seconds_since_user_activity
         if away is not None and away > limit and not cluster.ray.load.error:
             why = f"Neither the notebook nor Ray was used for {limit / 60:g} minutes."

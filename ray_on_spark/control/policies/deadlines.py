@@ -13,10 +13,10 @@ from ..actions import (
     AskSparkAboutTask,
     CancelJob,
     Drain,
-    Standing,
+    KeepTimer,
     Stop,
 )
-from ..state import ClusterState
+from ..state import ClusterState, Timer
 from .failures import ending_from_death
 
 
@@ -35,9 +35,11 @@ def fail_tasks_that_never_come(cluster: ClusterState) -> Iterator[Action]:
             continue  # it waits for its turn to boot
         if group.task_shape or (free := free - missing * group.slots // node.job.claim.tasks) < 0:
             return  # it, and those behind it, may be waiting for an executor
-        condition = ("beside a free slot", node.node_id)
-        yield Standing(condition)
-        if cluster.seconds_standing(condition) >= cluster.timings.task_start_timeout:
+        yield KeepTimer(Timer.QUEUED_BESIDE_FREE_SLOT, node.node_id)
+        if (
+            cluster.elapsed(Timer.QUEUED_BESIDE_FREE_SLOT, node.node_id)
+            >= cluster.timings.task_start_timeout
+        ):
             detail = (
                 f"Spark has had a free slot for {cluster.timings.task_start_timeout:g} s, but "
                 "its task never checked in."
@@ -84,9 +86,11 @@ def fail_nodes_that_ray_lost(cluster: ClusterState) -> Iterator[Action]:
     for node in cluster.nodes(*JOINED):
         if node.ray_node_id in load.nodes:
             continue
-        condition = ("missing from Ray", node.node_id)
-        yield Standing(condition)
-        if cluster.seconds_standing(condition) < cluster.timings.missing_from_ray_timeout:
+        yield KeepTimer(Timer.MISSING_FROM_RAY, node.node_id)
+        if (
+            cluster.elapsed(Timer.MISSING_FROM_RAY, node.node_id)
+            < cluster.timings.missing_from_ray_timeout
+        ):
             continue
         if node.node_id in cluster.ray.deaths:
             known = ending_from_death(cluster.ray.deaths[node.node_id])

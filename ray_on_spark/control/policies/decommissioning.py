@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ray_on_spark_server.nodes import LISTED, Cause, Ending, Node, State
 
-from ..actions import Action, Drain, Replace, Stop, Tell
+from ..actions import Action, Drain, RecordEvent, Replace, Stop
 from ..state import ClusterState
 from .idleness import floor
 
@@ -18,7 +18,7 @@ def drain_workers_of_leaving_executors(cluster: ClusterState) -> Iterator[Action
         if node.state is State.STARTING:
             yield Stop(node, Ending(Cause.DECOMMISSIONED))
             continue
-        yield Tell(
+        yield RecordEvent(
             "draining",
             f"Spark is decommissioning the executor of Ray worker {node.node_id} on {node.host}. "
             "The worker takes no more work. What it still has when the executor goes is lost.",

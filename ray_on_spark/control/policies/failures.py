@@ -12,8 +12,15 @@ from collections.abc import Iterator
 
 from ray_on_spark_server.nodes import GUESSES, Cause, Ending, Node, State
 
-from ..actions import Action, AskRayAboutDeath, AskSparkAboutTask, Conclude, Explain, Standing
-from ..state import ClusterState, Death, Phase
+from ..actions import (
+    Action,
+    AskRayAboutDeath,
+    AskSparkAboutTask,
+    ConcludeDiagnosis,
+    ExplainRemoval,
+    KeepTimer,
+)
+from ..state import ClusterState, Death, Phase, Timer
 
 SCALED_DOWN = "the cluster was scaled down"
 
@@ -21,10 +28,10 @@ SCALED_DOWN = "the cluster was scaled down"
 def explain_removals(cluster: ClusterState) -> Iterator[Action]:
     for node in cluster.nodes(State.RUNNING, State.STOPPING):
         if was_idle := _was_idle_long_enough(cluster, node):
-            yield Standing(("idle long enough", node.node_id))
+            yield KeepTimer(Timer.IDLE_PAST_TIMEOUT, node.node_id)
         if node.unexplained:
             ending = _explanation(cluster, node, was_idle)
-            yield Explain(node, ending) if ending else AskRayAboutDeath(node)
+            yield ExplainRemoval(node, ending) if ending else AskRayAboutDeath(node)
 
 
 def _explanation(cluster: ClusterState, node: Node, was_idle: bool) -> Ending | None:
@@ -73,7 +80,7 @@ def _was_idle_long_enough(cluster: ClusterState, node: Node) -> bool:
     """When Ray last showed it."""
     load = cluster.ray_load
     if load is None or node.ray_node_id not in load.nodes:
-        return cluster.is_standing(("idle long enough", node.node_id))
+        return cluster.has_timer(Timer.IDLE_PAST_TIMEOUT, node.node_id)
     timeout = cluster.settings.plan.groups[node.group].idle_timeout
     return load.idle_seconds(node.ray_node_id) + cluster.timings.idle_time_lag >= timeout
 
@@ -92,17 +99,19 @@ def diagnose_failures(cluster: ClusterState) -> Iterator[Action]:
         if not node.awaits_diagnosis or node.unexplained:
             continue
         assert node.ending
-        yield Standing(condition := ("inquest", node.node_id))
-        is_over = cluster.seconds_standing(condition) >= cluster.timings.spark_reason_timeout
+        yield KeepTimer(Timer.DIAGNOSIS, node.node_id)
+        is_over = (
+            cluster.elapsed(Timer.DIAGNOSIS, node.node_id) >= cluster.timings.spark_reason_timeout
+        )
         sparks = cluster.spark.task_failures.get(node.node_id)
         advice = cluster.settings.plan.worker_advice
         if node.ending.cause is Cause.OUT_OF_MEMORY:
-            yield Conclude(node, _with_advice(node.ending, advice))
+            yield ConcludeDiagnosis(node, _with_advice(node.ending, advice))
         elif sparks and sparks.cause is not Cause.TASK_KILLED:  # that answers an earlier question
             found = dataclasses.replace(sparks, log_tail=node.ending.log_tail)
-            yield Conclude(node, _with_advice(found, advice))
+            yield ConcludeDiagnosis(node, _with_advice(found, advice))
         elif is_over or cluster.phase is Phase.CLOSING:
-            yield Conclude(node, node.ending)
+            yield ConcludeDiagnosis(node, node.ending)
         else:
             yield AskSparkAboutTask(node)
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import LISTED, WAITING, Cause, Ending, Node, Reason, Slot, State
 
 from ...sizing.plan import GroupPlan
-from ..actions import Action, Drain, Standing, Stop
+from ..actions import Action, Drain, KeepTimer, Stop
 from ..load import Load
-from ..state import ClusterState
+from ..state import ClusterState, Timer
 from .deadlines import awaits_drain_answer
 from .needs import needed_workers
 from .shares import may_lose_its_executor
@@ -28,8 +28,8 @@ def cancel_unwanted_nodes(cluster: ClusterState) -> Iterator[Action]:
         surplus = waiting[max(short_of_floor, doomed) + load.most_nodes_for_demand(group.shape) :]
         read_at = cluster.ray.load.asked_at  # the demand for a newer node is not in it
         if surplus := [node for node in surplus if node.created_at < read_at]:
-            yield Standing(("surplus", name))
-            if cluster.seconds_standing(("surplus", name)) >= cluster.timings.cancel_unwanted_after:
+            yield KeepTimer(Timer.SURPLUS_NODES, name)
+            if cluster.elapsed(Timer.SURPLUS_NODES, name) >= cluster.timings.cancel_unwanted_after:
                 yield from (Stop(node, Ending(Cause.NO_DEMAND)) for node in surplus)
 
 

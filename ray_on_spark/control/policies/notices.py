@@ -13,16 +13,14 @@ from ray_on_spark_server.spark.jobs import SparkLoad
 
 from ...autoscaler.request import Request
 from ...config.units import counted
-from ..actions import Action, Standing, Tell
+from ..actions import Action, KeepTimer, RecordEvent
 from ..explanations import DemandExplainer
 from ..load import Load, RayNode
-from ..state import ClusterState, Phase
-from .shares import WAITING, spark_is_done
+from ..state import ClusterState, Phase, Timer
+from .shares import spark_is_done
 from .sharing import is_being_lent, lenders
 
 _WORKERS_SHOWN = 10
-_BLOCKED, _WARNED = "Spark is blocked", "the user knows that Spark was blocked"
-_RECENT = "the user was lately told what keeps slots"
 
 
 def warn_of_kept_slots(cluster: ClusterState) -> Iterator[Action]:
@@ -30,32 +28,40 @@ def warn_of_kept_slots(cluster: ClusterState) -> Iterator[Action]:
         return
     spark = cluster.spark_load
     holders = [it for it in cluster.nodes(*JOINED) if not it.is_parked]
-    kept = {
-        it.node_id: ("told", it.node_id, it.sharing.kept_by) for it in holders if it.sharing.kept_by
-    }
-    yield from (Standing(it) for it in kept.values() if cluster.is_standing(it))
-    is_recent = cluster.is_standing(_RECENT)
-    if is_recent and cluster.seconds_standing(_RECENT) < cluster.timings.slots_kept_notice_interval:
-        yield Standing(_RECENT)
-    if was_warned := cluster.is_standing(_WARNED) and not spark_is_done(cluster):
-        yield Standing(_WARNED)
+    kept = {it.node_id: (it.node_id, it.sharing.kept_by) for it in holders if it.sharing.kept_by}
+    named = {name: it for name, it in kept.items() if cluster.has_timer(Timer.NAMED_TO_USER, it)}
+    yield from (KeepTimer(Timer.NAMED_TO_USER, it) for it in named.values())
+    is_recent = cluster.has_timer(Timer.NOTIFIED_OF_KEPT_SLOTS)
+    if (
+        is_recent
+        and cluster.elapsed(Timer.NOTIFIED_OF_KEPT_SLOTS)
+        < cluster.timings.slots_kept_notice_interval
+    ):
+        yield KeepTimer(Timer.NOTIFIED_OF_KEPT_SLOTS)
+    if was_warned := cluster.has_timer(Timer.WARNED_OF_BLOCKED_SPARK) and not spark_is_done(
+        cluster
+    ):
+        yield KeepTimer(Timer.WARNED_OF_BLOCKED_SPARK)
     if not (spark and spark.waiting_tasks and holders):
         return
-    untold = [it for it in holders if not cluster.is_standing(kept.get(it.node_id))]
+    untold = [it for it in holders if it.node_id not in named]
     if spark.running_tasks:
         untold = [it for it in untold if it.sharing.kept_by and not is_recent]
-        is_due = cluster.seconds_standing(WAITING) >= cluster.timings.warn_spark_waiting_after
+        is_due = cluster.elapsed(Timer.SPARK_WAITING) >= cluster.timings.warn_spark_waiting_after
     else:
-        yield Standing(_BLOCKED)
-        is_overdue = cluster.seconds_standing(_BLOCKED) >= cluster.timings.warn_spark_waiting_after
+        yield KeepTimer(Timer.SPARK_BLOCKED)
+        is_overdue = (
+            cluster.elapsed(Timer.SPARK_BLOCKED) >= cluster.timings.warn_spark_waiting_after
+        )
         is_due = is_overdue and not was_warned and not _a_slot_is_coming(cluster)
     if untold and is_due:
-        yield from map(Standing, [*kept.values(), _RECENT])
+        yield from (KeepTimer(Timer.NAMED_TO_USER, it) for it in kept.values())
+        yield KeepTimer(Timer.NOTIFIED_OF_KEPT_SLOTS)
         if spark.running_tasks:
-            yield Tell("slots_kept", _notice(spark, untold))
+            yield RecordEvent("slots_kept", _notice(spark, untold))
         else:
-            yield Standing(_WARNED)
-            yield Tell("spark_blocked", _warning(cluster, spark, holders))
+            yield KeepTimer(Timer.WARNED_OF_BLOCKED_SPARK)
+            yield RecordEvent("spark_blocked", _warning(cluster, spark, holders))
 
 
 def _a_slot_is_coming(cluster: ClusterState) -> bool:
@@ -96,7 +102,6 @@ def _work(node: Node, load: Load | None) -> str:
     return "tasks or actors" if ray_node.is_computing else "objects or actors"
 
 
-_STARVED, _TOLD = "placement groups leave a task no CPU", "the user knows of the starved task"
 _CPUS_OF_A_GROUP = re.compile(r"CPU_group_[0-9a-f]{36}")
 
 
@@ -106,11 +111,11 @@ def warn_of_starved_tasks(cluster: ClusterState) -> Iterator[Action]:
     starved = next((it for it in load.requests if _is_starved(it, cluster, load)), None)
     if starved is None:
         return
-    yield Standing(_STARVED)
-    if cluster.seconds_standing(_STARVED) >= cluster.timings.warn_starved_after:
-        yield Standing(_TOLD)
-        if not cluster.is_standing(_TOLD):
-            yield Tell("starved", _starvation_warning(starved, cluster, load))
+    yield KeepTimer(Timer.TASK_STARVED)
+    if cluster.elapsed(Timer.TASK_STARVED) >= cluster.timings.warn_starved_after:
+        yield KeepTimer(Timer.WARNED_OF_STARVED_TASK)
+        if not cluster.has_timer(Timer.WARNED_OF_STARVED_TASK):
+            yield RecordEvent("starved", _starvation_warning(starved, cluster, load))
 
 
 def _is_starved(request: Request, cluster: ClusterState, load: Load) -> bool:

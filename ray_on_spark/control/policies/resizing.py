@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ray_on_spark_server.nodes import LISTED, Cause, Ending, Node, Reason, Slot, State
 
-from ..actions import Action, Drain, Publish, ReadRayNow, ResizesApplied, Stop
+from ..actions import Action, Drain, PublishBounds, ReadRayNow, ResizesApplied, Stop
 from ..load import Load
 from ..state import ClusterState
 from .idleness import floor
@@ -23,7 +23,7 @@ def publish_bounds(cluster: ClusterState) -> Iterator[Action]:
         for name, it in cluster.groups.items()
     }
     if bounds != cluster.memory.published:
-        yield Publish(bounds)
+        yield PublishBounds(bounds)
 
 
 def _ceiling(cluster: ClusterState, name: str) -> int:

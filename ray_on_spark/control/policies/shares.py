@@ -8,12 +8,8 @@ from functools import cached_property
 
 from ray_on_spark_server.nodes import JOINED, Node, Reason, Slot, State
 
-from ..state import ClusterState
+from ..state import ClusterState, Timer
 from .needs import is_overdue, widest_gang
-
-WAITING, CONTENT, QUIET = "Spark is waiting", "Spark is content", "Spark is quiet"
-ROOM = "Spark has a slot to spare"
-BESIDE_FREE_SLOTS = "Spark's tasks wait beside free slots"
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,10 @@ class Shares:
         if not (spark.busy and cluster.is_sharing):
             return cls(cluster, free, math.inf, math.inf)
         usable: float = spark.total_slots
-        if cluster.seconds_standing(BESIDE_FREE_SLOTS) >= cluster.timings.slot_unusable_after:
+        if (
+            cluster.elapsed(Timer.SPARK_WAITING_BESIDE_FREE_SLOTS)
+            >= cluster.timings.slot_unusable_after
+        ):
             usable -= free  # another Ray cluster has them, or the tasks do not fit them
         spare = round(usable - spark.running_tasks - spark.waiting_tasks, 6)
         # In floating point 0.28 * 25 is just above 7, which would count as part of an eighth slot.
@@ -108,17 +107,20 @@ def spark_is_done(cluster: ClusterState) -> bool:
         return True
     if (
         not spark.waiting_tasks
-        and cluster.seconds_standing(CONTENT) >= cluster.timings.spark_satisfied_after
+        and cluster.elapsed(Timer.SPARK_SATISFIED) >= cluster.timings.spark_satisfied_after
     ):
         return True
-    return not spark.busy and cluster.seconds_standing(QUIET) >= cluster.timings.spark_idle_after
+    return not spark.busy and cluster.elapsed(Timer.SPARK_IDLE) >= cluster.timings.spark_idle_after
 
 
 def may_lose_its_executor(cluster: ClusterState, node: Node) -> bool:
     """Dynamic allocation takes one that has had no task for a while, whatever is parked there."""
     limit = cluster.settings.plan.executor_idle_timeout
     without_slots = math.inf if node.slot is Slot.RETURNING else cluster.now - node.sharing.since
-    return limit is not None and min(cluster.seconds_standing(ROOM), without_slots) >= limit / 2
+    return (
+        limit is not None
+        and min(cluster.elapsed(Timer.SPARK_HAS_SPARE_SLOT), without_slots) >= limit / 2
+    )
 
 
 def is_computing(cluster: ClusterState, node: Node) -> bool | None:

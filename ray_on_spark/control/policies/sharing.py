@@ -16,27 +16,22 @@ from ray_on_spark_server.nodes import JOINED, Cause, Node, Reason, Slot, State
 from ..actions import (
     Action,
     Drain,
+    KeepTimer,
     Leave,
     PutFirst,
     Reclaim,
-    Standing,
+    RecordEvent,
     Stay,
-    Tell,
     WatchRay,
     Withdraw,
 )
 from ..load import Load
-from ..state import LENT, ClusterState
+from ..state import ClusterState, Timer
 from .claims import claim_for, gathering_claim, is_stranded
 from .deadlines import awaits_drain_answer
 from .idleness import spare_workers
 from .needs import is_overdue, is_pausing, needed_workers
 from .shares import (
-    BESIDE_FREE_SLOTS,
-    CONTENT,
-    QUIET,
-    ROOM,
-    WAITING,
     Shares,
     is_computing,
     may_lose_its_executor,
@@ -58,7 +53,7 @@ def who_leaves(
         yield from (Stay(it) for it in candidates if it.slot is Slot.LEAVING)
         return
     idle = {it.node_id for it in candidates if is_computing(cluster, it) is False} - needed
-    yield from (Standing(("no task", name)) for name in idle)
+    yield from (KeepTimer(Timer.WORKER_NOT_COMPUTING, name) for name in idle)
     taken = shares.taken()
     candidates.sort(key=lambda it: (it.node_id not in idle, it.slot is Slot.HOLDING))
     for node in candidates:
@@ -108,7 +103,7 @@ def _has_idled(cluster: ClusterState, node: Node) -> bool:
     assert cluster.ray_load
     seconds = max(
         cluster.ray_load.idle_seconds(node.ray_node_id),
-        cluster.seconds_standing(("no task", node.node_id)),
+        cluster.elapsed(Timer.WORKER_NOT_COMPUTING, node.node_id),
     )
     is_settled = cluster.now - node.sharing.got_slots_at >= cluster.timings.load_lag_after_return
     return is_settled and seconds >= (
@@ -121,7 +116,9 @@ def _has_idled(cluster: ClusterState, node: Node) -> bool:
 def _is_due_a_look(cluster: ClusterState, node: Node) -> bool:
     """At what keeps its slots, so that the user can be told."""
     unseen = cluster.now - max(node.sharing.kept_at, node.sharing.got_slots_at)
-    is_due = min(cluster.seconds_standing(WAITING), unseen) >= cluster.timings.park_retry_interval
+    is_due = (
+        min(cluster.elapsed(Timer.SPARK_WAITING), unseen) >= cluster.timings.park_retry_interval
+    )
     return is_due and bool(is_computing(cluster, node))
 
 
@@ -207,7 +204,7 @@ def _end_a_hopeless_request(cluster: ClusterState, node: Node, asked_at: float) 
     elif node.job.claim.tasks > 1 and cluster.now - asked_at >= patience:
         yield Withdraw(node, pause=patience / 2)
         if not node.sharing.times_short:
-            yield Tell(
+            yield RecordEvent(
                 "slots_kept",
                 f"Ray worker {node.node_id} needs {node.job.claim.tasks} slots at once, and a long "
                 "Spark task keeps one of them. It will ask again. Narrower workers (cpus=1) "
@@ -227,12 +224,12 @@ def _is_owed(cluster: ClusterState, node: Node) -> bool:
 
 def lend_slots(cluster: ClusterState) -> Iterator[Action]:
     ending = lenders(cluster)
-    if cluster.seconds_standing(WAITING) >= cluster.timings.lend_after_spark_waited:
+    if cluster.elapsed(Timer.SPARK_WAITING) >= cluster.timings.lend_after_spark_waited:
         yield from (Drain(node, Cause.LENT, only_if_idle=True) for node in ending)
     for group in cluster.groups:
         is_lending = any(is_being_lent(cluster, it) for it in cluster.nodes(group=group))
         if is_lending or (cluster.has_lent(group) and not spark_is_done(cluster)):
-            yield Standing((LENT, group))
+            yield KeepTimer(Timer.LENDING, group)
 
 
 def lenders(cluster: ClusterState) -> list[Node]:
@@ -294,13 +291,13 @@ def share_slots(cluster: ClusterState) -> Iterator[Action]:
 def _note_spark(cluster: ClusterState, shares: Shares) -> Iterator[Action]:
     if spark := cluster.spark_load:
         conditions = {
-            QUIET: not spark.busy,
-            WAITING: spark.waiting_tasks,
-            CONTENT: not spark.waiting_tasks,
-            ROOM: shares.free or not spark.busy,
-            BESIDE_FREE_SLOTS: spark.waiting_tasks and shares.free,
+            Timer.SPARK_IDLE: not spark.busy,
+            Timer.SPARK_WAITING: spark.waiting_tasks,
+            Timer.SPARK_SATISFIED: not spark.waiting_tasks,
+            Timer.SPARK_HAS_SPARE_SLOT: shares.free or not spark.busy,
+            Timer.SPARK_WAITING_BESIDE_FREE_SLOTS: spark.waiting_tasks and shares.free,
         }
-        yield from (Standing(it) for it, holds in conditions.items() if holds)
+        yield from (KeepTimer(it) for it, holds in conditions.items() if holds)
 
 
 def _ranks(cluster: ClusterState, is_waiting: bool) -> dict[str, int]:
