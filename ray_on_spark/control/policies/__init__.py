@@ -11,18 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from ..actions import Action
 from ..state import ClusterState, Phase
-from . import (
-    admission,
-    claims,
-    closing,
-    deadlines,
-    decommissioning,
-    failures,
-    idleness,
-    notices,
-    resizing,
-    sharing,
-)
+from . import admission, claims, closing, deadlines, failures, notices, removals, resizing, sharing
 
 # In the order in which they are carried out. A node that is stopped is not also submitted.
 WHILE_CLOSING = (
@@ -38,10 +27,10 @@ WHILE_OPEN = (
     deadlines.fail_nodes_that_ray_lost,
     deadlines.fail_tasks_that_never_come,
     deadlines.repeat_drains,
-    decommissioning.drain_workers_of_leaving_executors,
-    idleness.cancel_unwanted_nodes,
-    idleness.remove_idle_nodes,
-    idleness.remove_idle_parked_nodes,
+    removals.drain_workers_of_leaving_executors,
+    removals.cancel_unwanted_nodes,
+    removals.remove_idle_nodes,
+    removals.remove_idle_parked_nodes,
     claims.end_old_jobs,
     claims.replace_stranded_workers,
     sharing.share_slots,

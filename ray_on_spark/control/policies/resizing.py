@@ -9,8 +9,8 @@ from ray_on_spark_server.nodes import LISTED, Cause, Ending, Node, Reason, Slot,
 from ..actions import Action, Drain, PublishBounds, ReadRayNow, ResizesApplied, Stop
 from ..load import Load
 from ..state import ClusterState
-from .idleness import floor
 from .needs import is_pausing, parked_can_serve
+from .removals import floor
 
 
 def publish_bounds(cluster: ClusterState) -> Iterator[Action]:

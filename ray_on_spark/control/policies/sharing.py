@@ -29,8 +29,8 @@ from ..load import Load
 from ..state import ClusterState, Timer
 from .claims import claim_for, gathering_claim, is_stranded
 from .deadlines import awaits_drain_answer
-from .idleness import spare_workers
 from .needs import is_overdue, is_pausing, needed_workers
+from .removals import spare_workers
 from .shares import (
     Shares,
     is_computing,

@@ -1,4 +1,7 @@
-"""The removals of unneeded workers that Ray's autoscaler does not make."""
+"""Workers whose executor Spark is about to lose: a spot machine, an evicted pod, a scale-in.
+
+The removals of unneeded workers that Ray's autoscaler does not make.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Iterator
 from ray_on_spark_server.nodes import LISTED, WAITING, Cause, Ending, Node, Reason, Slot, State
 
 from ...sizing.plan import GroupPlan
-from ..actions import Action, Drain, KeepTimer, Stop
+from ..actions import Action, Drain, KeepTimer, RecordEvent, Replace, Stop
 from ..load import Load
 from ..state import ClusterState, Timer
 from .deadlines import awaits_drain_answer
@@ -81,3 +84,28 @@ def spare_workers(cluster: ClusterState) -> list[Node]:
 
 def floor(group: GroupPlan, load: Load) -> int:
     return max(group.min_workers, load.most_nodes_for_constraints(group.shape))
+
+
+def drain_workers_of_leaving_executors(cluster: ClusterState) -> Iterator[Action]:
+    """Spark waits for the executor's tasks, and a worker's lasts until its work has ended."""
+    doomed = [it for it in cluster.nodes(State.STARTING, State.RUNNING) if cluster.is_doomed(it)]
+    for node in doomed:
+        if node.state is State.STARTING:
+            yield Stop(node, Ending(Cause.DECOMMISSIONED))
+            continue
+        yield RecordEvent(
+            "draining",
+            f"Spark is decommissioning the executor of Ray worker {node.node_id} on {node.host}. "
+            "The worker takes no more work. What it still has when the executor goes is lost.",
+        )
+        yield Drain(node, Cause.DECOMMISSIONED, only_if_idle=False)
+        if _would_not_be_missed_in_time(cluster, node, doomed):
+            yield Replace(node)
+
+
+def _would_not_be_missed_in_time(cluster: ClusterState, node: Node, doomed: list[Node]) -> bool:
+    """Ray's autoscaler keeps the minimum, but sees a worker's actors only once they have died."""
+    if (load := cluster.ray_load) is None or load.idle_seconds(node.ray_node_id):
+        return False
+    staying = [it for it in cluster.nodes(*LISTED, group=node.group) if it not in doomed]
+    return len(staying) >= floor(cluster.groups[node.group], load)
