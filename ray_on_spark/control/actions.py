@@ -1,4 +1,4 @@
-"""What a policy can decide. Each is a value, which the loop then carries out."""
+"""What a policy can decide. An action is a plain value, which `Loop` carries out."""
 
 from __future__ import annotations
 
@@ -12,19 +12,23 @@ from .state import GroupBounds, Timer
 
 @dataclass(frozen=True)
 class Hold:
+    """Records why a held node cannot have its Spark job yet."""
+
     node: Node
     why: str
 
 
 @dataclass(frozen=True)
 class Submit:
+    """Submits a held node's Spark job."""
+
     node: Node
     claim: Claim
 
 
 @dataclass(frozen=True)
 class Leave:
-    """Closes a worker's cordon. It parks once nothing computes there, unless it refuses."""
+    """Cordons a worker. It parks once nothing computes there, unless its work keeps its slots."""
 
     node: Node
     reason: Reason
@@ -32,6 +36,8 @@ class Leave:
 
 @dataclass(frozen=True)
 class Stay:
+    """Takes back `Leave`. `kept_by` is the work that the policy gave up waiting for, if any."""
+
     node: Node
     kept_by: str = ""
 
@@ -46,7 +52,7 @@ class Reclaim:
 
 @dataclass(frozen=True)
 class Withdraw:
-    """Takes back what `Submit` or `Reclaim` asked for."""
+    """Takes back `Submit` or `Reclaim`. `Registry.withdraw` explains the fields."""
 
     node: Node
     problem: str = ""
@@ -55,12 +61,14 @@ class Withdraw:
 
 @dataclass(frozen=True)
 class PutFirst:
+    """Moves workers' jobs ahead of the user's in Spark's queue, the lowest rank furthest."""
+
     ranks: Mapping[str, int]  # by job group
 
 
 @dataclass(frozen=True)
 class Drain:
-    """With `only_if_idle` the raylet itself decides, so work that came a moment ago is safe."""
+    """Drains a raylet. With `only_if_idle` it may refuse, so work that has just arrived is safe."""
 
     node: Node
     cause: Cause
@@ -76,13 +84,15 @@ class Replace:
 
 @dataclass(frozen=True)
 class Stop:
+    """Ends a node now, whatever it is running."""
+
     node: Node
     ending: Ending
 
 
 @dataclass(frozen=True)
 class ExplainRemoval:
-    """Gives its cause to a node that Ray removed."""
+    """Gives its cause to a node that Ray has removed."""
 
     node: Node
     ending: Ending
@@ -90,7 +100,7 @@ class ExplainRemoval:
 
 @dataclass(frozen=True)
 class ConcludeDiagnosis:
-    """Ends the inquest into a node's failure."""
+    """Gives its final cause to a failed node that waited for Spark's account."""
 
     node: Node
     ending: Ending
@@ -98,43 +108,49 @@ class ConcludeDiagnosis:
 
 @dataclass(frozen=True)
 class CancelJob:
+    """Cancels a node's Spark job."""
+
     node: Node
 
 
 @dataclass(frozen=True)
 class Abandon:
-    """Ends a node whose job Spark does not end, or whose agent does not answer."""
+    """Stops waiting for a node whose job Spark does not end, or whose agent does not answer."""
 
     node: Node
 
 
 @dataclass(frozen=True)
 class ResizesApplied:
+    """Removes the oldest resizes from the registry."""
+
     count: int
 
 
 @dataclass(frozen=True)
 class PublishBounds:
-    """Hands bounds to Ray's autoscaler."""
+    """Writes the bounds into the config file of Ray's autoscaler."""
 
     bounds: GroupBounds
 
 
 @dataclass(frozen=True)
 class WatchRay:
-    """Has Ray read this often, until the next pass."""
+    """Has Ray's load read at this interval, until the next pass."""
 
     seconds: float
 
 
 @dataclass(frozen=True)
 class ReleaseUnusedExecutors:
+    """Has dynamic allocation release its idle default executors now, except for these ids."""
+
     but: frozenset[str]
 
 
 @dataclass(frozen=True)
 class KeepBacklog:
-    """Has so many empty tasks of that shape wait in Spark's queue, until the next pass."""
+    """Keeps so many empty tasks of that shape in Spark's queue, until the next pass."""
 
     shape: TaskShape | None
     tasks: int
@@ -142,27 +158,31 @@ class KeepBacklog:
 
 @dataclass(frozen=True)
 class AskAboutExecutors:
-    pass
+    """The answer appears in `SparkView.executors`."""
 
 
 @dataclass(frozen=True)
 class ReadRayNow:
-    pass
+    """Has Ray's load read without waiting for the interval."""
 
 
 @dataclass(frozen=True)
 class AskRayAboutDeath:
+    """The answer appears in `RayView.deaths`."""
+
     node: Node
 
 
 @dataclass(frozen=True)
 class AskSparkAboutTask:
+    """Asks whether the node's task or executor has failed, for `SparkView.task_failures`."""
+
     node: Node
 
 
 @dataclass(frozen=True)
 class AskAboutUserActivity:
-    pass
+    """The answer appears in `SparkView.seconds_since_user_activity`."""
 
 
 @dataclass(frozen=True)
@@ -175,12 +195,16 @@ class KeepTimer:
 
 @dataclass(frozen=True)
 class RecordEvent:
+    """Adds an event to the cluster's log. Some kinds also reach the user as a warning."""
+
     kind: str
     message: str
 
 
 @dataclass(frozen=True)
 class CloseCluster:
+    """Closes the cluster in the background."""
+
     why: str
     failed: bool
 

@@ -23,6 +23,8 @@ class Explanation:
 
 
 class DemandExplainer:
+    """Judges requests against the worker groups, their bounds and the present nodes."""
+
     def __init__(self, cluster: ClusterState, load: Load) -> None:
         self._load = load
         self._groups = cluster.groups
@@ -31,6 +33,7 @@ class DemandExplainer:
         self._cluster_is_full = maximum is not None and len(self._nodes) >= maximum
 
     def pending(self, requests: Requests) -> Explanation:
+        """Explains requests that must be met together, such as the bundles of a placement group."""
         for request in requests:
             if not self._fitting_groups(request) and not self._copies_on_live_nodes(request):
                 fix = f"It would fit {suggest_group(request)}."
@@ -58,6 +61,7 @@ class DemandExplainer:
         )
 
     def constraint(self, request: Request, count: int) -> Explanation:
+        """Explains a call of `request_resources`."""
         if self._copies_on_live_nodes(request) >= count:
             return Explanation("met", "The cluster is large enough.")
         return self.pending({request: count})
@@ -70,7 +74,7 @@ class DemandExplainer:
 
 
 def is_scaling(cluster: ClusterState) -> bool:
-    """Whether any demand waits for something that is about to come."""
+    """Whether any demand waits for a worker or a slot that is about to come."""
     if (load := cluster.ray_load) is None:
         return False
     explainer = DemandExplainer(cluster, load)
@@ -83,6 +87,7 @@ def is_scaling(cluster: ClusterState) -> bool:
 
 
 def suggest_group(request: Request) -> str:
+    """The source text of a worker group that the request would fit."""
     amounts = {
         name: math.ceil(it) for name, it in request.resources if it and not is_synthetic(name)
     }

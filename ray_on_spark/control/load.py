@@ -1,4 +1,4 @@
-"""Ray's usage and demand at one moment."""
+"""Ray's resource usage and pending demand at one moment, as the GCS reports them."""
 
 from __future__ import annotations
 
@@ -11,18 +11,21 @@ from typing import Any
 from ..autoscaler.request import COMPUTE, Request
 from ..sizing.plan import NodeShape
 
+# How many there are of each request.
 Requests = dict[Request, int]
-# What a inventory found, by Ray's id of each worker that answered.
+# What the inventory found on each worker that answered, by Ray's id of the worker.
 Tallies = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class PlacementGroup:
+    """A placement group that Ray has not placed yet."""
+
     strategy: str
     bundles: Requests
 
     def needs(self) -> Requests:
-        """What must fit on single nodes."""
+        """The requests that must each fit on one node. STRICT_PACK makes all bundles one."""
         if self.strategy != "STRICT_PACK":
             return self.bundles
         total: dict[str, float] = {}
@@ -47,6 +50,12 @@ class RayNode:
 
 @dataclass(frozen=True)
 class Load:
+    """What Ray has and what it is waiting for.
+
+    `nodes` are the live nodes, by Ray's id. `requests` are the pending tasks and actors.
+    `constraints` are what `request_resources` has asked for, whether or not it is met.
+    """
+
     nodes: dict[str, RayNode] = field(default_factory=dict)
     requests: Requests = field(default_factory=dict)
     placement_groups: list[PlacementGroup] = field(default_factory=list)
@@ -54,6 +63,7 @@ class Load:
 
     @classmethod
     def read(cls, plain: Mapping[str, Any]) -> Load:
+        """From the plain data that the head proxy sends."""
         return cls(
             {
                 ray_node_id: RayNode(it["total"], it["available"], it["idle_seconds"], it["labels"])
@@ -77,11 +87,12 @@ class Load:
         )
 
     def idle_seconds(self, ray_node_id: str | None) -> float:
+        """0 for a node that has work or objects, and for one that Ray does not list."""
         node = self.nodes.get(ray_node_id or "")
         return node.idle_seconds if node else 0.0
 
     def most_nodes_for_demand(self, shape: NodeShape) -> int:
-        """An upper bound, so that we never cancel a node which Ray would ask for again."""
+        """An upper bound, so that no node is cancelled which Ray would ask for again."""
         bundles = sum(
             count
             for group in self.placement_groups

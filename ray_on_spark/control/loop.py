@@ -1,6 +1,6 @@
-"""One pass of the loop. It waits for neither engine, so no deadline depends on one.
+"""One pass of the control loop: observe, decide, act and report.
 
-Makes the cluster state, from the registry and the readers' latest. It waits for nothing.
+A pass waits for neither Spark nor Ray, so a slow engine delays no deadline.
 """
 
 from __future__ import annotations
@@ -24,9 +24,14 @@ from .ray_client import Head, RayReader
 from .spark_client import SparkReader
 from .state import ClusterState, GroupBounds, Memory, Phase, Settings
 
+_log = logging.getLogger("ray_on_spark")
+
 
 class Observer:
-    """Only the loop sets `memory`. Any thread may take a cluster state."""
+    """Builds a `ClusterState` from the registry and the readers' latest views, without waiting.
+
+    Any thread may ask for one. Only the loop sets `memory`.
+    """
 
     def __init__(
         self,
@@ -46,8 +51,8 @@ class Observer:
         self._spark = spark
         self._clock = clock
 
-    def reach(self, phase: Phase) -> None:
-        """No phase is gone back to, whichever thread comes last."""
+    def enter_phase(self, phase: Phase) -> None:
+        """A call for an earlier phase than the present one changes nothing."""
         self._phases.add(phase)
 
     def cluster_state(self) -> ClusterState:
@@ -66,11 +71,8 @@ class Observer:
         )
 
 
-_log = logging.getLogger("ray_on_spark")
-
-
 class Jobs(Protocol):
-    """Neither call waits."""
+    """Runs the nodes' Spark jobs. Neither call waits."""
 
     def submit(self, node: Node) -> None: ...
 
@@ -79,7 +81,7 @@ class Jobs(Protocol):
 
 @dataclass
 class Loop:
-    """None of the functions that it is given may wait."""
+    """Runs the policies and carries out their actions. None of its callbacks may wait."""
 
     observer: Observer
     registry: Registry
@@ -87,7 +89,7 @@ class Loop:
     spark: SparkReader
     jobs: Jobs
     publish: Callable[[GroupBounds], None]
-    tell: Callable[[str, str], None]  # an event's kind and message
+    record_event: Callable[[str, str], None]  # an event's kind and message
     report: Callable[[ClusterState], None]
     close_cluster: Callable[[str, bool], None]  # why, and whether it failed
     _last_pass: float = field(default=float("inf"), init=False)
@@ -124,6 +126,7 @@ class Loop:
             raise errors[0]
 
     def _observe(self) -> ClusterState:
+        """If this process was suspended, it heard no node meanwhile, so all deadlines restart."""
         cluster = self.observer.cluster_state()
         if cluster.now - self._last_pass > cluster.timings.suspension_gap:
             self._remember(awake_since=cluster.now)
@@ -135,7 +138,7 @@ class Loop:
         registry = self.registry
         match action:
             case actions.KeepTimer() | actions.WatchRay() | actions.KeepBacklog():
-                pass
+                pass  # `step` handles these together, since their absence means something too
             case actions.Hold(node, why):
                 registry.hold(node.node_id, why)
             case actions.Submit(node, claim):
@@ -181,7 +184,7 @@ class Loop:
             case actions.AskAboutExecutors():
                 self.spark.ask_about_executors()
             case actions.ReadRayNow():
-                self.ray.hurry()
+                self.ray.read_now()
             case actions.AskRayAboutDeath(node):
                 self.ray.ask_about_death(node)
             case actions.AskSparkAboutTask(node):
@@ -189,9 +192,9 @@ class Loop:
             case actions.AskAboutUserActivity():
                 self.spark.ask_about_user_activity()
             case actions.RecordEvent(kind, message):
-                self.tell(kind, message)
+                self.record_event(kind, message)
             case actions.CloseCluster(why, failed):
-                self.observer.reach(Phase.CLOSING)
+                self.observer.enter_phase(Phase.CLOSING)
                 self.close_cluster(why, failed)
 
     def _publish(self, bounds: GroupBounds) -> None:
@@ -199,7 +202,9 @@ class Loop:
             self.publish(bounds)
         except OSError as error:  # the next pass tries again
             if not self._cannot_publish:
-                self.tell("degraded", f"Ray's autoscaler cannot be given its bounds: {error}.")
+                self.record_event(
+                    "degraded", f"Ray's autoscaler cannot be given its bounds: {error}."
+                )
             self._cannot_publish = True
         else:
             self._cannot_publish = False

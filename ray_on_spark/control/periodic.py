@@ -1,4 +1,4 @@
-"""Runs a function over and over in a thread: when it is woken, and at a steady pace anyway."""
+"""Runs a function repeatedly in a thread: whenever it is woken, and at a steady pace anyway."""
 
 from __future__ import annotations
 
@@ -9,25 +9,32 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-# A look at a large cluster costs more, and the interpreter is the user's too.
+# A round costs more in a large cluster, and the interpreter is shared with the user's code. So the
+# rests between rounds are stretched until the thread uses at most this share of a core.
 _SHARE_OF_A_CORE_AT_REST = 0.02
 _SHARE_OF_A_CORE_WHEN_WOKEN = 0.2
 _SHARE_OF_A_CORE_WHEN_SOON = 0.05
-_LONGEST_STRETCH = 3.0
+_LONGEST_REST_SECONDS = 3.0
 _SECONDS_TO_FINISH = 4.0
 
 _log = logging.getLogger("ray_on_spark")
 
 
 class Pace(Protocol):
+    """What the repeated function may ask of its `Repeater`."""
+
     def wake(self) -> object: ...
 
     def soon(self, seconds: float) -> None:
-        """Called by the work itself, to shorten the rest that follows it."""
+        """Shortens the rest after the present round."""
 
 
 class Repeater:
-    """It can be woken before it runs, so the parts that wake it can be made before its work."""
+    """One such thread. Each call of the function is a *round*.
+
+    It can be woken before it runs, so that the parts which wake it can be built before its
+    function.
+    """
 
     def __init__(self, name: str, period: float) -> None:
         self._name = name
@@ -86,7 +93,7 @@ class Repeater:
             with self._progress:
                 self._rounds_done = self._rounds_begun
                 self._progress.notify_all()
-            rest = min(max(self._period, cost / _SHARE_OF_A_CORE_AT_REST), _LONGEST_STRETCH)
+            rest = min(max(self._period, cost / _SHARE_OF_A_CORE_AT_REST), _LONGEST_REST_SECONDS)
             rest = min(rest, max(self._soon, cost / _SHARE_OF_A_CORE_WHEN_SOON))
             self._soon = float("inf")
             done_at = time.monotonic()

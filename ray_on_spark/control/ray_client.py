@@ -1,7 +1,4 @@
-"""Reads what runs on the workers, in a thread of its own. No decision of the loop rests on it.
-
-The one reader of Ray. Only `poll` waits for it, in a thread of its own.
-"""
+"""The loop's client for Ray, which it reaches through the head proxy."""
 
 from __future__ import annotations
 
@@ -24,6 +21,8 @@ from .load import Load, Tallies
 from .periodic import Pace
 from .state import ClusterState, HeadView, RayView, Reading
 
+WORKERS_PER_INVENTORY = 100
+
 
 class HeadUnavailable(RayOnSparkError):
     """The head did not answer."""
@@ -31,20 +30,26 @@ class HeadUnavailable(RayOnSparkError):
 
 class Head(Protocol):
     def view(self) -> HeadView:
-        """Does not wait."""
+        """Returns without waiting."""
 
-    def look(
-        self, drains: list[DrainCall], deaths_of: list[str], gates: CordonCall
+    def poll(
+        self, drains: list[DrainCall], deaths_of: list[str], cordon_call: CordonCall
     ) -> Mapping[str, Any]:
-        """What `HeadProxy.look` returns. Raises HeadUnavailable."""
+        """What `HeadProxy.poll` returns. Raises HeadUnavailable."""
 
 
 class RayReader:
+    """Reads Ray's load, and delivers the loop's drains, cordons and questions in the same call.
+
+    Only `poll` waits for Ray, and it runs in a thread of its own. The other methods leave something
+    for the next poll. The latest result is in `view`.
+    """
+
     def __init__(
         self,
         head: Head,
         registry: Registry,
-        tell: Callable[[str, str], None],
+        record_event: Callable[[str, str], None],
         pace: Pace,
         wake_loop: Callable[[], object],
         clock: Callable[[], float],
@@ -52,14 +57,14 @@ class RayReader:
         self.view = RayView(Reading(None, clock()))
         self._head = head
         self._registry = registry
-        self._tell = tell
+        self._record_event = record_event
         self._pace = pace
         self._wake_loop = wake_loop
         self._clock = clock
         self._lock = threading.Lock()
         self._drains: dict[str, DrainCall] = {}
         self._deaths_of: dict[str, None] = {}
-        self._seconds_between_looks = float("inf")
+        self._interval = float("inf")
         self._calls = itertools.count()
         self._orders_given: dict[str, tuple[int, str]] = {}
 
@@ -72,21 +77,22 @@ class RayReader:
     def ask_about_death(self, node: Node) -> None:
         with self._lock:
             self._deaths_of[node.node_id] = None
-        self.hurry()
+        self.read_now()
 
-    def hurry(self) -> None:
-        if not self.view.load.error:  # each failure wakes the loop, which would ask again
+    def read_now(self) -> None:
+        if not self.view.load.error:  # a failed poll wakes the loop, so this would spin
             self._pace.wake()
 
-    def watch(self, seconds_between_looks: float) -> None:
-        before, self._seconds_between_looks = self._seconds_between_looks, seconds_between_looks
-        if seconds_between_looks < before:
-            self.hurry()
+    def watch(self, interval: float) -> None:
+        """Sets the interval between polls. Infinity means the thread's usual pace."""
+        before, self._interval = self._interval, interval
+        if interval < before:
+            self.read_now()
 
     def send_cordon_changes(self) -> None:
-        """Passes on what has changed in the registry."""
+        """Polls now if the head does not have the cordons that the registry calls for."""
         if self._cordon_orders(self._registry.nodes()) != self._orders_given:
-            self.hurry()
+            self.read_now()
 
     def poll(self) -> None:
         began = self._clock()
@@ -99,31 +105,31 @@ class RayReader:
         nodes = self._registry.nodes()
         before, self._orders_given = self._orders_given, self._cordon_orders(nodes)
         try:
-            news = self._head.look(drains, deaths_of, (next(self._calls), self._orders_given))
-            self._take_in(news, began)
-            self._take_in_cordons(news["cordon_answers"], nodes)
+            reply = self._head.poll(drains, deaths_of, (next(self._calls), self._orders_given))
+            self._apply_reply(reply, began)
+            self._apply_cordon_answers(reply["cordon_answers"], nodes)
             if self._orders_given.items() - before.items():
                 self._pace.soon(timings.current().ray_read_after_cordon)
             else:
-                self._pace.soon(self._seconds_between_looks)
+                self._pace.soon(self._interval)
         except Exception as error:
             text = str(error) if isinstance(error, HeadUnavailable) else repr(error)
             self.view = dataclasses.replace(self.view, load=self._failed(text), deaths={})
         self._wake_loop()
 
-    def _take_in(self, news: Mapping[str, Any], began: float) -> None:
-        for node_id, only_if_idle, accepted in news["drain_answers"]:
+    def _apply_reply(self, reply: Mapping[str, Any], began: float) -> None:
+        for node_id, only_if_idle, accepted in reply["drain_answers"]:
             self._registry.drain_answered(node_id, only_if_idle, accepted)
-        for death, error in news["autoscaler_deaths"]:
+        for death, error in reply["autoscaler_deaths"]:
             message = f"Ray's autoscaler {death} and is being restarted. {error}"
-            self._tell("autoscaler_restarted", message.strip())
-        if news["error"]:
-            load = self._failed(news["error"])
+            self._record_event("autoscaler_restarted", message.strip())
+        if reply["error"]:
+            load = self._failed(reply["error"])
         else:
-            load = Reading(Load.read(news["load"]), now := self._clock(), took=now - began)
-        self.view = RayView(load, news["broken_parts"], news["deaths"], news["has_cordons"])
+            load = Reading(Load.read(reply["load"]), now := self._clock(), took=now - began)
+        self.view = RayView(load, reply["broken_parts"], reply["deaths"], reply["has_cordons"])
 
-    def _take_in_cordons(
+    def _apply_cordon_answers(
         self, answers: Mapping[str, tuple[int, str, str]], nodes: list[Node]
     ) -> None:
         for node in nodes:
@@ -133,7 +139,11 @@ class RayReader:
                 self._registry.cordon_answered(node.node_id, number, clear, kept_by)
 
     def _cordon_orders(self, nodes: list[Node]) -> dict[str, tuple[int, str]]:
-        """A drained raylet starts nothing anyway, and would not leave from behind a cordon."""
+        """The order for each worker that is to be cordoned, by Ray's id.
+
+        A parked worker that has been drained gets none. Its raylet starts nothing anyway, and would
+        never exit while a cordon reserves its CPUs.
+        """
         manners = {Reason.IDLE: cordons.IF_IDLE, Reason.SHARE: cordons.AFTER_TASKS}
         return {
             it.ray_node_id: (
@@ -150,10 +160,12 @@ class RayReader:
         return dataclasses.replace(self.view.load, error=error)
 
 
-WORKERS_PER_INVENTORY = 100
-
-
 class InventoryReader:
+    """Finds out on request what runs on the workers, in a thread of its own.
+
+    It serves the status alone. No decision of the loop depends on it.
+    """
+
     def __init__(
         self,
         take: Callable[[list[str], str], Tallies],
@@ -178,14 +190,14 @@ class InventoryReader:
             return
         self._is_wanted = False
         tallies: Tallies = {}
-        if workers := _most_in_question(self._cluster_state()):
-            with contextlib.suppress(HeadUnavailable):  # the reader of Ray tells of that
+        if workers := _workers_to_list(self._cluster_state()):
+            with contextlib.suppress(HeadUnavailable):  # `RayReader` reports that
                 tallies = self._take(workers, ON_WORKER)
         self._latest = self._clock(), tallies
 
 
-def _most_in_question(cluster: ClusterState) -> list[str]:
-    """Draining workers, then busy ones, each oldest first."""
+def _workers_to_list(cluster: ClusterState) -> list[str]:
+    """Draining workers first, then busy ones, each oldest first."""
     load = cluster.ray_load or Load()
     nodes = sorted(
         cluster.nodes(*JOINED),

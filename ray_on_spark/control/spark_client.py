@@ -1,4 +1,4 @@
-"""The one reader of Spark. Only `poll` waits for it, in a thread of its own."""
+"""The loop's client for Spark."""
 
 from __future__ import annotations
 
@@ -22,6 +22,12 @@ _log = logging.getLogger("ray_on_spark")
 
 
 class SparkReader:
+    """Reads Spark's load, and carries out what the loop wants of Spark's scheduler.
+
+    Only `poll` waits for Spark, and it runs in a thread of its own. The other methods leave
+    something for the next poll. The latest result is in `view`.
+    """
+
     def __init__(
         self,
         spark: SparkJobs,
@@ -37,7 +43,7 @@ class SparkReader:
         self._wake_loop = wake_loop
         self._clock = clock
         self._lock = threading.Lock()
-        self._silent_nodes: dict[str, Node] = {}
+        self._asked_about: dict[str, Node] = {}
         self._wants_user_activity = self._has_listener = False
         self._executors_to_keep: Collection[str] | None = None  # None: none are to be released
         self._executors_asked_at = self._executors_hold_until = float("-inf")
@@ -48,7 +54,7 @@ class SparkReader:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Meanwhile, it reads Spark as soon as a stage begins or ends."""
+        """Inside this block, Spark is also polled whenever a stage begins or ends."""
         if (listener := self._spark.stage_listener()) is None:
             yield
             return
@@ -80,7 +86,7 @@ class SparkReader:
 
     def ask_about_task(self, node: Node) -> None:
         with self._lock:
-            self._silent_nodes[node.node_id] = node
+            self._asked_about[node.node_id] = node
 
     def ask_about_user_activity(self) -> None:
         self._wants_user_activity = True
@@ -94,7 +100,7 @@ class SparkReader:
             self._pace.wake()
 
     def close(self) -> None:
-        """Once nothing calls `poll` any more."""
+        """Call this only after the last `poll`."""
         self._backlog_wanted = {}
         self._backlog.close()
 
@@ -103,10 +109,10 @@ class SparkReader:
         try:
             self.view = self._read()
         except Exception as error:
-            summary = str(error).partition("\n")[0]  # the JVM's has its whole stack trace
+            summary = str(error).partition("\n")[0]  # a JVM error includes its stack trace
             failed = dataclasses.replace(before.load, error=f"{type(error).__name__}: {summary}")
             self.view = SparkView(failed)
-        if _but_for_its_time(self.view) != _but_for_its_time(before):
+        if _without_its_time(self.view) != _without_its_time(before):
             self._wake_loop()
 
     def _read(self) -> SparkView:
@@ -122,7 +128,7 @@ class SparkReader:
         if to_keep is not None and load and not load.busy:
             self._spark.release_unused_executors(but=to_keep)
         if load:
-            self._follow(load)
+            self._rank_and_pace(load)
         return SparkView(
             Reading(load, self._clock()),
             shows_load=load is not None,
@@ -131,9 +137,9 @@ class SparkReader:
             executors=self._executors(),
         )
 
-    def _follow(self, load: SparkLoad) -> None:
+    def _rank_and_pace(self, load: SparkLoad) -> None:
         ranks, self._ranks = self._ranks, {}
-        if ranks and not self._spark.put_first(ranks):  # the loop asks again if it must
+        if ranks and not self._spark.put_first(ranks):  # not queued yet, so the loop must ask again
             self._ranks_given = {}
         if load.is_changing:
             self._pace.soon(timings.current().spark_read_after_new_stage)
@@ -154,23 +160,24 @@ class SparkReader:
 
     def _task_failures(self) -> dict[str, Ending]:
         with self._lock:
-            names = list(self._silent_nodes)[:_TASKS_TO_ASK_ABOUT]
-            nodes = [self._silent_nodes.pop(name) for name in names]
+            names = list(self._asked_about)[:_TASKS_TO_ASK_ABOUT]
+            nodes = [self._asked_about.pop(name) for name in names]
         failures = {}
         for node in nodes:
             try:
                 if ending := self._failure_of(node):
                     failures[node.node_id] = ending
-            except Exception:  # the node's deadline holds all the same
+            except Exception:  # the node's deadline still applies
                 _log.debug("Spark did not show the task of %s", node.node_id, exc_info=True)
         return failures
 
     def _failure_of(self, node: Node) -> Ending | None:
+        """If the worker outlives its task, or is being diagnosed, only its executor matters."""
         assert node.owner
-        if node.executor and (node.sharing.socket or node.awaits_diagnosis):  # no task would tell
+        if node.executor and (node.sharing.socket or node.awaits_diagnosis):
             return self._spark.executor_loss(node.executor[1])
         return self._spark.task_failure(node.spark_job_group_id, node.owner)
 
 
-def _but_for_its_time(view: SparkView) -> tuple[object, ...]:
+def _without_its_time(view: SparkView) -> tuple[object, ...]:
     return view.load.value, view.shows_load, view.stopped, view.task_failures, view.executors

@@ -1,4 +1,4 @@
-"""Everything that the driver knows of a cluster at one moment. Times are monotonic."""
+"""Everything that the driver knows about a cluster at one moment. Times are monotonic."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from .timings import Timings
 _Value = TypeVar("_Value")
 # Ray's reason for a node's death, and its message.
 Death = tuple[str, str]
-# The least and the most workers, by group.
+# The minimum and the maximum number of workers, by group.
 GroupBounds = Mapping[str, tuple[int, int]]
 
 
 class Phase(IntEnum):
-    ASSEMBLING = auto()
-    AWAITING_WORKERS = auto()
-    RUNNING = auto()
+    ASSEMBLING = auto()  # the head is booting
+    AWAITING_WORKERS = auto()  # the start waits for the minimum workers
+    RUNNING = auto()  # the user has the cluster
     CLOSING = auto()
 
 
@@ -69,53 +69,63 @@ class Timer(Enum):
 
 @dataclass(frozen=True)
 class Settings:
+    """What the policies need of the cluster's configuration. It never changes."""
+
     name: str
     autoscaler: str
     plan: ClusterPlan
     lend_to_spark: bool = True
     reserve_for_spark: int = 0
     ray_share: float = 0.5
-    idle_limit: float | None = None  # after which a cluster that no one uses closes
-    allocation_ratio: float = 1.0  # the share of its tasks for which Spark asks for executors
+    idle_limit: float | None = None  # an unused cluster closes after so many seconds
+    allocation_ratio: float = 1.0  # Spark's executorAllocationRatio
 
 
 @dataclass(frozen=True)
 class Reading(Generic[_Value]):
-    value: _Value | None  # the last that could be read
-    at: float  # when it arrived
-    error: str = ""  # why the latest call brought none
+    """The outcome of the latest attempts to read an engine's load."""
+
+    value: _Value | None  # the last one that could be read
+    at: float  # when that value arrived
+    error: str = ""  # why the latest attempt failed, if it did
     took: float = 0.0
 
     @property
     def asked_at(self) -> float:
-        """It shows all that happened before this."""
+        """The value reflects everything that happened before this time."""
         return self.at - self.took
 
 
 @dataclass(frozen=True)
 class RayView:
+    """What `RayReader` last learned."""
+
     load: Reading[Load]
-    broken_parts: Mapping[str, str] = field(default_factory=dict)  # of the head
-    # By the id of each node that was asked about. None: Ray does not hold it dead.
+    broken_parts: Mapping[str, str] = field(default_factory=dict)  # the head's failed services
+    # By the id of each node that was asked about. None: Ray does not consider it dead.
     deaths: Mapping[str, Death | None] = field(default_factory=dict)
-    has_cordons: bool = True
+    has_cordons: bool = True  # False if this release of Ray lacks the calls for them
 
 
 @dataclass(frozen=True)
 class SparkView:
+    """What `SparkReader` last learned."""
+
     load: Reading[SparkLoad]
     shows_load: bool = True  # Spark Connect does not
     stopped: bool = False
     died: bool = False
     task_failures: Mapping[str, Ending] = field(default_factory=dict)  # by node id
     seconds_since_user_activity: float | None = None
-    executors: tuple[ExecutorName, ...] | None = None  # the default ones, while they are asked for
+    executors: tuple[ExecutorName, ...] | None = None  # the default ones, if asked for
 
 
 @dataclass(frozen=True)
 class HeadView:
-    node: Node | None = None  # None until it is up
-    exit_reason: str = ""
+    """What the driver knows about the head's process, without calling it."""
+
+    node: Node | None = None  # None until the head is up
+    exit_reason: str = ""  # empty while the head lives
 
 
 @dataclass(frozen=True)
@@ -123,13 +133,25 @@ class Memory:
     """What the loop carries from one pass to the next."""
 
     published: GroupBounds  # what Ray's autoscaler was last told
-    awake_since: float  # no deadline counts the time before, when this process stood still
+    awake_since: float  # when this process last resumed after being suspended
     # When each running timer was started, by the timer and its subject.
     timers: Mapping[tuple[Timer, Hashable], float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class ClusterState:
+    """An immutable snapshot of the cluster, and the only input of the policies and the status.
+
+    `registry` has the nodes and bounds, and is exact at `now`. `ray` and `spark` are the latest
+    *readings* of the two engines, which may be some seconds old or missing. An engine's *load* is
+    what it is running and what waits in it. `memory` is what earlier passes of the loop left
+    behind.
+
+    A *slot* is the room for one Spark task. A worker *holds* slots by running Spark tasks that do
+    nothing. It is *parked* while it has given them back to Spark. A worker that cannot park *lends*
+    its slots by ending.
+    """
+
     now: float
     phase: Phase
     settings: Settings
@@ -142,7 +164,7 @@ class ClusterState:
 
     @property
     def ray_load(self) -> Load | None:
-        """None when it is unknown, which is not the same as idle."""
+        """None if there is no recent reading. An unknown load must not be treated as idle."""
         return self._if_recent(self.ray.load)
 
     @property
@@ -155,13 +177,13 @@ class ClusterState:
 
     @property
     def can_choose_executors(self) -> bool:
-        """If not, a task that Spark starts in the wrong place leaves, and another is asked for."""
+        """If not, a task that starts on the wrong executor exits, and another is submitted."""
         spark = self.spark.load.value
         return spark is None or spark.can_choose_executors
 
     @cached_property
     def groups(self) -> dict[str, GroupPlan]:
-        """With the bounds now in force."""
+        """The plan's groups, with the bounds that are now in force."""
         limits = self.registry.bounds.groups
         return {
             name: dataclasses.replace(
@@ -179,38 +201,42 @@ class ClusterState:
         ]
 
     def slots_held(self) -> int:
-        """By the tasks of Ray's workers, of the slots that Spark counts."""
+        """How many of the slots in `SparkLoad.total_slots` the workers' tasks occupy."""
         groups = self.settings.plan.groups
-        nodes = (it for it in self.nodes() if not self.is_doomed(it))
+        nodes = (it for it in self.nodes() if not self.is_decommissioning(it))
         return round(sum(groups[it.group].slots * it.share_of_its_slots for it in nodes))
 
     def shared_slots(self, nodes: Iterable[Node]) -> int:
-        """Those of the nodes' slots that Spark's own tasks could use."""
-        groups = (self.settings.plan.groups[it.group] for it in nodes if not self.is_doomed(it))
+        """How many of those nodes' slots the user's Spark tasks could use."""
+        groups = (
+            self.settings.plan.groups[it.group] for it in nodes if not self.is_decommissioning(it)
+        )
         return sum(it.slots for it in groups if not it.has_own_executors)
 
     def can_park(self, node: Node) -> bool:
-        """So that Spark has use of its slots."""
-        if not (node.sharing.socket and self.ray.has_cordons) or self.is_doomed(node):
+        """Whether the worker can outlive its task, and Spark could then use its slots."""
+        if not (node.sharing.socket and self.ray.has_cordons) or self.is_decommissioning(node):
             return False
         return not self.settings.plan.groups[node.group].has_own_executors
 
-    def is_doomed(self, node: Node) -> bool:
-        """Spark is decommissioning its executor."""
-        return bool(node.executor and self.is_leaving(node.executor))
+    def is_decommissioning(self, node: Node) -> bool:
+        """Whether Spark is decommissioning the node's executor."""
+        return bool(node.executor and self.is_executor_decommissioning(node.executor))
 
-    def is_leaving(self, executor: ExecutorName) -> bool:
+    def is_executor_decommissioning(self, executor: ExecutorName) -> bool:
         spark = self.spark.load.value
         return bool(spark and executor[1] in spark.leaving_executors)
 
     def has_lent(self, group: str) -> bool:
-        """Until Spark is done, its workers are then replaced only if Ray has work for them."""
+        """If so, the group's workers are replaced only when Ray has work, until Spark is done."""
         return self.has_timer(Timer.LENDING, group)
 
     def jobs_in_spark(self) -> int:
+        """How many Spark jobs this cluster's nodes have."""
         return sum(it.has_job for it in self.registry.nodes)
 
     def seconds_since(self, moment: float) -> float:
+        """For deadlines: the time before this process was last suspended does not count."""
         return self.now - max(moment, self.memory.awake_since)
 
     def has_timer(self, timer: Timer, subject: Hashable = None) -> bool:

@@ -151,7 +151,7 @@ def assemble(spec: ClusterSpec, lifetime: Lifetime) -> Parts:
     enter(threads.reporter.running(report))
     enter(threads.loop.running(loop.step))
     lifetime.on_close(launcher.stop_workers)
-    lifetime.on_close(lambda: observer.reach(Phase.CLOSING))
+    lifetime.on_close(lambda: observer.enter_phase(Phase.CLOSING))
     return Parts(operations, reporter, url, status_page)
 
 

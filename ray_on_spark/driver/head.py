@@ -165,7 +165,7 @@ class Head:
         }
         return {HEAD: logs.summary(self.folder), **tails}
 
-    def look(
+    def poll(
         self, drains: list[DrainCall], deaths_of: list[str], gates: CordonCall
     ) -> Mapping[str, Any]:
         self._spilled = self._process.spilled()

@@ -57,12 +57,12 @@ def start(
             operations = parts.operations
             waiter = Waiter(name, config, spec.settings.plan, operations)
             runtime = _make_runtime(spec, parts, address, waiter)
-            operations.observer.reach(Phase.AWAITING_WORKERS)
+            operations.observer.enter_phase(Phase.AWAITING_WORKERS)
             operations.threads.loop.wake()
             operations.threads.reporter.wake()
             running = waiter.wait_for_minimum(began, mode.settle_for_fewer, progress)
             operations.head.start_services(within=_LONGEST_DELAY_OF_SERVICES)
-            operations.observer.reach(Phase.RUNNING)
+            operations.observer.enter_phase(Phase.RUNNING)
             link = runtime.addresses.dashboard
             if config.head_node_options.get("dashboard_port") and link:
                 # A user who chose the port will call it without reading `dashboard_link` first.
@@ -133,7 +133,7 @@ def _make_runtime(spec: ClusterSpec, parts: Parts, address: str, waiter: Waiter)
     connection = DriverConnection(name, address, operations)
     # A close runs these three first, from the bottom up.
     lifetime.on_close(connection.leave)
-    lifetime.on_close(lambda: operations.observer.reach(Phase.CLOSING))
+    lifetime.on_close(lambda: operations.observer.enter_phase(Phase.CLOSING))
     lifetime.on_close(connection.wait_for_cause_of_error)
     platform.on_head(spec.cluster_id, head.client_port, str(head.folder.ray))
     if operations.dashboard_link:

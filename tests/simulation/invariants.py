@@ -21,7 +21,7 @@ class Violation(AssertionError):
 class Invariants:
     def __init__(self, world):
         self.reader = None  # the engine whose reader is running
-        self.wished = {n: (it.min_workers, it.max_workers) for n, it in world.plan.groups.items()}
+        self.bounds = {n: (it.min_workers, it.max_workers) for n, it in world.plan.groups.items()}
         self._world = world
         self._resized_at = 0.0
         self._true_causes = defaultdict(set)
@@ -41,7 +41,7 @@ class Invariants:
 
     def note_resize(self, group, least, most, force):
         nodes = self._world.registry.nodes(group=group)
-        self.wished[group], self._resized_at = (least, most), self._world.timeline.now
+        self.bounds[group], self._resized_at = (least, most), self._world.timeline.now
         if sum(it.state in LISTED for it in nodes) > most or force:
             for node in nodes:
                 self.happened(node.node_id, Cause.ASKED_FOR)
@@ -107,13 +107,13 @@ class Invariants:
         world = self._world
         nodes, groups = world.registry.nodes(), world.plan.groups
         counts = Counter(node.group for node in nodes)
-        if any(counts[group] != least for group, (least, _) in self.wished.items()):
-            return f"it has {dict(counts)} for bounds of {self.wished}"
+        if any(counts[group] != least for group, (least, _) in self.bounds.items()):
+            return f"it has {dict(counts)} for bounds of {self.bounds}"
         room = world.spark.free_slots() - world.settings.reserve_for_spark
         for node in nodes:
             raylet = world.ray.raylets.get(node.node_id)
             works = node.state is State.RUNNING and raylet.is_alive and not raylet.death
-            works = works and node.slot is Slot.HOLDING and not raylet.is_shut
+            works = works and node.slot is Slot.HOLDING and not raylet.is_cordoned
             if not works and not (node.state in WAITING and groups[node.group].slots > room):
                 return f"{node.node_id} is {node.state} and {node.slot}"
         return self.what_is_left(but={node.node_id for node in nodes})
@@ -128,7 +128,7 @@ class Invariants:
     def _check_bounds(self, snapshot):
         world, rule = self._world, "no more workers than the maximum"
         has_had_time = self._seconds_since(self._resized_at) > _SECONDS_FOR_A_RESIZE
-        for group, (least, most) in self.wished.items():
+        for group, (least, most) in self.bounds.items():
             limits = snapshot.bounds.groups[group]
             if (limits.min_nodes, limits.max_nodes) != (least, most):
                 raise Violation("a resize is applied whole", f"the registry has {limits}")
@@ -148,8 +148,8 @@ class Invariants:
         spark = self._world.spark
         with_job = {it.node_id for it in snapshot.nodes if it.has_job}
         # A Spark that stands still keeps a job that it has been told to cancel.
-        if ghosts := spark.jobs.keys() - with_job - spark.cancelling:
-            raise Violation("no slot without a node", f"the job of {sorted(ghosts)}")
+        if orphans := spark.jobs.keys() - with_job - spark.cancelling:
+            raise Violation("no slot without a node", f"the job of {sorted(orphans)}")
 
     def _check_executors(self, snapshot):
         """A task that is killed from outside takes the slot from under whatever is running."""
@@ -158,16 +158,16 @@ class Invariants:
         agents = [it for node in staying if (it := world.agents.get(node.node_id))]
         for executor in world.spark.hosts:
             here = [it for it in agents if it.executor is executor and it.raylet.is_alive]
-            rays = sum(it.raylet.slots for it in here if it.raylet.is_busy and not it.was_robbed)
+            rays = sum(it.raylet.slots for it in here if it.raylet.is_busy and not it.lost_a_slot)
             sparks = sum(it.node_id is None for it in executor.tasks)
             if rays + sparks > executor.slots:
                 detail = f"Ray computes in {rays} and Spark in {sparks} of {executor.slots}"
                 raise Violation("never more computing than slots", detail)
             # Until the driver hears of a killed task, Spark may give its slot to a new worker.
-            if any(it.was_robbed for it in here):
+            if any(it.lost_a_slot for it in here):
                 self._overfull.add(executor)
             if sum(it.raylet.slots for it in here) <= executor.slots:
-                if not any(it.was_robbed for it in here):
+                if not any(it.lost_a_slot for it in here):
                     self._overfull.discard(executor)
             elif executor not in self._overfull:
                 names = [it.node_id for it in here]
@@ -182,7 +182,7 @@ class Invariants:
             raylet = world.ray.raylets.get(node.node_id)
             if not (node.state in JOINED and raylet.is_alive):
                 limits.append(
-                    (world.spark.tasks[node.owner].speaker.silent_since, silence, "without a task")
+                    (world.spark.tasks[node.owner].caller.silent_since, silence, "without a task")
                 )
             if node.state is State.STARTING:
                 limits.append((node.boot_began_at, _BOOT, "since it began to boot"))
@@ -209,7 +209,7 @@ class Invariants:
             if self._seconds_since(world.spark.user_waited_at) < 30 + _SLACK:
                 self.happened(node.node_id, Cause.LENT)
         task = world.spark.tasks.get(node.owner)
-        if task and now - task.speaker.delivered_at >= 60:
+        if task and now - task.caller.delivered_at >= 60:
             self.happened(node.node_id, Cause.CONTACT_LOST)
         if node.may_boot and not node.ray_node_id and now - node.boot_began_at >= _BOOT:
             self.happened(node.node_id, Cause.LAUNCH_FAILED)

@@ -25,7 +25,7 @@ class Raylet:
         self.has_joined = self.is_busy = self.has_objects = False
         self.slots = world.plan.groups[self.group].slots
         self.order = self.answer = None  # of its cordon
-        self.is_shut = False
+        self.is_cordoned = False
         self.idle_since = 0.0
         self.drain = None
         self.death = self.dead_since = None  # as the GCS has it
@@ -90,31 +90,31 @@ class Raylet:
     def follow(self, order):
         if order != self.order:
             self.order = order
-            self._world.timeline.after(0.005, self._work_the_cordon, self.suspension)
+            self._world.timeline.after(0.005, self._apply_cordon_order, self.suspension)
 
-    def _work_the_cordon(self):
+    def _apply_cordon_order(self):
         if not self.is_alive:
             return
         if self.order is None:
-            self.is_shut, self.idle_since = False, self._world.timeline.now
+            self.is_cordoned, self.idle_since = False, self._world.timeline.now
             self.leave_if_drained()
             self._world.ray.place_work()
         elif self.is_busy and self.order[1] == cordons.IF_IDLE:
             self.answer = (self.order[0], cordons.REFUSED, "")
         else:
-            self.is_shut, self.answer = True, (self.order[0], cordons.CLOSING, "")
+            self.is_cordoned, self.answer = True, (self.order[0], cordons.CLOSING, "")
             self._answer_if_clear()
             if self.is_busy and self._world.ray.has_short_tasks:
                 self._world.timeline.after(self._world.random.random(), self.end_task)
 
     def _answer_if_clear(self):
-        if self.is_shut and self.order and not self.is_busy:
+        if self.is_cordoned and self.order and not self.is_busy:
             self.answer = (self.order[0], cordons.CLEAR, "")
             if self.order[1] == cordons.REGARDLESS:  # any other may be about to be taken back
-                self.agent.was_robbed = False
+                self.agent.lost_a_slot = False
 
     def _is_idle_to_ray(self):
-        return not (self.is_busy or self.has_objects or self.is_shut)
+        return not (self.is_busy or self.has_objects or self.is_cordoned)
 
     def _exit(self, death):
         if self.is_alive:
@@ -137,7 +137,7 @@ class Ray:
         self.dead_autoscaler = Outage(world.timeline)
         self.bounds = {}
         self.work = dict.fromkeys(world.plan.groups, 0)  # tasks that run until told otherwise
-        self.has_short_tasks = False  # each of which another follows at once
+        self.has_short_tasks = False  # each is followed at once by another
         self.raylets = {}
         self._last_cordon_call = -1
         self._world = world
@@ -163,7 +163,7 @@ class Ray:
     def publish(self, bounds):
         self.bounds = bounds
 
-    def look(self, drains, deaths_of, cordon_call):
+    def poll(self, drains, deaths_of, cordon_call):
         world = self._world
         world.invariants.require_reader("Ray")
         if self.frozen_head.is_on:
@@ -172,16 +172,16 @@ class Ray:
                 late = world.random.uniform(0, 9)
                 world.timeline.after(late, lambda: self._follow(*cordon_call), self.frozen_head)
             raise HeadUnavailable("No reply.")
-        news = {"drain_answers": self._drain_answers, "broken_parts": {}, "autoscaler_deaths": []}
-        news |= {"has_cordons": True, "cordon_answers": {}}
+        facts = {"drain_answers": self._drain_answers, "broken_parts": {}, "autoscaler_deaths": []}
+        facts |= {"has_cordons": True, "cordon_answers": {}}
         self._drain_answers = []
         self._start_drains(drains)
         deaths = {it: (it in self.raylets and self.raylets[it].death) or None for it in deaths_of}
         if self.unreadable_load.is_on:
-            return news | {"deaths": deaths, "load": None, "error": "No load."}
+            return facts | {"deaths": deaths, "load": None, "error": "No load."}
         self._follow(*cordon_call)
-        news["cordon_answers"] = {it.ray_node_id: it.answer for it in self._members() if it.answer}
-        return news | {"deaths": deaths, "load": self._load(), "error": ""}
+        facts["cordon_answers"] = {it.ray_node_id: it.answer for it in self._members() if it.answer}
+        return facts | {"deaths": deaths, "load": self._load(), "error": ""}
 
     # What happens in it
 
@@ -211,7 +211,7 @@ class Ray:
             for raylet in members:
                 if not missing or not raylet.is_alive or raylet.suspension.is_on:
                     continue
-                if missing > 0 and not (raylet.is_busy or raylet.drain or raylet.is_shut):
+                if missing > 0 and not (raylet.is_busy or raylet.drain or raylet.is_cordoned):
                     raylet.is_busy, missing = True, missing - 1
                 elif missing < 0 and raylet.is_busy:
                     missing += 1
@@ -275,7 +275,7 @@ class Ray:
             request_id = str(next(self._requests))
             self._call(group, lambda: registry.create(group, count, request_id))
         timeout = self._world.rays_idle_timeout(group)
-        idle = [it for it in joined if self._idle_seconds(it) > timeout and not it.is_shut]
+        idle = [it for it in joined if self._idle_seconds(it) > timeout and not it.is_cordoned]
         for raylet in idle[: max(0, len(joined) - least)]:
             raylet.ask_to_drain(True, Cause.IDLE.value, lambda accepted: None)
 

@@ -45,7 +45,7 @@ class Spark:
         self.pause = Outage(world.timeline)
         self._names = (("host", str(it)) for it in itertools.count())
         self.hosts = [Executor(slots_each, next(self._names)) for _ in range(executors)]
-        self.ring = lambda: None  # when a stage begins or ends
+        self.on_stage_event = lambda: None  # called when a stage begins or ends
         self.jobs = {}  # of workers, by node id
         self.cancelling = set()
         self.tasks = {}  # every one that a worker's job ever had, by id
@@ -166,13 +166,13 @@ class Spark:
         """It gets no more tasks, and exits once it has none or its grace is over."""
         executor.is_leaving, deadline = True, self._world.timeline.now + _SECONDS_OF_GRACE
 
-        def look():
+        def check():
             if executor.tasks and self._world.timeline.now < deadline:
-                self._later(look, 1)
+                self._later(check, 1)
             else:
                 self.lose_executor(executor, whole=True, noticed_after=1)
 
-        self._later(look, 1)
+        self._later(check, 1)
 
     def kill_task(self, task):
         task.die(Cause.TASK_KILLED)
@@ -212,7 +212,7 @@ class Spark:
             job.queued_at = self._world.timeline.now or 1e-9
             self._queue += [job] * tasks
             self._schedule()
-            self.ring()
+            self.on_stage_event()
             if job.claim.executor:
                 self._later(self._schedule, _SECONDS_OF_LOCALITY + 0.01)
 
@@ -249,7 +249,7 @@ class Spark:
                 job.unfinished -= 1
                 if not job.unfinished:
                     self._users_jobs.remove(job)
-                    self.ring()
+                    self.on_stage_event()
                 self._schedule()
 
         executor.tasks.append(job)
@@ -269,7 +269,7 @@ class Spark:
         for executor in self.hosts:
             executor.tasks[:] = [it for it in executor.tasks if it is not job]
         self._schedule()
-        self.ring()
+        self.on_stage_event()
 
     def _end(self, job, error=None):
         world = self._world

@@ -1,13 +1,13 @@
-"""A worker's Spark tasks, agent and supervisor, as `ray_on_spark.node` has them behave."""
+"""A model of a worker's Spark tasks, node agent and supervisor, after `ray_on_spark.node`."""
 
 from ray_on_spark_server.nodes import Cause
 from ray_on_spark_server.wire import CheckIn, ReportExit
 
-_SECONDS_FOR_GOODBYE = 3
+_SECONDS_TO_SHUT_DOWN = 3
 
 
 class Caller:
-    """Checks in until it falls silent."""
+    """A task or an agent. It checks in with the job server until it falls silent."""
 
     def __init__(self, world, node_id, executor, task_id):
         self.node_id = node_id
@@ -17,11 +17,11 @@ class Caller:
         self.delivered_at = world.timeline.now
         self._world = world
         self._is_calling = self._was_woken = self._is_leaving = False
-        self._rests = 0
+        self._waits = 0
 
     def wake(self):
         self._was_woken = True
-        if self._rests:
+        if self._waits:
             self._check_in()
 
     def _check_in(self):
@@ -35,31 +35,31 @@ class Caller:
             host_cores=1,
             wakeup_port=int(self.task_id),
             executor=self.executor.name,
-            **self._news(),
+            **self._facts(),
         )
 
         def handle():
             self.delivered_at = self._world.timeline.now
             return self._world.registry.check_in(call, "")
 
-        self._world.network.request(handle, self._hear)
+        self._world.network.request(handle, self._on_reply)
 
-    def _hear(self, reply):
+    def _on_reply(self, reply):
         self._is_calling = False
         if self.silent_since is not None or self._is_leaving or (reply and self._obey(reply)):
             return
-        self._rests += 1
-        rest = self._rests
+        self._waits += 1
+        wait = self._waits
         seconds = 0.001 if self._was_woken else reply.interval if reply else 1.0
-        self._world.timeline.after(seconds, lambda: rest == self._rests and self._check_in())
+        self._world.timeline.after(seconds, lambda: wait == self._waits and self._check_in())
 
 
 class Task(Caller):
     def __init__(self, world, job, executor, task_id):
         super().__init__(world, job.node_id, executor, task_id)
         self.job = job
-        self.agent = None  # the one that it holds a slot for
-        self.started = None  # the one that it started
+        self.agent = None  # the agent that it holds a slot for
+        self.started = None  # the agent that it started
         self.has_gone = False
         if world.take_trap("the next task hangs"):
             self.silent_since = world.timeline.now
@@ -70,7 +70,8 @@ class Task(Caller):
             world.timeline.after(world.random.uniform(0.05, 1.5), self._check_in)
 
     @property
-    def speaker(self):
+    def caller(self):
+        """Whoever checks in under this task's id."""
         return self.started or self
 
     def die(self, cause):
@@ -90,7 +91,7 @@ class Task(Caller):
             self.silent_since = self.silent_since or self._world.timeline.now
             self._world.spark.task_returned(self, text)
 
-    def _news(self):
+    def _facts(self):
         return {"epoch": self.job.epoch}
 
     def _obey(self, reply):
@@ -109,8 +110,8 @@ class Task(Caller):
 class Agent(Caller):
     def __init__(self, world, task):
         super().__init__(world, task.node_id, task.executor, task.task_id)
-        self.holders = [task]
-        self.was_robbed = False  # of a slot, and Ray has yet to stop computing for it
+        self.slot_tasks = [task]
+        self.lost_a_slot = False  # and Ray has not yet stopped computing there
         self._outlives_task = world.plan.groups[task.node_id.partition("-")[0]].outlives_task
         self._epoch, self._needed = task.job.epoch, 1
         self._is_ready = self._has_lost_one = False
@@ -120,7 +121,7 @@ class Agent(Caller):
 
     @property
     def has_slots(self):
-        return len(self.holders) >= self._needed
+        return len(self.slot_tasks) >= self._needed
 
     def admit(self, task):
         if self.silent_since is not None:
@@ -130,22 +131,22 @@ class Agent(Caller):
         if task.job.epoch < self._epoch:
             task.finish("")
             return
-        self.holders.append(task)
+        self.slot_tasks.append(task)
         task.agent, self._needed = self, task.job.claim.tasks
         if self.has_slots:
-            self.was_robbed = self.was_robbed and self._has_lost_one
+            self.lost_a_slot = self.lost_a_slot and self._has_lost_one
             self.wake()
 
     def lose(self, task, cause):
-        self.holders.remove(task)
-        self.was_robbed = self._has_lost_one = True
+        self.slot_tasks.remove(task)
+        self.lost_a_slot = self._has_lost_one = True
         if self._outlives_task:
             self._world.timeline.after(0.2, self.wake)
         else:
             self.die(cause, with_its_node=False)
 
     def die(self, cause, with_its_node):
-        world, self.was_robbed = self._world, True
+        world, self.lost_a_slot = self._world, True
         if self.silent_since is None:
             self.silent_since = world.timeline.now
         if cause is not Cause.TASK_KILLED:
@@ -166,12 +167,12 @@ class Agent(Caller):
             self._is_leaving = True
             self._world.timeline.after(0.25, lambda: self._report(cause, self._exit))
 
-    def _news(self):
-        news = {"ray_node_id": self.raylet.ray_node_id if self._is_ready else None}
+    def _facts(self):
+        facts = {"ray_node_id": self.raylet.ray_node_id if self._is_ready else None}
         if self._outlives_task:
             is_whole = self.has_slots and not self._has_lost_one
-            news |= {"slot_socket": "it", "has_slots": is_whole, "lost_slot": self._has_lost_one}
-        return news | {"epoch": self._epoch}
+            facts |= {"slot_socket": "it", "has_slots": is_whole, "lost_slot": self._has_lost_one}
+        return facts | {"epoch": self._epoch}
 
     def _obey(self, reply):
         if reply.action == "stop":
@@ -188,8 +189,8 @@ class Agent(Caller):
             self._epoch, self._has_lost_one = epoch, False
 
     def _release(self, text):
-        while self.holders:
-            self.holders.pop().finish(text)
+        while self.slot_tasks:
+            self.slot_tasks.pop().finish(text)
 
     def _leave_orphaned(self, cause):
         """The cause goes first, since all that Ray will tell is that the raylet got SIGTERM."""
@@ -208,7 +209,7 @@ class Agent(Caller):
             self.raylet.vanish()
             then()
 
-        self._world.timeline.after(_SECONDS_FOR_GOODBYE if self.raylet.is_alive else 0.1, kill)
+        self._world.timeline.after(_SECONDS_TO_SHUT_DOWN if self.raylet.is_alive else 0.1, kill)
 
     def _report(self, cause, then, tries=3):
         report = self._exit_report(cause, cleared=True)

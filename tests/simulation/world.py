@@ -1,4 +1,4 @@
-"""Plays one history: the driver's real parts among the model's, and then a calm and a close."""
+"""Plays one history, with the driver's real parts wired to the model of Spark and Ray."""
 
 import functools
 from collections import Counter
@@ -69,7 +69,7 @@ class Thread:
             self._run_after(self._world.random.uniform(0.001, 0.05))
 
     def soon(self, seconds):
-        # No sooner than in a cluster that is costly to read.
+        # The lower limit stands for the cost of reading a large cluster.
         self._rest = min(max(seconds, self._period / 4), self._period)
 
     def _run_after(self, seconds):
@@ -81,7 +81,7 @@ class Thread:
         if number != self._round:
             return
         if not has_waited and (delay := self._delay()):
-            self._is_woken = True  # it is in a call, and hears nothing
+            self._is_woken = True  # it is blocked in a call, so a wake-up has no effect
             run = functools.partial(self._run, number, has_waited=True)
             self._world.timeline.after(delay, run, self._world.frozen_driver)
             return
@@ -92,6 +92,12 @@ class Thread:
 
 
 class World:
+    """A simulated cluster.
+
+    An *outage* stops one part for a time. A *strike* is a fault aimed at a node in a chosen state.
+    A *trap* makes the next task or boot hang. In a *contest*, both engines want all slots.
+    """
+
     def __init__(self, setup, random, seen):
         self.random, self.seen = random, seen
         self.is_closing = False
@@ -113,12 +119,12 @@ class World:
         spark_thread = Thread(
             self, lambda: self._read("Spark", spark), setup.pace, self._wait_for_spark
         )
-        self.spark.ring = spark_thread.wake
+        self.spark.on_stage_event = spark_thread.wake
         wake = loop_thread.wake
         self.registry = Registry(
             "id",
             first_bounds(self.plan),
-            wake_task=lambda it: self.network.datagram(self.spark.tasks[str(it[1])].speaker.wake),
+            wake_task=lambda it: self.network.datagram(self.spark.tasks[str(it[1])].caller.wake),
             wake_loop=wake,
             on_change=self._on_change,
             on_handover=self._on_handover,
@@ -128,7 +134,7 @@ class World:
         ray = RayReader(self.ray, self.registry, self._tell, ray_thread, wake, clock)
         spark = SparkReader(self.spark, lambda: None, spark_thread, wake, clock)
         self.observer = Observer(self.settings, self.registry, self.ray, ray, spark, clock)
-        self.observer.reach(Phase.RUNNING)
+        self.observer.enter_phase(Phase.RUNNING)
         self.loop = Loop(
             self.observer,
             self.registry,
@@ -160,7 +166,7 @@ class World:
     # The steps of a history
 
     def wait(self):
-        """The faults stop after the last step."""
+        """Does nothing. It lets time pass before the faults stop."""
 
     def resize(self, group, least, most, force):
         def call():
@@ -180,7 +186,7 @@ class World:
         self.spark.run_users_job(tasks, seconds)
 
     def strike(self, fault, state):
-        """At the first node that is in that state, now or later."""
+        """Aims the fault at the first node that is in that state, now or later."""
         self._strikes.append((fault, state))
         self._carry_out_strikes()
 
@@ -315,7 +321,7 @@ class World:
 
     def _close(self):
         self.is_closing = True
-        self.observer.reach(Phase.CLOSING)
+        self.observer.enter_phase(Phase.CLOSING)
         self.registry.stop_all(at_once=True)
 
     def _run_for(self, seconds):

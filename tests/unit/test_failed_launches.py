@@ -31,7 +31,7 @@ class Cluster:
             self.registry.stop(node_id, ending)
             self.registry.job_ended(node_id, ending)
 
-    def verdict(self):
+    def why_closed(self):
         cluster = state_of(registry=self.registry.snapshot(), plan=self.plan)
         return next((it.why for it in close_if_it_cannot_go_on(cluster)), None)
 
@@ -39,9 +39,9 @@ class Cluster:
 def test_three_failures_end_a_cluster_that_never_worked():
     cluster = Cluster("cpu")
     cluster.fail_to_launch("cpu", 2)
-    assert cluster.verdict() is None
+    assert cluster.why_closed() is None
     cluster.fail_to_launch("cpu", 1)
-    assert "No Ray." in cluster.verdict()
+    assert "No Ray." in cluster.why_closed()
 
 
 def test_a_good_worker_that_is_leaving_still_counts():
@@ -49,16 +49,16 @@ def test_a_good_worker_that_is_leaving_still_counts():
     good = cluster.start("cpu", "ray-id")
     cluster.fail_to_launch("cpu", 3)
     cluster.registry.stop(good, Ending(Cause.IDLE))
-    assert cluster.verdict() is None
+    assert cluster.why_closed() is None
     cluster.registry.job_ended(good, Ending(Cause.IDLE))
-    assert cluster.verdict() is None
+    assert cluster.why_closed() is None
 
 
 def test_one_broken_group_has_longer_and_ends_no_cluster_whose_other_group_is_starting():
     cluster = Cluster("cpu", "gpu")
     cluster.fail_to_launch("gpu", 3)
-    assert cluster.verdict() is None
+    assert cluster.why_closed() is None
     cluster.fail_to_launch("gpu", 3)
-    assert "No Ray." in cluster.verdict()
+    assert "No Ray." in cluster.why_closed()
     cluster.start("cpu")
-    assert cluster.verdict() is None
+    assert cluster.why_closed() is None

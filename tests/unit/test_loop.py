@@ -36,7 +36,7 @@ def test_a_policy_that_raises_decides_nothing_and_the_others_still_run(phase, li
         loop.step()
     loop.close_cluster.assert_called_once_with("unused", False)
     loop.report.assert_called_once()
-    loop.tell.assert_not_called()
+    loop.record_event.assert_not_called()
 
 
 @pytest.mark.parametrize("broken", ["publish", "spark.keep_backlog", "ray.send_cordon_changes"])

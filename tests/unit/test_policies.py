@@ -49,7 +49,9 @@ def causes(cluster):
         (lambda at: worker(State.STOPPING, since=at, **REMOVED), None, 30, "contact lost"),
     ],
 )
-def test_each_state_has_a_deadline_that_counts_no_freeze_of_the_driver(node, timers, limit, cause):
+def test_each_state_has_a_deadline_that_counts_no_suspension_of_the_driver(
+    node, timers, limit, cause
+):
     def after(seconds, **facts):
         load = Reading(load_of(), NOW) if timers else Reading(None, 0.0)
         ray = RayView(load, deaths={"worker-1": None} if timers else {})
@@ -72,7 +74,7 @@ def test_a_job_is_cancelled_and_then_given_up_on():
     ]
 
 
-def test_a_silent_task_is_asked_about_and_sparks_word_ends_its_node():
+def test_a_silent_task_is_asked_about_and_sparks_answer_ends_its_node():
     node = worker(State.STARTING, heard_at=NOW - 5)
     assert decided(actions.AskSparkAboutTask, state_of(node))
     failures = {node.node_id: Ending(Cause.EXECUTOR_LOST)}
@@ -110,7 +112,7 @@ def test_why_ray_removed_a_node_is_read_or_inferred(death, cause):
 
 
 @pytest.mark.parametrize(("cleared", "cause"), [(True, "lent to Spark"), (False, "contact lost")])
-def test_without_the_head_only_the_nodes_own_word_confirms_a_drain(cleared, cause):
+def test_without_the_head_only_the_nodes_own_report_confirms_a_drain(cleared, cause):
     facts = {"unexplained": True, "ending": Ending(Cause.LENT), "cleared": cleared}
     ray = RayView(Reading(None, 0.0, "No reply."))
     assert causes(state_of(worker(State.STOPPING, since=NOW - 8, **facts), ray=ray)) == [cause]
@@ -120,10 +122,10 @@ def test_shrinking_chooses_by_a_load_that_is_newer_than_the_call():
     def drained(read_at, asked_at):
         nodes = worker(State.RUNNING), worker(State.RUNNING, 2)
         cluster = state_of(*nodes, ray=RayView(Reading(load_of(0, 9), read_at)))
-        wish = dataclasses.replace(
+        resized = dataclasses.replace(
             cluster.registry, resizes=(Resize("worker", 1, False, asked_at),)
         )
-        cluster = dataclasses.replace(cluster, registry=wish)
+        cluster = dataclasses.replace(cluster, registry=resized)
         return [it.node.node_id for it in decided(actions.Drain, cluster)]
 
     assert drained(read_at=NOW - 0.5, asked_at=NOW - 0.1) == []
@@ -172,7 +174,7 @@ LOSING_ONE = SparkView(Reading(dataclasses.replace(QUIET_SPARK, leaving_executor
 
 
 @pytest.mark.parametrize(("idle", "minimum", "replaced"), [(0, 0, 1), (9, 0, 0), (0, 2, 0)])
-def test_a_doomed_worker_drains_and_is_replaced_unless_idle_or_rays_to_replace(
+def test_a_decommissioned_worker_drains_and_is_replaced_unless_idle_or_rays_to_replace(
     idle, minimum, replaced
 ):
     nodes = [worker(State.RUNNING, it, executor=("host", str(it))) for it in (1, 2)]
@@ -182,7 +184,7 @@ def test_a_doomed_worker_drains_and_is_replaced_unless_idle_or_rays_to_replace(
     assert len(decided(actions.Replace, cluster)) == replaced
 
 
-def test_a_replacement_waits_without_demand_while_the_doomed_worker_lives():
+def test_a_replacement_waits_without_demand_while_the_decommissioned_worker_lives():
     nodes = worker(State.DRAINING, 1, executor=("host", "1")), worker(State.QUEUED, 2)
     facts = {"load": load_of(0), "timers": {(Timer.SURPLUS_NODES, "worker"): 0}}
     assert causes(state_of(*nodes, spark=LOSING_ONE, **facts)) == []
@@ -198,7 +200,7 @@ def test_a_replacement_waits_without_demand_while_the_doomed_worker_lives():
         ("Container container_1 on host: a was preempted.", "executor lost", False),
     ],
 )
-def test_an_inquest_ends_with_sparks_reason(sparks_reason, cause, is_advised):
+def test_a_diagnosis_ends_with_sparks_reason(sparks_reason, cause, is_advised):
     node = worker(State.STOPPING, awaits_diagnosis=True, ending=Ending(Cause.CONTACT_LOST))
     plan = plan_for({"spark.master": "yarn"})
     spark = SparkView(
@@ -209,7 +211,7 @@ def test_an_inquest_ends_with_sparks_reason(sparks_reason, cause, is_advised):
     assert ("Raise spark.executor.memoryOverhead" in found.ending.detail) == is_advised
 
 
-def test_an_inquest_that_spark_does_not_answer_keeps_the_first_cause():
+def test_a_diagnosis_that_spark_does_not_answer_keeps_the_first_cause():
     node = worker(State.STOPPING, awaits_diagnosis=True, ending=Ending(Cause.CONTACT_LOST))
     of_its_task = SparkView(
         Reading(QUIET_SPARK, NOW), task_failures={"worker-1": Ending(Cause.TASK_KILLED)}

@@ -158,7 +158,7 @@ def test_a_resize_that_is_refused_changes_nothing():
 
 
 @pytest.mark.parametrize(("nodes", "seconds"), [(2, 5), (8, 8), (30, 30), (900, 30), (1200, 40)])
-def test_nodes_without_news_share_a_slow_pace(nodes, seconds):
+def test_nodes_with_nothing_to_report_check_in_less_often(nodes, seconds):
     registry = registry_of(nodes)
     node_id = running(registry)
     queue(registry, nodes - 1)

@@ -31,14 +31,14 @@ def node(number, slot=Slot.HOLDING, executor=("host", "1"), claim=None, **sharin
     return worker(State.RUNNING, number, executor=executor, sharing=usual | sharing, **facts)
 
 
-def situation(*nodes, busy=(), empty=(), spark=(4, 0, 0), demand=0, gangs=(), plan=NARROW, **rest):
+def situation(*nodes, busy=(), empty=(), spark=(4, 0, 0), demand=0, groups=(), plan=NARROW, **rest):
     """`spark` is its slots, running and waiting tasks. Workers hold objects unless `empty`."""
     cpus = plan.groups["worker"].shape.cpus
     ray_nodes = {
         f"ray-{n}": RayNode({"CPU": cpus}, {"CPU": cpus * (n not in busy)}, 99 * (n in empty), {})
         for n in range(1, len(nodes) + 1)
     }
-    load = Load(ray_nodes, {ONE_CPU: demand} if demand else {}, list(gangs))
+    load = Load(ray_nodes, {ONE_CPU: demand} if demand else {}, list(groups))
     view = SparkView(Reading(SparkLoad(*spark, busy=any(spark[1:])), NOW))
     timers = {(Timer.WORKER_NOT_COMPUTING, it.node_id): 0.0 for it in nodes} | rest.pop(
         "timers", {}
@@ -61,6 +61,18 @@ FOUR_PARKED = [node(n, Slot.PARKED) for n in (1, 2, 3, 4)]
 @pytest.mark.parametrize(("waiting", "leaving"), [(0, 0), (1, 1), (3, 3), (99, 4)])
 def test_as_many_idle_workers_leave_as_spark_has_tasks_for(waiting, leaving):
     assert count(actions.Leave, situation(*FOUR, spark=(4, 0, waiting))) == leaving
+
+
+@pytest.mark.parametrize(("too_soon", "seconds"), [(False, 0.15), (True, 1)])
+def test_a_worker_parks_after_a_short_idle_time_or_a_longer_one_if_it_parked_too_soon_before(
+    too_soon, seconds
+):
+    def leaves(idle_for):
+        timers = {(Timer.WORKER_NOT_COMPUTING, "worker-1"): NOW - idle_for}
+        it = node(1, parked_too_soon=too_soon)
+        return count(actions.Leave, situation(it, spark=(1, 0, 1), timers=timers))
+
+    assert (leaves(seconds - 0.01), leaves(seconds + 0.01)) == (0, 1)
 
 
 def test_none_leaves_with_lending_off_or_for_tasks_that_free_slots_are_about_to_take():
@@ -134,8 +146,8 @@ def test_a_wide_worker_gathers_its_cores_from_a_busy_spark_and_takes_them_whole_
 
 def test_a_placement_group_may_go_beyond_the_share_but_many_small_ones_may_not():
     def returning(*sizes):
-        gangs = [PlacementGroup("PACK", {ONE_CPU: it}) for it in sizes]
-        return count(actions.Reclaim, situation(*FOUR_PARKED, spark=(4, 4, 99), gangs=gangs))
+        groups = [PlacementGroup("PACK", {ONE_CPU: it}) for it in sizes]
+        return count(actions.Reclaim, situation(*FOUR_PARKED, spark=(4, 4, 99), groups=groups))
 
     assert (returning(3), returning(1, 1, 1, 1), returning(99)) == (3, 2, 0)
 
@@ -147,7 +159,7 @@ def test_what_keeps_slots_leaves_room_for_a_group_and_for_the_tasks_that_it_may_
         return count(actions.Reclaim, situation(*nodes, **facts))
 
     pair = [PlacementGroup("PACK", {ONE_CPU: 2})]
-    assert [returning(kept, gangs=pair) for kept in (1, 2)] == [2, 0]
+    assert [returning(kept, groups=pair) for kept in (1, 2)] == [2, 0]
     assert [returning(kept, demand=99) for kept in (1, 2, 3)] == [1, 1, 0]
 
 
@@ -190,7 +202,7 @@ def test_a_wide_worker_stops_idling_its_cores_for_a_long_task(times_kept, patien
     assert (gives_up(patience - 1), gives_up(patience)) == ([], ["a long task"])
 
 
-def test_once_spark_is_quiet_a_worker_returns_unless_it_is_only_waiting_to_end():
+def test_once_spark_is_idle_a_worker_returns_unless_it_is_only_waiting_to_end():
     cluster = situation(*FOUR_PARKED[:2], empty=[1], timers={Timer.SPARK_IDLE: NOW - 5})
     assert [it.node.node_id for it in decided(actions.Reclaim, cluster)] == ["worker-2"]
     assert not count(

@@ -63,7 +63,7 @@ def test_where_spark_is_full_a_higher_maximum_is_no_cure():
         {"request": Request(((f"CPU_group_{GROUP}", 1.0),))},
         {"request": Request((("CPU", 3.0),))},
     ],
-    ids=["brief", "a free CPU", "only busy", "can grow", "gate", "in the group", "infeasible"],
+    ids=["brief", "a free CPU", "only busy", "can grow", "cordon", "in the group", "infeasible"],
 )
 def test_other_waits_are_not_starvation(facts):
     assert told(**facts) == []

@@ -1,7 +1,9 @@
-"""The policies: pure functions from one cluster state to actions.
+"""The policies: pure functions from one `ClusterState` to actions.
 
-None reads a clock, takes a lock or calls an engine. Each says what should happen given how things
-are, so one that is carried out late, twice or never is simply decided again.
+No policy reads a clock, takes a lock or calls Spark or Ray. Each says what should happen given
+how things are now, so an action that is carried out late, twice or never is simply decided again.
+
+`needs` and `shares` hold no policy. They compute what several policies use.
 """
 
 from __future__ import annotations
@@ -11,9 +13,20 @@ from contextlib import AbstractContextManager, nullcontext
 
 from ..actions import Action
 from ..state import ClusterState, Phase
-from . import admission, claims, closing, deadlines, failures, notices, removals, resizing, sharing
+from . import (
+    admission,
+    claims,
+    closing,
+    deadlines,
+    failures,
+    lending,
+    notices,
+    removals,
+    resizing,
+    sharing,
+)
 
-# In the order in which they are carried out. A node that is stopped is not also submitted.
+# Actions are carried out in this order, so a node that is stopped is not also submitted.
 WHILE_CLOSING = (
     failures.explain_removals,
     failures.diagnose_failures,
@@ -27,14 +40,14 @@ WHILE_OPEN = (
     deadlines.fail_nodes_that_ray_lost,
     deadlines.fail_tasks_that_never_come,
     deadlines.repeat_drains,
-    removals.drain_workers_of_leaving_executors,
+    removals.drain_decommissioned_workers,
     removals.cancel_unwanted_nodes,
     removals.remove_idle_nodes,
     removals.remove_idle_parked_nodes,
-    claims.end_old_jobs,
+    claims.cancel_outdated_jobs,
     claims.replace_stranded_workers,
     sharing.share_slots,
-    sharing.lend_slots,
+    lending.lend_slots,
     notices.warn_of_kept_slots,
     notices.warn_of_starved_tasks,
     admission.submit_held_nodes,
@@ -49,7 +62,7 @@ WHILE_OPEN = (
 def decide(
     cluster: ClusterState, guard: Callable[[], AbstractContextManager[None]] = nullcontext
 ) -> list[Action]:
-    """Each policy runs inside `guard`. One that raises there has decided nothing."""
+    """Each policy runs inside `guard`. If one raises there, none of its actions is returned."""
     decided: list[Action] = []
     for policy in WHILE_CLOSING if cluster.phase is Phase.CLOSING else WHILE_OPEN:
         with guard():

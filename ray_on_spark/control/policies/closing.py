@@ -1,4 +1,4 @@
-"""When the cluster closes by itself."""
+"""Decides when the cluster closes by itself."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..actions import Action, AskAboutUserActivity, CloseCluster, KeepTimer
 from ..explanations import is_scaling
 from ..state import ClusterState, Phase, Timer
 
-_ATTEMPTS = 3
+_FAILED_LAUNCHES_TO_CLOSE = 3
 
 
 def close_if_it_cannot_go_on(cluster: ClusterState) -> Iterator[Action]:
@@ -24,13 +24,14 @@ def close_if_it_cannot_go_on(cluster: ClusterState) -> Iterator[Action]:
         yield CloseCluster(why, failed=True)
     elif cluster.spark.stopped:
         yield CloseCluster("Spark has stopped.", failed=False)
-    elif why := _lack_of_an_autoscaler(cluster) or _hopeless_launches(cluster):
-        yield CloseCluster(why, failed=True)  # Ray's calls would wait for a worker for ever
+    elif why := _why_autoscaler_is_missed(cluster) or _why_launches_are_hopeless(cluster):
+        yield CloseCluster(why, failed=True)  # or Ray's calls would wait for ever
 
 
 def close_if_unused(cluster: ClusterState) -> Iterator[Action]:
+    """Closes a cluster with an idle limit once neither Ray nor the notebook is being used."""
     limit, load = cluster.settings.idle_limit, cluster.ray_load
-    # Ray never calls a head with a connected driver idle, so there only usage counts.
+    # Ray never reports a head with a connected driver as idle, so resource usage is what counts.
     if limit is None or load is None or load.is_in_use() or is_scaling(cluster):
         return
     yield KeepTimer(Timer.RAY_UNUSED)
@@ -43,7 +44,8 @@ def close_if_unused(cluster: ClusterState) -> Iterator[Action]:
             yield AskAboutUserActivity()
 
 
-def _lack_of_an_autoscaler(cluster: ClusterState) -> str:
+def _why_autoscaler_is_missed(cluster: ClusterState) -> str:
+    """Empty unless Ray's autoscaler keeps crashing while workers are needed."""
     if not (error := cluster.ray.broken_parts.get("autoscaler")):
         return ""
     is_short = any(
@@ -55,27 +57,26 @@ def _lack_of_an_autoscaler(cluster: ClusterState) -> str:
     return ""
 
 
-def _hopeless_launches(cluster: ClusterState) -> str:
-    """If no worker runs and each new one fails to launch."""
+def _why_launches_are_hopeless(cluster: ClusterState) -> str:
+    """Empty unless no worker runs and each new one fails to launch."""
     history = cluster.registry.history
     tried = (it for it in reversed(history) if it.may_boot or _failed_to_launch(it))
     failed = list(itertools.takewhile(_failed_to_launch, tried))
     failing = {it.group for it in failed}
-    if len(failed) < _ATTEMPTS or any(_gives_hope(it, failing) for it in cluster.nodes()):
+    if len(failed) < _FAILED_LAUNCHES_TO_CLOSE or any(
+        _may_yet_run(it, failing) for it in cluster.nodes()
+    ):
         return ""
     one_has_run = any(it.may_boot and not _failed_to_launch(it) for it in history)
     none_can_run = not one_has_run and failing == set(cluster.groups)
-    patience = (
-        cluster.timings.launch_patience_if_none_ran
-        if none_can_run
-        else cluster.timings.launch_patience
-    )
+    timings = cluster.timings
+    patience = timings.launch_patience_if_none_ran if none_can_run else timings.launch_patience
     if failed[0].state_since - failed[-1].state_since < patience:
         return ""
     return f"The last {len(failed)} workers failed to launch. {failed[0].describe_failure()}"
 
 
-def _gives_hope(node: Node, failing: Collection[str]) -> bool:
+def _may_yet_run(node: Node, failing: Collection[str]) -> bool:
     return bool(node.ray_node_id) or (node.state is State.STARTING and node.group not in failing)
 
 

@@ -1,10 +1,10 @@
-"""Which workers Ray's waiting work needs."""
+"""Computes which workers Ray's waiting work needs, by packing that work onto them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import NamedTuple
 
 from ray_on_spark_server.nodes import LISTED, Node, Slot, State
 
@@ -13,26 +13,37 @@ from ...sizing.plan import NodeShape
 from ..load import Load, PlacementGroup, RayNode
 from ..state import ClusterState
 
-# A node or whatever stands for one, what is free on it, and its labels.
-_Room = tuple[Any, dict[str, float], Mapping[str, str]]
+_READIEST_FIRST = (Slot.HOLDING, Slot.RETURNING, Slot.LEAVING, Slot.PARKED)
+
+
+class _Bin(NamedTuple):
+    """A node in the packing. `free` shrinks as work is placed on it."""
+
+    node_id: str
+    free: dict[str, float]
+    labels: Mapping[str, str]
+
+    @classmethod
+    def empty(cls, shape: NodeShape, node_id: str = "") -> _Bin:
+        return cls(node_id, dict(shape.ray_resources()), shape.labels)
 
 
 def needed_workers(cluster: ClusterState) -> set[str]:
-    """Those with room for the work. One that has slots comes first, then one that is about to."""
+    """The ids of the workers that the waiting work would run on, preferring those with slots."""
     if (load := cluster.ray_load) is None:
         return set()
     running = cluster.nodes(State.RUNNING)
-    queued = (it for it in running if it.sharing.has_queue)
-    needed = {it.node_id for it in queued if not _queues_for_a_new_worker(cluster, load, it)}
+    with_queue = (it for it in running if it.sharing.has_queue)
+    needed = {it.node_id for it in with_queue if not _queue_needs_a_new_worker(cluster, load, it)}
     if not (load.requests or load.placement_groups):
         return needed
-    order = (Slot.HOLDING, Slot.RETURNING, Slot.LEAVING, Slot.PARKED)
-    running.sort(key=lambda it: (order.index(it.slot), it.sharing.since))
+    running.sort(key=lambda it: (_READIEST_FIRST.index(it.slot), it.sharing.since))
     overdue = {it.node_id for it in running if is_overdue(cluster, it)}
-    # The overdue ones stay needed, so the work gets whichever slot comes free first.
+    # The work is packed both without the overdue workers and with them, so that it gets whichever
+    # slot comes free first.
     for left_out in (overdue, set()) if overdue else (overdue,):
-        rooms: list[_Room] = [
-            (it.node_id, _room(cluster, it, ray_node), ray_node.labels)
+        bins = [
+            _Bin(it.node_id, _free_on(cluster, it, ray_node), ray_node.labels)
             for it in running
             if it.node_id not in left_out
             and not is_pausing(cluster, it)
@@ -40,43 +51,26 @@ def needed_workers(cluster: ClusterState) -> set[str]:
         ]
         for request, count in load.requests.items():
             if request.needs_compute:
-                needed.update(_place({request: count}, rooms, one_each=False))
-        for gang in load.placement_groups:
-            if any(it.needs_compute for it in gang.bundles) and _could_ever_fit(cluster, gang):
-                needed.update(_place_gang(gang, rooms))
+                needed.update(_place({request: count}, bins, one_each=False))
+        for group in load.placement_groups:
+            if any(it.needs_compute for it in group.bundles) and _could_ever_fit(cluster, group):
+                needed.update(_place_group(group, bins))
     return needed
 
 
-def is_overdue(cluster: ClusterState, node: Node) -> bool:
-    """It has asked for slots in vain, and holds none meanwhile that Spark could use."""
-    if node.slot is not Slot.RETURNING:
-        return False
-    is_in_the_way = (
-        node.job.claim.tasks > 1 and cluster.spark_load and cluster.spark_load.waiting_tasks
-    )
-    return (
-        not is_in_the_way
-        and cluster.now - node.sharing.since >= cluster.timings.return_overdue_after
-    )
-
-
-def is_pausing(cluster: ClusterState, node: Node) -> bool:
-    """Its last request for slots came to nothing, and it may not make another yet."""
-    return cluster.now < node.sharing.may_ask_at
-
-
-def widest_gang(cluster: ClusterState) -> list[Node]:
-    """The workers for the largest waiting placement group that those there are can hold."""
+def workers_for_largest_placement_group(cluster: ClusterState) -> list[Node]:
+    """Of the waiting placement groups that the present workers could hold if they were empty."""
     groups, nodes = cluster.settings.plan.groups, {it.node_id: it for it in cluster.nodes(*LISTED)}
-    widest: list[Node] = []
-    for gang in (cluster.ray_load or Load()).placement_groups:
-        rooms = [_empty_room(name, groups[it.group].shape) for name, it in nodes.items()]
-        if _is_whole(gang, used := _place_gang(gang, rooms)):
-            widest = max(widest, [nodes[it] for it in set(used)], key=cluster.shared_slots)
-    return widest
+    largest: list[Node] = []
+    for group in (cluster.ray_load or Load()).placement_groups:
+        bins = [_Bin.empty(groups[it.group].shape, name) for name, it in nodes.items()]
+        if _is_all_placed(group, used := _place_group(group, bins)):
+            largest = max(largest, [nodes[it] for it in set(used)], key=cluster.shared_slots)
+    return largest
 
 
 def parked_can_serve(cluster: ClusterState, request: Request, parked: Iterable[Node]) -> bool:
+    """Whether one of those workers could run the request if it had its slots back."""
     load = cluster.ray_load or Load()
     ray_nodes = (load.nodes.get(it.ray_node_id or "") for it in parked)
     return request.needs_compute and any(
@@ -84,8 +78,29 @@ def parked_can_serve(cluster: ClusterState, request: Request, parked: Iterable[N
     )
 
 
-def _queues_for_a_new_worker(cluster: ClusterState, load: Load, node: Node) -> bool:
-    """Work that lacks something other than slots there. A return would only delay the new one."""
+def is_overdue(cluster: ClusterState, node: Node) -> bool:
+    """Whether it has asked for its slots a while ago, so that its executor is probably busy.
+
+    A worker that gathers several slots while Spark waits is never overdue: it may already hold
+    some of them, so it must still count against Ray's share.
+    """
+    if node.slot is not Slot.RETURNING:
+        return False
+    if node.job.claim.tasks > 1 and cluster.spark_load and cluster.spark_load.waiting_tasks:
+        return False
+    return cluster.now - node.sharing.since >= cluster.timings.return_overdue_after
+
+
+def is_pausing(cluster: ClusterState, node: Node) -> bool:
+    """Whether its last request for slots has failed, and it may not make another yet."""
+    return cluster.now < node.sharing.may_ask_at
+
+
+def _queue_needs_a_new_worker(cluster: ClusterState, load: Load, node: Node) -> bool:
+    """Whether its queued work lacks some other resource than slots, and a new worker is coming.
+
+    By returning, the parked worker would only take the slots that the new one needs.
+    """
     ray_node = load.nodes.get(node.ray_node_id or "")
     if ray_node is None or not cluster.nodes(State.HELD, State.QUEUED):
         return False
@@ -97,51 +112,50 @@ def _queues_for_a_new_worker(cluster: ClusterState, load: Load, node: Node) -> b
     )
 
 
-def _could_ever_fit(cluster: ClusterState, gang: PlacementGroup) -> bool:
-    """If it waits for new workers, the parked ones return so that Ray launches only the rest."""
-    most = sum(gang.bundles.values())
+def _could_ever_fit(cluster: ClusterState, group: PlacementGroup) -> bool:
+    """Whether the cluster could hold it at its maximum size.
+
+    Parked workers then return even if it also needs new ones, so that Ray launches only the rest.
+    """
+    most = sum(group.bundles.values())
     shapes = [cluster.settings.plan.head]
     shapes += (it.shape for it in cluster.groups.values() for _ in range(min(most, it.max_workers)))
-    is_tied_to_a_node = not all(any(map(it.copies_on_shape, shapes)) for it in gang.bundles)
-    rooms = [_empty_room(None, it) for it in shapes]
-    return is_tied_to_a_node or _is_whole(gang, _place_gang(gang, rooms))
+    # No shape has the resource that names one particular node, so such a group cannot be judged.
+    is_tied_to_a_node = not all(any(map(it.copies_on_shape, shapes)) for it in group.bundles)
+    bins = [_Bin.empty(it) for it in shapes]
+    return is_tied_to_a_node or _is_all_placed(group, _place_group(group, bins))
 
 
 def _compute_of(ray_node: RayNode) -> dict[str, float]:
     return {name: ray_node.total.get(name, 0) for name in COMPUTE}
 
 
-def _empty_room(name: Any, shape: NodeShape) -> _Room:
-    return name, dict(shape.ray_resources()), shape.labels
+def _free_on(cluster: ClusterState, node: Node, ray_node: RayNode) -> dict[str, float]:
+    """Just after a return, Ray still reports as waiting the work that the worker has started."""
+    recently = cluster.now - cluster.timings.load_lag_after_return
+    return dict(ray_node.total if node.sharing.has_returned_since(recently) else ray_node.available)
 
 
-def _room(cluster: ClusterState, node: Node, ray_node: RayNode) -> dict[str, float]:
-    is_settling = node.sharing.has_returned_since(
-        cluster.now - cluster.timings.load_lag_after_return
-    )
-    return dict(ray_node.total if is_settling else ray_node.available)
+def _is_all_placed(group: PlacementGroup, used: list[str]) -> bool:
+    return len(used) == sum(group.needs().values())
 
 
-def _is_whole(gang: PlacementGroup, used: list[Any]) -> bool:
-    return len(used) == sum(gang.needs().values())
+def _place_group(group: PlacementGroup, bins: list[_Bin]) -> list[str]:
+    return _place(group.needs(), bins, one_each=group.strategy == "STRICT_SPREAD")
 
 
-def _place_gang(gang: PlacementGroup, rooms: list[_Room]) -> list[Any]:
-    return _place(gang.needs(), rooms, one_each=gang.strategy == "STRICT_SPREAD")
-
-
-def _place(requests: Mapping[Request, int], rooms: list[_Room], one_each: bool) -> list[Any]:
-    """The node for each request that fits, as its room names it. They are taken from the rooms."""
-    used: list[Any] = []
+def _place(requests: Mapping[Request, int], bins: list[_Bin], one_each: bool) -> list[str]:
+    """Puts each request in the first bin that it fits, and returns one node id for each."""
+    used: list[str] = []
     for request, left in requests.items():
-        for name, room, labels in rooms:
+        for node_id, free, labels in bins:
             if not left:
                 break
-            if copies := int(min(left, request.copies_on(room, labels), one_each or math.inf)):
+            if copies := int(min(left, request.copies_on(free, labels), one_each or math.inf)):
                 for resource, amount in request.resources:
-                    room[resource] = room.get(resource, 0) - amount * copies
+                    free[resource] = free.get(resource, 0) - amount * copies
                 if one_each:
-                    room.clear()
-                used += [name] * copies
+                    free.clear()
+                used += [node_id] * copies
                 left -= copies
     return used

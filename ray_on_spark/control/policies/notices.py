@@ -1,7 +1,4 @@
-"""Tells the user when placement groups leave a task no CPU, as trainers do to their Dataset.
-
-Tells the user what keeps Spark waiting, once.
-"""
+"""Tells the user of two waits that may never end: Spark's for slots, and a task's for a CPU."""
 
 from __future__ import annotations
 
@@ -17,65 +14,67 @@ from ..actions import Action, KeepTimer, RecordEvent
 from ..explanations import DemandExplainer
 from ..load import Load, RayNode
 from ..state import ClusterState, Phase, Timer
+from .lending import is_being_lent, workers_to_lend
 from .shares import spark_is_done
-from .sharing import is_being_lent, lenders
 
 _WORKERS_SHOWN = 10
+_CPUS_OF_A_GROUP = re.compile(r"CPU_group_[0-9a-f]{36}")
 
 
 def warn_of_kept_slots(cluster: ClusterState) -> Iterator[Action]:
+    """Names the Ray work that keeps Spark waiting.
+
+    If Spark has no task running, that is a warning, given once until Spark is done. If it is only
+    slowed down, that is a notice, which names each actor or placement group once.
+    """
     if cluster.phase is not Phase.RUNNING:
         return
-    spark = cluster.spark_load
+    spark, timings = cluster.spark_load, cluster.timings
     holders = [it for it in cluster.nodes(*JOINED) if not it.is_parked]
     kept = {it.node_id: (it.node_id, it.sharing.kept_by) for it in holders if it.sharing.kept_by}
     named = {name: it for name, it in kept.items() if cluster.has_timer(Timer.NAMED_TO_USER, it)}
     yield from (KeepTimer(Timer.NAMED_TO_USER, it) for it in named.values())
     is_recent = cluster.has_timer(Timer.NOTIFIED_OF_KEPT_SLOTS)
-    if (
-        is_recent
-        and cluster.elapsed(Timer.NOTIFIED_OF_KEPT_SLOTS)
-        < cluster.timings.slots_kept_notice_interval
-    ):
+    since_notice = cluster.elapsed(Timer.NOTIFIED_OF_KEPT_SLOTS)
+    if is_recent and since_notice < timings.slots_kept_notice_interval:
         yield KeepTimer(Timer.NOTIFIED_OF_KEPT_SLOTS)
-    if was_warned := cluster.has_timer(Timer.WARNED_OF_BLOCKED_SPARK) and not spark_is_done(
-        cluster
-    ):
+    was_warned = cluster.has_timer(Timer.WARNED_OF_BLOCKED_SPARK) and not spark_is_done(cluster)
+    if was_warned:
         yield KeepTimer(Timer.WARNED_OF_BLOCKED_SPARK)
     if not (spark and spark.waiting_tasks and holders):
         return
     untold = [it for it in holders if it.node_id not in named]
     if spark.running_tasks:
         untold = [it for it in untold if it.sharing.kept_by and not is_recent]
-        is_due = cluster.elapsed(Timer.SPARK_WAITING) >= cluster.timings.warn_spark_waiting_after
+        is_due = cluster.elapsed(Timer.SPARK_WAITING) >= timings.warn_spark_waiting_after
     else:
         yield KeepTimer(Timer.SPARK_BLOCKED)
-        is_overdue = (
-            cluster.elapsed(Timer.SPARK_BLOCKED) >= cluster.timings.warn_spark_waiting_after
-        )
+        is_overdue = cluster.elapsed(Timer.SPARK_BLOCKED) >= timings.warn_spark_waiting_after
         is_due = is_overdue and not was_warned and not _a_slot_is_coming(cluster)
     if untold and is_due:
         yield from (KeepTimer(Timer.NAMED_TO_USER, it) for it in kept.values())
         yield KeepTimer(Timer.NOTIFIED_OF_KEPT_SLOTS)
         if spark.running_tasks:
-            yield RecordEvent("slots_kept", _notice(spark, untold))
+            yield RecordEvent("slots_kept", _kept_slots_notice(spark, untold))
         else:
             yield KeepTimer(Timer.WARNED_OF_BLOCKED_SPARK)
-            yield RecordEvent("spark_blocked", _warning(cluster, spark, holders))
+            yield RecordEvent("spark_blocked", _blocked_warning(cluster, spark, holders))
 
 
 def _a_slot_is_coming(cluster: ClusterState) -> bool:
-    return any(is_being_lent(cluster, it) for it in cluster.nodes()) or bool(lenders(cluster))
+    return any(is_being_lent(cluster, it) for it in cluster.nodes()) or bool(
+        workers_to_lend(cluster)
+    )
 
 
-def _notice(spark: SparkLoad, holders: list[Node]) -> str:
+def _kept_slots_notice(spark: SparkLoad, holders: list[Node]) -> str:
     return (
         f"Spark has {counted(spark.waiting_tasks, 'task')} waiting, and these Ray workers cannot "
         f"hand it their slots: {_listed(holders, None)}. An actor with num_cpus=0 keeps no slot."
     )
 
 
-def _warning(cluster: ClusterState, spark: SparkLoad, holders: list[Node]) -> str:
+def _blocked_warning(cluster: ClusterState, spark: SparkLoad, holders: list[Node]) -> str:
     switch = "" if cluster.settings.lend_to_spark else " lend_to_spark=True,"
     return (
         f"Spark has {counted(spark.waiting_tasks, 'task')} waiting and none running, while "
@@ -102,10 +101,8 @@ def _work(node: Node, load: Load | None) -> str:
     return "tasks or actors" if ray_node.is_computing else "objects or actors"
 
 
-_CPUS_OF_A_GROUP = re.compile(r"CPU_group_[0-9a-f]{36}")
-
-
 def warn_of_starved_tasks(cluster: ClusterState) -> Iterator[Action]:
+    """Warns when placement groups leave a task no CPU, as trainers can to their own Dataset."""
     if (load := cluster.ray_load) is None:
         return
     starved = next((it for it in load.requests if _is_starved(it, cluster, load)), None)
@@ -120,22 +117,27 @@ def warn_of_starved_tasks(cluster: ClusterState) -> Iterator[Action]:
 
 def _is_starved(request: Request, cluster: ClusterState, load: Load) -> bool:
     cpus = dict(request.resources).get("CPU", 0)
-    homes = [it for it in load.nodes.values() if cpus and request.copies_on(it.total, it.labels)]
-    if not homes or any(it.total["CPU"] - _reserved(it) > cpus - 1e-6 for it in homes):
+    large_enough = [
+        it for it in load.nodes.values() if cpus and request.copies_on(it.total, it.labels)
+    ]
+    if not large_enough or any(
+        it.total["CPU"] - _reserved(it) > cpus - 1e-6 for it in large_enough
+    ):
         return False
     nodes = cluster.nodes(*LISTED)
     if any(it.slot is not Slot.HOLDING or it.state is State.STARTING for it in nodes):
-        return False  # a closed cordon is a reservation too, and will open
+        return False  # a cordon also shows as a reservation, and it will be lifted
     verdict = DemandExplainer(cluster, load).pending({request: 1}).verdict
     return verdict == "at maximum" or _spark_is_full(cluster)
 
 
 def _reserved(node: RayNode) -> float:
+    """The node's CPUs that belong to placement groups."""
     return sum(it for name, it in node.total.items() if _CPUS_OF_A_GROUP.fullmatch(name))
 
 
 def _spark_is_full(cluster: ClusterState) -> bool:
-    """Of Ray's workers, so that no other can come."""
+    """Whether Ray's workers have all the room there is, so that no other worker can start."""
     groups = cluster.groups.items()
     if all(it.room and len(cluster.nodes(*JOINED, group=name)) >= it.room for name, it in groups):
         return True

@@ -1,7 +1,4 @@
-"""Workers whose executor Spark is about to lose: a spot machine, an evicted pod, a scale-in.
-
-The removals of unneeded workers that Ray's autoscaler does not make.
-"""
+"""Makes the removals of workers that Ray's autoscaler does not make."""
 
 from __future__ import annotations
 
@@ -19,18 +16,20 @@ from .shares import may_lose_its_executor
 
 
 def cancel_unwanted_nodes(cluster: ClusterState) -> Iterator[Action]:
-    """A held or queued node goes with the demand that it was made for."""
+    """Cancels held and queued nodes once the demand that they were created for has gone."""
     load = cluster.ray_load
     if load is None or cluster.registry.resizes or not cluster.nodes(*WAITING):
         return
     for name, group in cluster.groups.items():
         listed = cluster.nodes(*LISTED, group=name)
         waiting = [node for node in listed if node.state in WAITING]
-        short_of_floor = max(0, floor(group, load) - (len(listed) - len(waiting)))
-        doomed = sum(map(cluster.is_doomed, cluster.nodes(State.DRAINING, group=name)))
-        surplus = waiting[max(short_of_floor, doomed) + load.most_nodes_for_demand(group.shape) :]
-        read_at = cluster.ray.load.asked_at  # the demand for a newer node is not in it
-        if surplus := [node for node in surplus if node.created_at < read_at]:
+        short_of_least = max(0, least_workers(group, load) - (len(listed) - len(waiting)))
+        decommissioned = sum(
+            map(cluster.is_decommissioning, cluster.nodes(State.DRAINING, group=name))
+        )
+        wanted = max(short_of_least, decommissioned) + load.most_nodes_for_demand(group.shape)
+        read_at = cluster.ray.load.asked_at  # it does not yet show the demand for a newer node
+        if surplus := [node for node in waiting[wanted:] if node.created_at < read_at]:
             yield KeepTimer(Timer.SURPLUS_NODES, name)
             if cluster.elapsed(Timer.SURPLUS_NODES, name) >= cluster.timings.cancel_unwanted_after:
                 yield from (Stop(node, Ending(Cause.NO_DEMAND)) for node in surplus)
@@ -48,12 +47,15 @@ def remove_idle_nodes(cluster: ClusterState) -> Iterator[Action]:
             staying = [it for it in running if not awaits_drain_answer(cluster, it)]
             holding = [it for it in staying if it.slot is Slot.HOLDING]
             idle = [it for it in holding if load.idle_seconds(it.ray_node_id) > group.idle_timeout]
-            for node in idle[: max(0, len(staying) - floor(group, load))]:
+            for node in idle[: max(0, len(staying) - least_workers(group, load))]:
                 yield Drain(node, Cause.IDLE, only_if_idle=True)
 
 
 def remove_idle_parked_nodes(cluster: ClusterState) -> Iterator[Action]:
-    """Ray takes a cordon for work. Under dynamic allocation they go before their executor."""
+    """Ray's autoscaler mistakes a cordon for work, so it never removes a parked worker.
+
+    Under dynamic allocation, such a worker also goes early if its executor is about to be released.
+    """
     load = cluster.ray_load
     if load is None or cluster.registry.resizes:
         return
@@ -64,7 +66,7 @@ def remove_idle_parked_nodes(cluster: ClusterState) -> Iterator[Action]:
 
 
 def spare_workers(cluster: ClusterState) -> list[Node]:
-    """Those that are parked, hold nothing, and are needed neither for work nor for a minimum."""
+    """The parked workers that hold nothing, and are needed neither for work nor for a minimum."""
     load = cluster.ray_load
     parked = [it for it in cluster.nodes(State.RUNNING) if it.slot is Slot.PARKED]
     if load is None or not parked:
@@ -78,18 +80,25 @@ def spare_workers(cluster: ClusterState) -> list[Node]:
             it for it in idle if it.node_id not in needed and it.sharing.reason is not Reason.LOST
         ]
         idle.sort(key=lambda it: -load.idle_seconds(it.ray_node_id))
-        spare += idle[: max(0, staying - floor(group, load))]
+        spare += idle[: max(0, staying - least_workers(group, load))]
     return spare
 
 
-def floor(group: GroupPlan, load: Load) -> int:
+def least_workers(group: GroupPlan, load: Load) -> int:
+    """The group's minimum, or more if `request_resources` asks for more."""
     return max(group.min_workers, load.most_nodes_for_constraints(group.shape))
 
 
-def drain_workers_of_leaving_executors(cluster: ClusterState) -> Iterator[Action]:
-    """Spark waits for the executor's tasks, and a worker's lasts until its work has ended."""
-    doomed = [it for it in cluster.nodes(State.STARTING, State.RUNNING) if cluster.is_doomed(it)]
-    for node in doomed:
+def drain_decommissioned_workers(cluster: ClusterState) -> Iterator[Action]:
+    """Drains the workers on executors that Spark is about to lose, as on a spot machine.
+
+    Spark waits for such an executor's tasks, and a worker's task lasts until the worker's work has
+    ended.
+    """
+    decommissioned = [
+        it for it in cluster.nodes(State.STARTING, State.RUNNING) if cluster.is_decommissioning(it)
+    ]
+    for node in decommissioned:
         if node.state is State.STARTING:
             yield Stop(node, Ending(Cause.DECOMMISSIONED))
             continue
@@ -99,13 +108,13 @@ def drain_workers_of_leaving_executors(cluster: ClusterState) -> Iterator[Action
             "The worker takes no more work. What it still has when the executor goes is lost.",
         )
         yield Drain(node, Cause.DECOMMISSIONED, only_if_idle=False)
-        if _would_not_be_missed_in_time(cluster, node, doomed):
+        if _needs_replacement_now(cluster, node, decommissioned):
             yield Replace(node)
 
 
-def _would_not_be_missed_in_time(cluster: ClusterState, node: Node, doomed: list[Node]) -> bool:
-    """Ray's autoscaler keeps the minimum, but sees a worker's actors only once they have died."""
+def _needs_replacement_now(cluster: ClusterState, node: Node, decommissioned: list[Node]) -> bool:
+    """Ray's autoscaler keeps up the minimum, but sees a worker's actors only after they die."""
     if (load := cluster.ray_load) is None or load.idle_seconds(node.ray_node_id):
         return False
-    staying = [it for it in cluster.nodes(*LISTED, group=node.group) if it not in doomed]
-    return len(staying) >= floor(cluster.groups[node.group], load)
+    staying = [it for it in cluster.nodes(*LISTED, group=node.group) if it not in decommissioned]
+    return len(staying) >= least_workers(cluster.groups[node.group], load)

@@ -10,11 +10,11 @@ from ..actions import Action, Drain, PublishBounds, ReadRayNow, ResizesApplied, 
 from ..load import Load
 from ..state import ClusterState
 from .needs import is_pausing, parked_can_serve
-from .removals import floor
+from .removals import least_workers
 
 
 def publish_bounds(cluster: ClusterState) -> Iterator[Action]:
-    """Ray force-stops nodes above its maximum, so that comes down only as they drain."""
+    """Ray stops nodes above its maximum by force, so its maximum comes down only as they drain."""
     bounds = {
         name: (
             it.min_workers,
@@ -27,18 +27,24 @@ def publish_bounds(cluster: ClusterState) -> Iterator[Action]:
 
 
 def _ceiling(cluster: ClusterState, name: str) -> int:
-    """Ray takes a parked worker for a full one, so it may add none while one of those would do."""
+    """The maximum that keeps Ray's autoscaler from adding a worker where a parked one would do.
+
+    To the autoscaler, a cordoned worker looks full.
+    """
     group, load = cluster.groups[name], cluster.ray_load
     parked = [it for it in cluster.nodes(State.RUNNING) if _looks_full(cluster, it)]
     if not parked or load is None:
         return group.max_workers
-    requests = [*load.requests, *(it for gang in load.placement_groups for it in gang.needs())]
+    requests = [
+        *load.requests,
+        *(it for waiting in load.placement_groups for it in waiting.needs()),
+    ]
     if all(
         parked_can_serve(cluster, it, parked)
         for it in requests
         if it.copies_on_shape(group.shape) and not it.in_placement_group
     ):
-        return min(group.max_workers, floor(group, load))
+        return min(group.max_workers, least_workers(group, load))
     return group.max_workers
 
 
@@ -47,17 +53,15 @@ def _looks_full(cluster: ClusterState, node: Node) -> bool:
         return cluster.now - node.sharing.since < cluster.timings.scale_up_despite_return_after
     if is_pausing(cluster, node):
         return False
-    if node.slot is Slot.PARKED or (
-        node.slot is Slot.LEAVING and node.sharing.reason is Reason.SHARE
-    ):
+    waits_for_its_tasks = node.slot is Slot.LEAVING and node.sharing.reason is Reason.SHARE
+    if node.slot is Slot.PARKED or waits_for_its_tasks:
         return True
-    return node.sharing.has_returned_since(
-        cluster.now - cluster.timings.autoscaler_lag_after_return
-    )
+    recently = cluster.now - cluster.timings.autoscaler_lag_after_return
+    return node.sharing.has_returned_since(recently)
 
 
 def apply_resizes(cluster: ClusterState) -> Iterator[Action]:
-    """Each in its turn, so that `scale(0, force=True)` counts though `scale(2)` follows at once."""
+    """In order, so that `scale(0, force=True)` counts even if `scale(2)` follows at once."""
     resizes = cluster.registry.resizes
     if not resizes:
         return
@@ -66,6 +70,7 @@ def apply_resizes(cluster: ClusterState) -> Iterator[Action]:
         return
     load = cluster.ray_load or Load()
     staying, draining = cluster.nodes(*LISTED), cluster.nodes(State.DRAINING)
+    # Nodes that have not started go first, and then those that have been idle longest.
     staying.sort(key=lambda it: (LISTED.index(it.state), -load.idle_seconds(it.ray_node_id)))
     for resize in resizes:
         members = [
@@ -86,7 +91,7 @@ def apply_resizes(cluster: ClusterState) -> Iterator[Action]:
 
 
 def _needs_newer_load(cluster: ClusterState) -> bool:
-    """To choose among running workers, one of which may have got work just before the call."""
+    """Whether a choice among running workers would rest on a reading from before the call."""
     resizes, reading = cluster.registry.resizes, cluster.ray.load
     if reading.error or cluster.now - resizes[0].asked_at >= cluster.timings.resize_reading_timeout:
         return False
