@@ -70,7 +70,7 @@ class Application:
         grant = read_grant(self.conf, self.jobs.executors(), executor, growth)
         plan = make_plan(self._config, grant, this_host(), is_global)
         shapes = (it.task_shape for it in plan.groups.values() if it.task_shape)
-        self.jobs.expect(grant.slots_per_executor, shapes)
+        self.jobs.prepare_for(grant.slots_per_executor, shapes)
         return plan
 
     def allocation_ratio(self) -> float:

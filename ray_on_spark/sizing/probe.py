@@ -85,7 +85,7 @@ def run_short_job(spark: SparkJobs, job: Job, timeout: float, say: Callable[[str
         if not answer.done():
             cancels = Cancels(spark)
             cancels.add(job.group_id, thread)
-            cancels.see_through(_SECONDS_TO_END_THE_JOB)
+            cancels.send_until_ended(_SECONDS_TO_END_THE_JOB)
     thread.join()
     if isinstance(error := answer.exception(), UnsupportedSpark):
         raise ConfigError(str(error)) from None

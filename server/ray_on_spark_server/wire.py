@@ -1,4 +1,8 @@
-"""The bodies of the job server's requests and replies."""
+"""The bodies of the job server's requests and replies.
+
+Those of /create_node, /terminate_node, /query_task_status and /query_nodes are public. The others
+are private between a driver and the nodes and clients of the same release.
+"""
 
 from __future__ import annotations
 
@@ -44,34 +48,38 @@ class Adapt(Request):
 
 
 class CheckIn(Request):
+    """From a Spark task that waits to start a node, or from a node's agent."""
+
     node_id: Name
-    attempt: Name
+    attempt: Name  # Spark's task attempt id. An agent gives that of the task which started it.
     host: Name
     host_cores: int = Field(ge=1)
     wakeup_port: int = Field(ge=1, le=65535)
-    ray_node_id: Name | None = None
-    log_tail: str | None = None
-    problems: list[str] = []  # what is amiss on a node that still runs
+    ray_node_id: Name | None = None  # once its raylet has joined
+    log_tail: str | None = None  # if the last instruction asked for it
+    problems: list[str] = []  # of a node that still runs
     spilled_bytes: int = 0
     spill_folder: str = ""
     epoch: int = 0
     executor: Annotated[tuple[Name, Name], Field(strict=False)] | None = None
-    # From a agent that outlives its task. The three flags are of `epoch`.
+    # Only from an agent that can outlive its task. The three flags are about `epoch`.
     slot_socket: str = ""
-    has_slots: bool = False
-    lost_slot: bool = False
-    has_queue: bool = False
+    has_slots: bool = False  # all the tasks of its claim have connected
+    lost_slot: bool = False  # one of them has gone without being released
+    has_queue: bool = False  # Ray tasks wait at its raylet
 
 
 class ReportExit(Request):
+    """A node agent's account of how its node ended."""
+
     node_id: Name
     attempt: Name
-    cause: Cause | None  # None: the raylet left in good order, and only Ray knows why
+    cause: Cause | None  # None: the raylet exited cleanly, and only Ray knows why
     detail: str = ""
     exit_code: int | None = None
     log_tail: str = ""
-    log_problem: str = ""
-    cleared: bool = True  # False: the node is only about to go
+    log_problem: str = ""  # why its logs could not be copied
+    cleared: bool = True  # False: an early report, sent before the node's processes stop
 
 
 class CreatedNode(BaseModel):
@@ -99,20 +107,24 @@ class Listing(BaseModel):
 
 
 class Instruction(BaseModel):
+    """The reply to a check-in."""
+
     action: Literal["wait", "run", "stop"]
     interval: float  # seconds until the next check-in
-    idle_interval: float = 0.0  # the same, for a task with no news that wake-ups reach
+    idle_interval: float = 0.0  # the same, if there is nothing to report and wake-ups arrive
     send_logs: bool = False
-    at_once: bool = False  # with "stop": the head is going too, so tell it nothing
-    epoch: int = 0  # with "run": tasks of an earlier one are to leave
+    at_once: bool = False  # with "stop": the head is going too, so do not notify it
+    epoch: int = 0  # with "run": tasks of an earlier epoch are to exit
     parked: bool = False
 
 
 class AskCertificate(Request):
+    """A node of an encrypted cluster asks for its TLS files."""
+
     node_id: Name
     attempt: Name
-    names: list[Name] = Field(min_length=1, max_length=64)  # of its host, its own address first
-    own: str | None = None  # a certificate of the user's that its host has
+    names: list[Name] = Field(min_length=1, max_length=64)  # its host's, its address first
+    own: str | None = None  # the user's own certificate on that host, if any
 
 
 class Certificate(BaseModel):

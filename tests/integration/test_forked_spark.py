@@ -1,4 +1,4 @@
-"""A fork of Spark, whose JVM lacks or bars some calls. The tests take them from a real Spark.
+"""A fork of Spark, whose JVM lacks or blocks some calls. The tests take them from a real Spark.
 
 An extra is a set of JVM calls that a cluster can do without. The trial tries each at the start.
 """
@@ -38,8 +38,8 @@ from tests.support.sharing import all_parked, on, parked, take_slots
 from tests.support.sparks import running_tasks, spark_session
 from tests.support.waiting import wait_until
 
-NAMES = {it: name for name, it in vars(catalog).items() if it in catalog.EXTRAS}
-EVERY_EXTRA = members_of(*catalog.EXTRAS) - members_of(catalog.CONTEXT, catalog.STATUS)
+NAMES = {it: name for name, it in vars(catalog).items() if it in catalog.OPTIONAL}
+EVERY_EXTRA = members_of(*catalog.OPTIONAL) - members_of(catalog.CONTEXT, catalog.STATUS)
 # These are tried by starting the Spark job that runs during the trial.
 TRIED_BY_A_JOB = (catalog.STOP, catalog.BACKGROUND_JOBS, catalog.PROGRESS_BAR, catalog.LOG_FILTER)
 # These need a query, or have an effect. So they are looked up by name, or found at their first use.
@@ -59,12 +59,12 @@ def jobs(spark):
     with JvmCalls(spark.sparkContext).trial():  # forgets what the last test took away
         pass
     made = ClassicJobs(spark)
-    made.expect(slots_per_executor=2, shapes=[])
+    made.prepare_for(slots_per_executor=2, shapes=[])
     return made
 
 
 def warnings(caplog):
-    return [it.getMessage() for it in caplog.records if "lacks or bars" in it.getMessage()]
+    return [it.getMessage() for it in caplog.records if "lacks or blocks" in it.getMessage()]
 
 
 @contextlib.contextmanager
@@ -83,7 +83,7 @@ def held_job(jobs):
     finally:
         cancels = Cancels(jobs)
         cancels.add(GROUP, thread)
-        cancels.see_through(60)
+        cancels.send_until_ended(60)
     assert not thread.is_alive()
     wait_until(lambda: not jobs.load().worker_jobs, "the job to end")
 
@@ -106,7 +106,7 @@ def test_the_trial_finds_each_member_that_is_gone_and_nothing_else(spark, jobs, 
         node = SimpleNamespace(spark_job_group_id=GROUP)
         wait_until(lambda: running_tasks(spark, node), "Spark's status to show the task")
         assert told() == []
-        extras = [it for it in catalog.EXTRAS if it not in TRIED_BY_A_JOB]
+        extras = [it for it in catalog.OPTIONAL if it not in TRIED_BY_A_JOB]
         for name in sorted(members_of(*extras) - NOT_CALLED_IN_THE_TRIAL - {"statusTracker"}):
             lines = told(name)
             assert len(lines) == 1 and name in lines[0], name
@@ -190,7 +190,7 @@ def executors_stay(spark, jobs):
 
 
 def settings_stay(spark, jobs):
-    jobs.set_for_now({"spark.some.setting": "1"})
+    jobs.set_temporary_conf({"spark.some.setting": "1"})
     assert not spark.sparkContext._jsc.sc().conf().contains("spark.some.setting")
 
 
@@ -241,7 +241,7 @@ FALLBACKS = {
 
 @pytest.mark.parametrize(
     ("extra", "name"),
-    [(it, name) for it in catalog.EXTRAS for name in FALLBACKS[it][0].split()],
+    [(it, name) for it in catalog.OPTIONAL for name in FALLBACKS[it][0].split()],
     ids=lambda it: NAMES.get(it, it),
 )
 def test_what_fails_after_the_trial_falls_back_with_one_warning(spark, jobs, caplog, extra, name):
@@ -312,7 +312,7 @@ def test_without_any_extra_the_engines_still_share_slots_and_rows(spark, caplog,
         leases.sweep()
         assert sorted(it.id for it in derived.collect()) == list(range(50_000))
     told = " ".join(warnings(caplog))
-    assert [it.benefit for it in catalog.EXTRAS if it.benefit not in told] == []
+    assert [it.benefit for it in catalog.OPTIONAL if it.benefit not in told] == []
 
 
 @pytest.mark.slow

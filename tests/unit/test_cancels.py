@@ -21,7 +21,7 @@ def test_a_job_is_cancelled_again_after_a_cancel_that_failed_and_one_that_was_fo
     answers = [lambda: 1 / 0, lambda: None, job.end]
     cancels = Cancels(SimpleNamespace(cancel=lambda group: answers.pop(0)()))
     cancels.add("a", job.thread)
-    cancels.see_through(30)
+    cancels.send_until_ended(30)
     assert not (answers or cancels or job.thread.is_alive())
 
 
@@ -31,7 +31,7 @@ def test_a_job_that_stays_is_given_up_on_and_a_withdrawn_one_is_left_alone(job):
     cancels.add("stays", job.thread)
     cancels.add("wanted again", job.thread)
     cancels.withdraw("wanted again")
-    cancels.see_through(0)
+    cancels.send_until_ended(0)
     assert sent == ["stays"]
     assert cancels
 

@@ -39,10 +39,10 @@ def test_each_call_into_the_jvm_is_in_the_catalog():
     classes = set(re.findall(r'java_class\(.*?, f?"(?:[^"]*\.)?([^".]+)"', source))
     used = (methods_called(source) | classes) - ours - OF_PYSPARK - OF_PY4J
     assert {"killTaskAttempt", "Tuple2"} <= used
-    assert used - members_of(*catalog.NEEDED, *catalog.EXTRAS) == set()
+    assert used - members_of(*catalog.NEEDED, *catalog.OPTIONAL) == set()
 
 
 def test_the_manual_has_a_row_for_each_entry():
     manual = (Path(__file__).parents[2] / "docs" / "how-it-works.md").read_text().lower()
-    rows = [it.benefit for it in catalog.EXTRAS] + [it.purpose for it in catalog.NEEDED]
+    rows = [it.benefit for it in catalog.OPTIONAL] + [it.purpose for it in catalog.NEEDED]
     assert [it for it in rows if f"| {it.lower()} |" not in manual] == []

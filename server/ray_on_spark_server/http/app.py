@@ -1,7 +1,4 @@
-"""The job server's routes.
-
-What the job server needs from its cluster to serve the status page and other processes.
-"""
+"""The job server's routes, as a Flask app."""
 
 from __future__ import annotations
 
@@ -25,9 +22,10 @@ from . import page
 
 
 class Control(Protocol):
-    """Answers are plain JSON values. A call that cannot be granted raises `Refused`.
+    """What the server needs from its cluster, for the status page and for other processes.
 
-    The same threads serve the check-ins, so at most one call waits on Ray, and briefly.
+    Answers are plain JSON values, and a call that cannot be granted raises `Refused`. The same
+    threads serve the check-ins, so at most one call at a time may wait for Ray, and only briefly.
     """
 
     def snapshot(self) -> dict[str, Any]:
@@ -55,12 +53,12 @@ _log = logging.getLogger("ray_on_spark.server")
 
 
 def create_app(registry: Registry, control: Control, secret: str, page_key: str) -> Flask:
-    """`page_key` opens the status page and nothing else."""
+    """`secret` authorises every route but the status page, and `page_key` only that page."""
     app = Flask(__name__, static_folder=None)
     verbose = "RAY_ON_SPARK_JOB_SERVER_VERBOSE" in os.environ
 
     @app.before_request
-    def admit() -> None:
+    def check_request() -> None:
         if request.endpoint == "status_page":
             if not _matches(request.args.get("key", ""), page_key):
                 abort(401, "Open the whole link that cluster.status_page_link gives.")
@@ -74,7 +72,7 @@ def create_app(registry: Registry, control: Control, secret: str, page_key: str)
             abort(413, f"A body may have {wire.MAX_BODY_BYTES} bytes at most.")
 
     @app.errorhandler(HTTPException)
-    def explain(error: HTTPException) -> tuple[Response, int]:
+    def as_json(error: HTTPException) -> tuple[Response, int]:
         return jsonify(error=error.description), error.code or 500
 
     @app.errorhandler(Refused)
@@ -142,7 +140,7 @@ def create_app(registry: Registry, control: Control, secret: str, page_key: str)
 
 
 def only_the_page(app: Flask) -> Callable[[dict[str, Any], Any], Any]:
-    """For a plain port beside an encrypted one, since no browser knows the cluster's authority."""
+    """Serves the page on a plain port, since no browser trusts an encrypted cluster's CA."""
 
     def serve(environ: dict[str, Any], respond: Any) -> Any:
         is_page = environ["PATH_INFO"] == "/" and environ["REQUEST_METHOD"] in ("GET", "HEAD")

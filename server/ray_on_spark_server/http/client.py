@@ -1,4 +1,4 @@
-"""The job server's HTTP client."""
+"""The job server's HTTP client, for Ray's node provider and for `attach`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class JobServerClient:
     def __init__(
         self, url: str, secret: str, timeout: float = 10.0, authority: str | None = None
     ) -> None:
-        """`authority` is the file of the certificate by which an HTTPS server is known."""
+        """`authority` is the path of the CA certificate with which to verify an HTTPS server."""
         self._authority = authority
         self._url = url
         self._secret = secret
@@ -53,7 +53,7 @@ class JobServerClient:
     def _post(self, route: str, call: wire.Request, reply: type[_Reply]) -> _Reply:
         try:
             with requests.Session() as session:
-                session.trust_env = False  # neither a proxy nor .netrc may touch the secret
+                session.trust_env = False  # no proxy may see the secret, nor .netrc replace it
                 response = session.post(
                     f"{self._url}/{route}",
                     json=call.model_dump(),
@@ -61,7 +61,7 @@ class JobServerClient:
                     timeout=self._timeout,
                     verify=self._authority or True,
                 )
-        except OSError as error:  # also where the authority's file has gone
+        except OSError as error:  # also raised if the CA certificate's file has gone
             raise JobServerError(f"No answer from the job server at {self._url}: {error}") from None
         if response.status_code == 409:
             raise JobServerError(response.json()["error"], refused=True)

@@ -1,7 +1,4 @@
-"""The read-only status page.
-
-Lays out the status page's chart of a count over time.
-"""
+"""Renders the read-only status page."""
 
 from __future__ import annotations
 
@@ -11,19 +8,8 @@ from typing import Any
 
 from flask import Response, render_template
 
-WIDTH, HEIGHT = 1000, 100
-
-
-def step_line(samples: Sequence[tuple[float, int]]) -> str:
-    """An SVG path through (seconds ago, count) samples, oldest first, held until now."""
-    span = max(samples[0][0], 1.0)
-    top = max(1, *(count for _, count in samples))
-    corners = [(WIDTH * (1 - ago / span), HEIGHT * (1 - count / top)) for ago, count in samples]
-    steps = "".join(f"H{x:.1f}V{y:.1f}" for x, y in corners[1:])
-    return f"M0,{corners[0][1]:.1f}{steps}H{WIDTH}"
-
-
-ROWS = 100
+WIDTH, HEIGHT = 1000, 100  # of a chart, in SVG units
+ROWS = 100  # the most that a table shows
 
 
 def render(snapshot: dict[str, Any]) -> Response:
@@ -40,3 +26,12 @@ def render(snapshot: dict[str, Any]) -> Response:
             "Cache-Control": "no-store",
         },
     )
+
+
+def step_line(samples: Sequence[tuple[float, int]]) -> str:
+    """An SVG path through (seconds ago, count) samples, oldest first, held until now."""
+    span = max(samples[0][0], 1.0)
+    top = max(1, *(count for _, count in samples))
+    corners = [(WIDTH * (1 - ago / span), HEIGHT * (1 - count / top)) for ago, count in samples]
+    steps = "".join(f"H{x:.1f}V{y:.1f}" for x, y in corners[1:])
+    return f"M0,{corners[0][1]:.1f}{steps}H{WIDTH}"

@@ -1,4 +1,9 @@
-"""Serves a WSGI app from background threads of a process that belongs to someone else."""
+"""Serves a WSGI app from background threads of the user's process.
+
+Two things in Cheroot, last seen in 11.1.2, would let one slow caller hold up the server. Its
+timeout applies to each read and not to the whole request, and it makes the TLS handshake in its
+only accepting thread. The socket and connection classes here avoid both.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ _log = logging.getLogger("ray_on_spark.server")
 
 
 class _DeadlineSocket(socket.socket):
-    """Cheroot's own timeout is per read, so a client that trickles could keep a thread for ever."""
+    """All reads of one request share one deadline."""
 
     deadline = 0.0
 
@@ -47,7 +52,7 @@ class _Connection(HTTPConnection):
     def __init__(self, server: Any, accepted: socket.socket, *args: Any) -> None:
         connection: socket.socket
         if server.tls:
-            # Cheroot's own TLS shakes hands in its one accepting thread, which a caller can stall.
+            # The handshake is left to `communicate`, which runs in one of the serving threads.
             connection = server.tls.wrap_socket(
                 accepted, server_side=True, do_handshake_on_connect=False
             )

@@ -1,1 +1,4 @@
-"""Runs each node as a Spark job, and reads the application's state."""
+"""Runs each node as a Spark job, and reads the application's state.
+
+`jobs.SparkJobs` is the interface, which `classic_jobs` and `connect_jobs` implement.
+"""

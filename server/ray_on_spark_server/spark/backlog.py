@@ -13,11 +13,11 @@ from ..nodes import TaskShape
 from .cancels import Cancels
 from .jobs import Job, SparkJobs
 
-# How many are to wait, for each kind of executor. None: the default ones.
+# How many tasks are to wait, by their shape. None is the default shape.
 Wanted = Mapping[TaskShape | None, int]
 
 _DESCRIPTION = "Ray on Spark: empty tasks, so that Spark adds executors for queued workers"
-# After a job has run through or failed, so that slots which no worker takes are not kept busy.
+# The pause after a job has finished or failed, so that free slots are not kept busy with new ones.
 _SECONDS_BEFORE_ANOTHER = 3.0
 _SECONDS_TO_END_JOBS = 5.0
 
@@ -31,7 +31,7 @@ class _Submitted:
 
 
 class Backlog:
-    """For one thread at a time."""
+    """The jobs of those tasks. It is not thread-safe."""
 
     def __init__(self, spark: SparkJobs) -> None:
         self._spark = spark
@@ -40,7 +40,11 @@ class Backlog:
         self._paused_until: dict[TaskShape | None, float] = {}
 
     def keep(self, wanted: Wanted) -> None:
-        """Older jobs stay if they can: when tasks go, Spark withdraws its requests at once."""
+        """Submits and cancels jobs until as many tasks wait as are wanted.
+
+        Older jobs stay if they can, because Spark withdraws its requests for executors as soon as
+        tasks go.
+        """
         lacking, waiting, self._waiting = dict(wanted), self._waiting, []
         for it in waiting:
             if not it.thread.is_alive():
@@ -57,7 +61,7 @@ class Backlog:
 
     def close(self) -> None:
         self.keep({})
-        self._cancels.see_through(_SECONDS_TO_END_JOBS)
+        self._cancels.send_until_ended(_SECONDS_TO_END_JOBS)
 
     def _submit(self, shape: TaskShape | None, tasks: int) -> None:
         group_id = f"ray-on-spark-backlog-{uuid.uuid4().hex[:8]}"
@@ -71,5 +75,5 @@ class Backlog:
     def _run(self, job: Job) -> None:
         try:
             self._spark.run(job)
-        except Exception:  # being cancelled is its usual end
-            _log.debug("%s did not run through", job.group_id, exc_info=True)
+        except Exception:  # it usually ends by being cancelled
+            _log.debug("%s did not finish", job.group_id, exc_info=True)

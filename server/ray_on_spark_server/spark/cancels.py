@@ -1,4 +1,8 @@
-"""Cancels each job until its thread ends, since Spark forgets a cancel that precedes the job."""
+"""Repeats the cancel of each job until the job's thread has ended.
+
+Spark, as of 4.3, ignores a cancel that arrives before the job is submitted. Its
+`cancelJobGroupAndFutureJobs` is no help, because a worker's later jobs use the same job group.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ class _Unwanted:
 
 
 class Cancels:
-    """For one thread at a time. It is true while a job is left."""
+    """The jobs that are being cancelled. It is true while any is left, and not thread-safe."""
 
     def __init__(self, spark: SparkJobs) -> None:
         self._spark = spark
@@ -38,7 +42,7 @@ class Cancels:
         self._jobs.pop(group, None)
 
     def send(self) -> None:
-        """Those that are due."""
+        """Sends the cancels that are due."""
         self._jobs = {group: it for group, it in self._jobs.items() if it.thread.is_alive()}
         for group, job in self._jobs.items():
             if time.monotonic() >= job.due:
@@ -48,8 +52,8 @@ class Cancels:
                     _log.debug("Could not cancel %s", group, exc_info=True)
                 job.due = time.monotonic() + SECONDS_BETWEEN_CANCELS
 
-    def see_through(self, seconds: float) -> None:
-        """Returns when every job has ended, or after so long."""
+    def send_until_ended(self, seconds: float) -> None:
+        """Returns when every job has ended, or after so many seconds."""
         deadline = time.monotonic() + seconds
         self.send()
         while self._jobs and time.monotonic() < deadline:

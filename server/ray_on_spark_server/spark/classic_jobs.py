@@ -1,4 +1,4 @@
-"""Jobs on a classic Spark session, one job group each."""
+"""`SparkJobs` for a classic session, in which each job has a job group of its own."""
 
 from __future__ import annotations
 
@@ -42,6 +42,8 @@ class _Run:
 
 
 class ClassicJobs:
+    """Our stages are told from the user's by their names, which are set as the call site."""
+
     def __init__(self, spark: Any) -> None:
         self._context = spark.sparkContext
         self._jvm = Jvm(self._context)
@@ -52,9 +54,9 @@ class ClassicJobs:
         self._slots_per_executor = 1
         self._runs: dict[str, _Run] = {}  # by job group
         self._stage_is_ours: dict[int, bool] = {}
-        self._job_groups: dict[int, str] = {}  # of our stages, as far as they were needed
-        self._ranks: dict[int, int] = {}
-        self._given: set[str] = set()
+        self._job_groups: dict[int, str] = {}  # by stage id, looked up when first needed
+        self._ranks: dict[int, int] = {}  # by stage id
+        self._task_variables: set[str] = set()  # those that we added to the user's tasks
         self._settings: Mapping[str, str] = {}
 
     def run(self, job: Job) -> str:
@@ -63,7 +65,7 @@ class ClassicJobs:
             run.submitted = submitted = self._submit(job, run)
             while self._on_next_job:
                 self._on_next_job.pop()(job.group_id)
-            with self._log_filter.about(submitted):
+            with self._log_filter.hiding(submitted):
                 if run.is_cancelled:
                     self._log_filter.cancel(submitted)
                 return "".join(dict.fromkeys(submitted.result()))
@@ -78,7 +80,7 @@ class ClassicJobs:
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
-        """In another thread, so that it takes place while the job's task runs."""
+        """The trial has a thread of its own, so that it takes place while the job's task runs."""
         has_ended, tried = threading.Event(), list[Future[None]]()
         with self._calls.trial(), ThreadPoolExecutor(1, "ray-on-spark trial") as pool:
 
@@ -94,7 +96,7 @@ class ClassicJobs:
             for it in tried:
                 it.result()
 
-    def expect(self, slots_per_executor: int, shapes: Iterable[TaskShape]) -> None:
+    def prepare_for(self, slots_per_executor: int, shapes: Iterable[TaskShape]) -> None:
         self._slots_per_executor = slots_per_executor
         for shape in shapes:
             self._with_shape(self._context.emptyRDD(), shape)
@@ -112,8 +114,8 @@ class ClassicJobs:
             if run.is_cancelled:
                 raise RuntimeError(f"[SPARK_JOB_CANCELLED] {job.group_id} was never submitted.")
             rdd = self._jvm.partitions_on(job.executor, job.tasks)
-            prepared = prepare(rdd.map(lambda _: task()), without=self._given)
-            if job.shape:  # not sooner, since this would pickle it with those variables
+            prepared = prepare(rdd.map(lambda _: task()), without=self._task_variables)
+            if job.shape:  # only now, or it would be pickled with those variables
                 prepared = self._with_shape(prepared, job.shape)
         name = _BACKLOG_NAME if job.is_backlog else _STAGE_NAME
         with self._calls.need(catalog.JOB_GROUPS):
@@ -170,7 +172,7 @@ class ClassicJobs:
         )
 
     def put_first(self, ranks: Mapping[str, int]) -> bool:
-        """Of the stages that `load` last found."""
+        """It knows only the stages that `load` last found."""
         stages = [stage_id for stage_id, is_ours in self._stage_is_ours.items() if is_ours]
         self._ranks = {it: self._ranks[it] for it in stages if it in self._ranks}
         self._job_groups = {
@@ -200,15 +202,15 @@ class ClassicJobs:
         least = self._context.getConf().get("spark.dynamicAllocation.minExecutors", "0")
         self._jvm.release_unused_executors(keep=int(least), but=but)
 
-    def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:
+    def set_task_environment(self, variables: Mapping[str, str]) -> None:
         with _submitting:
             environment = self._context.environment
-            for name in self._given:
+            for name in self._task_variables:
                 environment.pop(name, None)
-            self._given = variables.keys() - environment.keys()  # the user's own stand
-            environment.update({name: variables[name] for name in self._given})
+            self._task_variables = variables.keys() - environment.keys()  # keep the user's values
+            environment.update({name: variables[name] for name in self._task_variables})
 
-    def set_for_now(self, settings: Mapping[str, str]) -> None:
+    def set_temporary_conf(self, settings: Mapping[str, str]) -> None:
         self._jvm.change_settings(remove=self._settings, add=settings)
         self._settings = settings
 

@@ -1,4 +1,8 @@
-"""Jobs on a Spark Connect session, one tagged action each."""
+"""`SparkJobs` for a Spark Connect session, in which each job is one tagged action.
+
+A Connect client sees neither slots nor executors and cannot reach the scheduler, so many methods
+here do nothing.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ _CLIENTS_BAR = "SPARK_CONNECT_PROGRESS_BAR_ENABLED"  # PySpark's shell sets it
 class ConnectJobs:
     def __init__(self, spark: Any) -> None:
         self._spark = spark
-        # A client can take no single job off either bar.
+        # A client cannot hide one job from its own progress bar, or from the server's.
         if os.environ.get(_CLIENTS_BAR) == "1":
             advise_on_progress_bar(f"set the environment variable {_CLIENTS_BAR}=0")
         if self._server_draws_bar_here():
@@ -46,14 +50,14 @@ class ConnectJobs:
     def trial(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # a client makes no call into the JVM
 
-    def expect(self, slots_per_executor: int, shapes: Iterable[TaskShape]) -> None:
-        """Connect counts no slots, and refuses a shape at its first job."""
+    def prepare_for(self, slots_per_executor: int, shapes: Iterable[TaskShape]) -> None:
+        """Connect counts no slots, and refuses an unsupported shape only at its first job."""
 
     def is_stopped(self) -> bool:
         return bool(self._spark.is_stopped)
 
     def was_stopped_by_user(self) -> bool:
-        return True  # a client knows of no other stop
+        return True  # a client sees only the stop of its own session
 
     def conf(self) -> dict[str, str]:
         return dict(self._spark.conf.getAll)
@@ -90,19 +94,19 @@ class ConnectJobs:
         return None
 
     def release_unused_executors(self, but: Collection[str]) -> None:
-        """Connect cannot."""
+        """Spark Connect has no call for this."""
 
-    def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:
-        """Connect cannot."""
+    def set_task_environment(self, variables: Mapping[str, str]) -> None:
+        """Spark Connect has no call for this."""
 
-    def set_for_now(self, settings: Mapping[str, str]) -> None:
-        """Connect cannot."""
+    def set_temporary_conf(self, settings: Mapping[str, str]) -> None:
+        """Spark Connect has no call for this."""
 
     def python_paths(self) -> list[str]:
         return []
 
     def _server_draws_bar_here(self) -> bool:
-        """One that `remote("local")` has started shares this process's terminal."""
+        """A server that `remote("local")` has started shares this process's terminal."""
         if "SPARK_LOCAL_REMOTE" not in os.environ or self.is_stopped():
             return False
         return str(self._spark.conf.get("spark.ui.showConsoleProgress", "")).lower() == "true"

@@ -1,4 +1,4 @@
-"""What Spark's error for a node's job or task says about the node."""
+"""Turns the text of Spark's error for a node's job, task or executor into an `Ending`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the launcher needs from a Spark application, classic or Connect."""
+"""The interface to a Spark application, classic or Connect, and the values that it passes."""
 
 from __future__ import annotations
 
@@ -21,19 +21,21 @@ class SparkHasStopped(Exception):
 
 
 class UnsupportedSpark(Exception):
-    """It lacks or bars a call for which there is no fallback."""
+    """This Spark lacks or blocks a call for which there is no fallback."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """A Spark job of one stage, each of whose tasks calls `task`."""
+
     group_id: str
     description: str
     task: Callable[[TaskFacts], str]  # must pickle by value
     tasks: int = 1
     shape: TaskShape | None = None
-    executor: ExecutorName | None = None  # where its tasks should run; they must check
-    is_backlog: bool = False  # it is there only to be counted: neither a worker's nor load
-    is_load: bool = False  # workers hand it slots, as they do a job of the user's
+    executor: ExecutorName | None = None  # only a preference, so the tasks must check
+    is_backlog: bool = False  # empty tasks, which count neither as a worker's nor as load
+    is_load: bool = False  # it counts as the user's job, so workers give it their slots
 
     def bound_task(self) -> Callable[[], str]:
         """The task, ready to be called on an executor."""
@@ -59,50 +61,50 @@ class Executor:
     host: str
     cores: int  # 0 where Spark does not show them
     executor_id: str = ""  # empty where Spark does not show it
-    is_default: bool = True  # not one of a resource profile's own
+    is_default: bool = True  # False if it belongs to a resource profile
 
 
 @dataclass(frozen=True)
 class SparkLoad:
-    """Tasks are counted without those that hold Ray nodes."""
+    """What the user's jobs are doing. Neither the task counts nor `busy` include Ray's workers."""
 
     total_slots: int
     running_tasks: int
     waiting_tasks: int
-    busy: bool
+    busy: bool  # one of the user's stages is active
     worker_jobs: int = 0  # also those of other Ray clusters in the application
     is_changing: bool = False  # a stage has begun whose tasks are not yet in the queue
     leaving_executors: frozenset[str] = frozenset()  # the ids of those being decommissioned
     executor_ids: frozenset[str] | None = None  # None in local mode, and where Spark hides them
-    can_choose_executors: bool = True  # for a job's tasks
+    can_choose_executors: bool = True  # whether a task can be sent to a chosen executor
 
 
 class StageListener(Protocol):
     def wait(self) -> bool:
-        """Until a stage begins or ends. False once it is closed, or Spark has gone."""
+        """Waits until a stage begins or ends. False once it is closed, or Spark has stopped."""
 
     def close(self) -> None: ...
 
 
 class SparkJobs(Protocol):
     def run(self, job: Job) -> str:
-        """Returns its tasks' text. Call it from a fresh thread, named `ray-on-spark ...`."""
+        """Returns its tasks' text. Call it from a new thread, named `ray-on-spark ...`."""
 
     def cancel(self, group_id: str) -> None: ...
 
     def trial(self) -> AbstractContextManager[None]:
-        """Tries each call into the JVM beside the next job, and then warns of those that fail.
+        """Tries out each call into the JVM while the next job runs, and warns of those that fail.
 
-        Raises `UnsupportedSpark` for one that is needed.
+        Raises `UnsupportedSpark` if a call that has no fallback fails.
         """
 
-    def expect(self, slots_per_executor: int, shapes: Iterable[TaskShape]) -> None:
-        """What the plan has found, and will ask for. Raises `UnsupportedSpark` for a shape."""
+    def prepare_for(self, slots_per_executor: int, shapes: Iterable[TaskShape]) -> None:
+        """Takes note of the plan. Raises `UnsupportedSpark` if tasks cannot have those shapes."""
 
     def is_stopped(self) -> bool: ...
 
     def was_stopped_by_user(self) -> bool:
-        """Of a stopped application: whether this process stopped it, or it died."""
+        """For a stopped application: True if this process stopped it, and False if it died."""
 
     def conf(self) -> dict[str, str]: ...
 
@@ -119,7 +121,7 @@ class SparkJobs(Protocol):
         """How that task of that job ended, if it has failed and Spark shows it."""
 
     def executor_loss(self, executor_id: str) -> Ending | None:
-        """If Spark has lost that executor, and shows it."""
+        """How that executor ended, if Spark has lost it and shows why."""
 
     def put_first(self, ranks: Mapping[str, int]) -> bool:
         """Moves those job groups' tasks ahead of the user's, the lowest rank furthest.
@@ -128,19 +130,19 @@ class SparkJobs(Protocol):
         """
 
     def stage_listener(self) -> StageListener | None:
-        """None where Spark cannot ring one."""
+        """None where Spark does not allow one."""
 
     def release_unused_executors(self, but: Collection[str]) -> None:
-        """Under dynamic allocation, give up now the default executors that hold nothing."""
+        """Under dynamic allocation, releases the default executors that hold nothing."""
 
-    def give_to_users_tasks(self, variables: Mapping[str, str]) -> None:
-        """Put these in the environment of Python tasks made from now on, in place of the last.
+    def set_task_environment(self, variables: Mapping[str, str]) -> None:
+        """Adds variables to the user's Python tasks from now on, replacing the previous call's.
 
-        They travel inside each task, and are in no setting.
+        They travel inside each task, and appear in none of Spark's settings.
         """
 
-    def set_for_now(self, settings: Mapping[str, str]) -> None:
-        """Gives the running application settings that it lacks, in place of the last."""
+    def set_temporary_conf(self, settings: Mapping[str, str]) -> None:
+        """Adds settings to the running application, replacing the previous call's."""
 
     def python_paths(self) -> list[str]:
         """Where this process finds the modules that were added to the application."""
@@ -152,7 +154,7 @@ def is_connect(session: Any) -> bool:
 
 @functools.cache
 def advise_on_progress_bar(remedy: str = _NO_BAR) -> None:
-    """Once in a process."""
+    """The cache makes this warn only once in a process."""
     logging.getLogger("ray_on_spark.server").warning(
         "Spark's progress bar will show each Ray worker as a stage that does not end. "
         "To turn it off, %s.",

@@ -1,7 +1,4 @@
-"""Runs each node's Spark job in a thread and a job group of its own.
-
-Prompts a task to check in now. The datagram is empty: losing or forging one changes nothing.
-"""
+"""Runs each node's Spark job in a thread and a job group of its own."""
 
 from __future__ import annotations
 
@@ -20,14 +17,6 @@ from .cancels import SECONDS_BETWEEN_CANCELS, Cancels
 from .errors import read_spark_error
 from .jobs import Job, SparkJobs
 
-
-def wake_task(address: WakeupAddress) -> None:
-    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sender:
-        sender.setblocking(False)
-        sender.sendto(b"", address)
-
-
 _SECONDS_TO_END_JOBS = 30.0
 _SECONDS_TO_CLEAR = 6.0
 
@@ -43,18 +32,18 @@ class Launcher:
         self._registry = registry
         self._spark = spark
         self._job_for = job_for
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        # Only this object's own thread uses these two, which go by job group.
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # Only the launcher's own thread changes these two. Both are keyed by job group.
         self._job_threads: dict[str, threading.Thread] = {}
         self._cancels = Cancels(spark)
         self._thread = threading.Thread(target=self._run, name="ray-on-spark launcher", daemon=True)
         self._thread.start()
 
     def submit(self, node: Node) -> None:
-        self._orders.put(lambda: self._start_job(node))
+        self._commands.put(lambda: self._start_job(node))
 
     def cancel(self, node: Node) -> None:
-        self._orders.put(lambda: self._cancel_job(node.spark_job_group_id))
+        self._commands.put(lambda: self._cancel_job(node.spark_job_group_id))
 
     def stop_workers(self) -> None:
         """Returns when every job has ended, or Spark has had ample time to end them."""
@@ -62,17 +51,17 @@ class Launcher:
         if not self._registry.wait_for(self._registry.is_empty, _SECONDS_TO_END_JOBS):
             left = ", ".join(node.spark_job_group_id for node in self._registry.nodes())
             _log.warning("Spark has not ended these job groups: %s", left)
-        self._wait_for_remains()
+        self._wait_for_cleanup()
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         deadline = time.monotonic() + 2
         self._thread.join(2)
         for thread in list(self._job_threads.values()):
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _wait_for_remains(self) -> None:
-        """A cancelled job ends at once, and its node only some moments later."""
+    def _wait_for_cleanup(self) -> None:
+        """A cancelled job ends at once, but its node's processes go some moments later."""
         since = time.monotonic() - _SECONDS_TO_CLEAR
 
         def cleared() -> bool:
@@ -84,22 +73,24 @@ class Launcher:
     def _run(self) -> None:
         while True:
             try:
-                order = self._orders.get(timeout=SECONDS_BETWEEN_CANCELS if self._cancels else None)
+                command = self._commands.get(
+                    timeout=SECONDS_BETWEEN_CANCELS if self._cancels else None
+                )
             except queue.Empty:
                 pass
             else:
-                if order is None:  # jobs are left if Ctrl-C cut `stop_workers` short
+                if command is None:  # jobs are left if Ctrl-C cut `stop_workers` short
                     for group, thread in self._job_threads.items():
                         self._cancels.add(group, thread)
                     self._cancels.send()
                     return
-                order()
-            if self._orders.empty():
+                command()
+            if self._commands.empty():
                 self._forget_ended_jobs()
                 self._cancels.send()
 
     def _start_job(self, node: Node) -> None:
-        self._cancels.withdraw(node.spark_job_group_id)  # that was for its last job
+        self._cancels.withdraw(node.spark_job_group_id)  # that cancel was for its previous job
         # A plain thread inherits none of the user's job group, tags or pool.
         thread = threading.Thread(
             target=self._run_job, args=(node,), name=f"ray-on-spark {node.node_id}", daemon=True
@@ -130,8 +121,16 @@ class Launcher:
 
 
 def read_job_result(registry: Registry, text: str) -> Ending:
-    """The node's ending, unless it has reported another."""
-    if text.startswith("{"):  # the report that the task could not post
+    """What it means that a job has returned that text, unless its node reports another ending."""
+    if text.startswith("{"):  # an exit report that the node could not post
         registry.report_exit(ReportExit.model_validate_json(text))
         text = ""
-    return Ending(Cause.LAUNCH_FAILED, text or "Its Spark task ended without a word.")
+    return Ending(Cause.LAUNCH_FAILED, text or "Its Spark task ended without reporting a cause.")
+
+
+def wake_task(address: WakeupAddress) -> None:
+    """Prompts a node to check in now. Losing or forging the empty datagram does no harm."""
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sender:
+        sender.setblocking(False)
+        sender.sendto(b"", address)

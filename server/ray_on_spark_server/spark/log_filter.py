@@ -1,4 +1,4 @@
-"""Keeps our jobs out of what Spark prints, and leaves the user's jobs in it."""
+"""Keeps the workers' jobs off Spark's progress bar, and their killed tasks out of its log."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from .jvm.catalog import LOG_FILTER, PROGRESS_BAR
 
 _SECONDS_TO_BEGIN = 30.0  # Spark's status may have dropped the event
 _SECONDS_TO_BE_KILLED = 10.0
-_SECONDS_BETWEEN_LOOKS = 0.05  # the bar shows a stage after half a second
-# A killed task is no fault: its node is leaving, or gets another task. Failed ones still show.
+_SECONDS_BETWEEN_POLLS = 0.05  # the bar shows a stage after half a second
+# A killed task is no fault: its node is ending, or gets another task. Failed tasks still show.
 _KILL_WARNINGS = (
     r"(?s)Lost task \S+ in stage {0}\.0 \(TID [^)]*\) \([^)]*\): TaskKilled .*"
     r"|Incomplete task .*in stage {0}(\.0)? \(TID .*"
@@ -21,22 +21,22 @@ _KILL_WARNINGS = (
 
 
 class LogFilter:
-    """Whatever goes wrong in here, the job runs on."""
+    """The user's jobs are not affected. If a call in here fails, the job still runs."""
 
     def __init__(self, console: Console, calls: JvmCalls) -> None:
         self._console = console
         self._calls = calls
 
     @contextlib.contextmanager
-    def about(self, job: SubmittedJob) -> Iterator[None]:
+    def hiding(self, job: SubmittedJob) -> Iterator[None]:
         undoing = contextlib.ExitStack()
-        stage_id = self._silence(job, undoing)
+        stage_id = self._hide(job, undoing)
         try:
             yield
         except Exception:
             if stage_id is not None:
                 threading.Thread(
-                    target=self._outlast_tasks,
+                    target=self._keep_hidden_until_killed,
                     args=(stage_id, undoing.pop_all()),
                     name="ray-on-spark log filter",
                     daemon=True,
@@ -47,12 +47,12 @@ class LogFilter:
                 undoing.close()
 
     def cancel(self, job: SubmittedJob) -> None:
-        """That puts its stage back on the bar, before the job's own thread has heard of it."""
+        """Pauses the bar, since a cancel shows the stage again before its thread notices."""
         self._pause_bar()
         job.cancel()
 
-    def _silence(self, job: SubmittedJob, undoing: contextlib.ExitStack) -> int | None:
-        """Returns its stage, if there is anything to do about that."""
+    def _hide(self, job: SubmittedJob, undoing: contextlib.ExitStack) -> int | None:
+        """Returns the id of the job's stage, if there was anything to hide."""
         console, calls, stage_id = self._console, self._calls, None
         if calls.has(PROGRESS_BAR):
             with calls.attempt(PROGRESS_BAR):
@@ -74,18 +74,18 @@ class LogFilter:
         while (stage_id := self._console.begun_stage(job.job_id)) is None:
             if job.is_done() or time.monotonic() > deadline:
                 return None
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_SECONDS_BETWEEN_POLLS)
         return stage_id
 
-    def _outlast_tasks(self, stage_id: int, undoing: contextlib.ExitStack) -> None:
-        """A cancelled stage is back on the bar until they are killed, and would not be wiped."""
+    def _keep_hidden_until_killed(self, stage_id: int, undoing: contextlib.ExitStack) -> None:
+        """A cancelled stage is drawn again until its tasks are killed, and then never erased."""
         deadline = time.monotonic() + _SECONDS_TO_BE_KILLED
         with self._calls.attempt(LOG_FILTER), undoing:
             while self._console.is_live(stage_id) and time.monotonic() < deadline:
                 if self._calls.is_stopped():
                     return
                 self._pause_bar()
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                time.sleep(_SECONDS_BETWEEN_POLLS)
 
     def _pause_bar(self) -> None:
         if self._calls.has(PROGRESS_BAR):

@@ -29,7 +29,11 @@ def profile_for(application: Any, shape: TaskShape, conf: Callable[[], dict[str,
 
 
 def _on_server(session: Any, built: Any) -> Any:
-    """PySpark sends a profile through the calling thread's active session, and ours have none."""
+    """Registers the profile with the Connect server.
+
+    PySpark, as of 4.3, sends it through the calling thread's active session, and our threads have
+    none.
+    """
     from pyspark.sql.connect.resource.profile import ResourceProfile
 
     type(session)._active_session.session = session  # noqa: SLF001

@@ -1,4 +1,8 @@
-"""Every reach into Spark's JVM, so that an upgrade or a fork breaks in one known place."""
+"""Every call into Spark's JVM, so that an upgrade or a fork of Spark breaks in one known place.
+
+`catalog` lists the calls, each as needed or optional. `availability` tracks which of them work in
+this application, and `trial` tries them all out as a cluster starts.
+"""
 
 from . import catalog
 from .application import Jvm

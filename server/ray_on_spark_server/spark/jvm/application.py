@@ -51,7 +51,7 @@ class Jvm:
         return self._context._jsc is None
 
     def change_settings(self, remove: Collection[str], add: Mapping[str, str]) -> None:
-        """In the scheduler's own copy, which it reads again for each new executor."""
+        """Changes the scheduler's own copy, which it reads again for each new executor."""
         if (remove or add) and not self._calls.is_stopped():
             with self._attempt(LIVE_SETTINGS):
                 conf = self._scala.conf()
@@ -71,7 +71,7 @@ class Jvm:
         """None in local mode, and where Spark does not show them."""
         if not self.is_local and self._has(EXECUTOR_CHANGES):
             with self._attempt(EXECUTOR_CHANGES):
-                _ = self._decommissioned  # a backend without these warns at each call below
+                _ = self._decommissioned  # fail here on a backend that would warn at the next call
                 return frozenset(self._scala.getExecutorIds().mkString(" ").split())
         return None
 
@@ -85,7 +85,7 @@ class Jvm:
         return self.is_local or self._has(PLACEMENT, EXECUTORS)
 
     def partitions_on(self, executor: ExecutorName | None, count: int) -> Any:
-        """An RDD with one item in each. Spark only prefers that executor for them, if it can."""
+        """An RDD with one item in each partition. The executor is only a preference to Spark."""
         if executor and self._has(PLACEMENT):
             with self._attempt(PLACEMENT):
                 place = self._to_seq(["executor_{}_{}".format(*executor)])
@@ -95,6 +95,7 @@ class Jvm:
         return self._context.parallelize(range(count), count)
 
     def why_executor_went(self, executor_id: str) -> str | None:
+        """None if the executor is still there, or Spark does not show it."""
         if self._has(FAILURES):
             with self._attempt(FAILURES), _unless_forgotten():
                 summary = self._scala.statusStore().executorSummary(executor_id)
@@ -135,14 +136,14 @@ class Jvm:
                 self._release(chosen)
 
     def try_release(self) -> None:
-        """Of no executor."""
+        """Makes the calls of `release_unused_executors` without releasing any."""
         with self._attempt(RELEASE):
             for summary in self._executor_summaries()[:1]:
                 _is_in_use(summary)
             self._release([])
 
     def _release(self, executor_ids: list[str]) -> None:
-        # As dynamic allocation itself calls it: the target stays, and a busy one is spared.
+        # With the arguments of dynamic allocation: the target stays, and busy executors are spared.
         backend = self._scala.schedulerBackend()
         backend.killExecutors(self._to_seq(executor_ids), False, False, False)
 
@@ -163,7 +164,7 @@ class Jvm:
 
     @functools.cached_property
     def _decommissioned(self) -> Any:
-        """A live view of their ids."""
+        """A live view of the ids of the executors that are being decommissioned."""
         return self._scala.schedulerBackend().executorsPendingDecommission().keySet()
 
     @functools.cached_property
@@ -193,7 +194,7 @@ def _is_in_use(summary: Any) -> bool:
 
 @contextlib.contextmanager
 def _unless_forgotten() -> Iterator[None]:
-    """Spark's status throws for an executor or a job that it does not have, which is no fault."""
+    """Spark's status store throws for an executor or job that it has dropped. That is no fault."""
     try:
         yield
     except Py4JJavaError as error:

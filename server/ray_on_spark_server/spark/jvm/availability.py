@@ -1,4 +1,4 @@
-"""Finds out which entries of the catalog one application's JVM lacks, and tells the user."""
+"""Tracks which calls of the catalog fail in one application's JVM, and warns the user."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 from py4j.protocol import Py4JError
 
 from ..jobs import SparkHasStopped, UnsupportedSpark
-from .catalog import CONTEXT, STOP, Extra, Needed
+from .catalog import CONTEXT, STOP, NeededCall, OptionalCall
 
 # An error that a member itself throws may be a race with Spark's threads, so one is not enough.
 ERRORS_TO_GIVE_UP = 3
@@ -26,80 +26,86 @@ _log = logging.getLogger("ray_on_spark")
 
 
 @dataclass
-class _Record:
-    lost: dict[Extra, str] = field(default_factory=dict)  # with the cause
-    errors: dict[Extra, list[float]] = field(default_factory=dict)  # when the recent ones came
-    is_on_trial: bool = True  # what is lost before the first trial is found again in it
+class _Findings:
+    unavailable: dict[OptionalCall, str] = field(default_factory=dict)  # with the cause
+    errors: dict[OptionalCall, list[float]] = field(default_factory=dict)  # the recent ones' times
+    is_in_trial: bool = True  # no warnings before the first trial, which repeats them
 
 
-_records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
+_findings_by_context: weakref.WeakKeyDictionary[Any, _Findings] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
 class JvmCalls:
-    """All instances for one SparkContext share what they find."""
+    """Guards the calls into the JVM: `attempt` for an optional one, `need` for a needed one.
+
+    An optional call is given up at once if the JVM *refuses* it, as missing, changed or blocked,
+    and otherwise after repeated errors. All instances for one SparkContext share what they find.
+    """
 
     def __init__(self, context: Any) -> None:
         if context._jsc is None:
             raise SparkHasStopped
         self.context = context
         with _lock:
-            self._record = _records.setdefault(context, _Record())
+            self._findings = _findings_by_context.setdefault(context, _Findings())
         with self.need(CONTEXT):
             self.scala = context._jsc.sc()
 
-    def has(self, *extras: Extra) -> bool:
-        return not any(it in self._record.lost for it in extras)
+    def has(self, *calls: OptionalCall) -> bool:
+        """Whether none of those calls has been given up."""
+        return not any(it in self._findings.unavailable for it in calls)
 
-    def has_failed_lately(self, extra: Extra) -> bool:
-        return extra in self._record.errors
+    def has_failed_lately(self, call: OptionalCall) -> bool:
+        return call in self._findings.errors
 
     @contextlib.contextmanager
-    def attempt(self, extra: Extra) -> Iterator[None]:
-        """Leaves the block at any error, so the fallback is the code that follows it."""
+    def attempt(self, call: OptionalCall) -> Iterator[None]:
+        """Swallows any error, so the fallback is the code that follows the block."""
         try:
             yield
         except Exception as error:
-            self.note(extra, error)
+            self.record_failure(call, error)
 
     @contextlib.contextmanager
-    def need(self, needed: Needed) -> Iterator[None]:
+    def need(self, needed: NeededCall) -> Iterator[None]:
+        """Turns a refusal into `UnsupportedSpark`."""
         try:
             yield
         except Exception as error:
             if self.context._jsc is None or not is_refusal(error):
                 raise
             raise UnsupportedSpark(
-                f"This Spark lacks or bars what ray-on-spark needs {needed.purpose}: "
+                f"This Spark lacks or blocks what ray-on-spark needs {needed.purpose}: "
                 f"{_cause(error)}. {needed.remedy}"
             ) from None
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
-        """Everything gets a new chance. All that is lost meanwhile is told in one line."""
-        record = self._record
+        """Forgets all earlier failures, and reports those inside the block in one warning."""
+        findings = self._findings
         with _lock:
-            record.lost, record.errors, record.is_on_trial = {}, {}, True
+            findings.unavailable, findings.errors, findings.is_in_trial = {}, {}, True
         try:
             yield
         finally:
             with _lock:
-                lost, record.is_on_trial = dict(record.lost), False
-        if lost:
-            _warn(lost)
+                unavailable, findings.is_in_trial = dict(findings.unavailable), False
+        if unavailable:
+            _warn(unavailable)
 
-    def note(self, extra: Extra, error: Exception) -> None:
-        """A failed use of the extra. Once Spark has stopped, anything may fail."""
-        _log.debug("Spark failed at %s", extra.benefit, exc_info=error)
+    def record_failure(self, call: OptionalCall, error: Exception) -> None:
+        """Failures after Spark has stopped do not count, since anything may fail then."""
+        _log.debug("Spark failed at %s", call.benefit, exc_info=error)
         if self.is_stopped():
             return
-        now, record = time.monotonic(), self._record
+        now, findings = time.monotonic(), self._findings
         with _lock:
             since = now - _SECONDS_THAT_AN_ERROR_COUNTS
-            recent = [it for it in record.errors.get(extra, ()) if it > since]
-            record.errors[extra] = [*recent, now]
+            recent = [it for it in findings.errors.get(call, ()) if it > since]
+            findings.errors[call] = [*recent, now]
         if is_refusal(error) or len(recent) + 1 >= ERRORS_TO_GIVE_UP:
-            self._lose(extra, error)
+            self._give_up(call, error)
 
     def is_stopped(self) -> bool:
         if self.context._jsc is None:
@@ -110,24 +116,24 @@ class JvmCalls:
             except Exception as error:
                 # One broken connection proves nothing: the next call is made on a new one.
                 if is_refusal(error):
-                    self._lose(STOP, error)
+                    self._give_up(STOP, error)
         try:
             _ = self.context.defaultParallelism  # which a stopped context refuses to give
         except Exception as error:
             return self.context._jsc is None or not is_refusal(error)
         return False
 
-    def _lose(self, extra: Extra, error: Exception) -> None:
-        cause, record = _cause(error), self._record
+    def _give_up(self, call: OptionalCall, error: Exception) -> None:
+        cause, findings = _cause(error), self._findings
         with _lock:
-            is_news = extra not in record.lost and not record.is_on_trial
-            record.lost.setdefault(extra, cause)
-        if is_news:
-            _warn({extra: cause})
+            must_warn = call not in findings.unavailable and not findings.is_in_trial
+            findings.unavailable.setdefault(call, cause)
+        if must_warn:
+            _warn({call: cause})
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether the member is missing, changed or barred, so that no later call can succeed."""
+    """Whether the member is missing, changed or blocked, so that no later call can succeed."""
     if isinstance(error, TypeError | AttributeError):
         return True
     # The subclasses are for a broken connection, and for what the member itself threw.
@@ -135,23 +141,25 @@ def is_refusal(error: Exception) -> bool:
 
 
 def _cause(error: Exception) -> str:
-    """On one line, without the JVM's stack trace."""
+    """The error on one line, without the JVM's stack trace."""
     try:
         text = str(error)
-    except Exception:  # Py4J asks the JVM for it
+    except Exception:  # Py4J asks the JVM for the text, which can fail too
         text = ""
     lines = [it.strip(":. ") for it in text.splitlines() if it.strip() and not it.startswith("\t")]
     if not (call := re.match(r"An error occurred while calling \S+\.(\S+)\.", text)):
         return lines[0][:200] if lines else type(error).__name__
     if "Py4JSecurity" in text:
-        return f"{call[1]} is barred"
+        return f"{call[1]} is blocked"
     if is_refusal(error):
         return f"{call[1]} is missing or has another signature"
     return f"{call[1]} failed with {lines[1][:200] if lines[1:] else 'no answer'}"
 
 
-def _warn(lost: dict[Extra, str]) -> None:
-    losses = (f"Without {it.benefit} ({cause}), {it.fallback}." for it, cause in lost.items())
+def _warn(unavailable: dict[OptionalCall, str]) -> None:
+    losses = (
+        f"Without {it.benefit} ({cause}), {it.fallback}." for it, cause in unavailable.items()
+    )
     _log.warning(
-        "This Spark lacks or bars some calls, and the cluster goes on. %s", " ".join(losses)
+        "This Spark lacks or blocks some calls, and the cluster goes on. %s", " ".join(losses)
     )

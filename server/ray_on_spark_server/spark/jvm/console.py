@@ -1,4 +1,4 @@
-"""Spark's progress bar and log in the driver."""
+"""The calls with which `LogFilter` reaches Spark's progress bar and log."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Console:
         return bool(self._root_logger.isWarnEnabled())
 
     def begun_stage(self, job_id: int) -> int | None:
-        """Of a job with one stage, once Spark's status has heard of its beginning."""
+        """The id of a job's only stage, once Spark's status store knows that it has begun."""
         job = self._scala.statusTracker().getJobInfo(job_id)
         if not job.isDefined():
             return None
@@ -54,16 +54,19 @@ class Console:
         return stage_id if live and live.status().name() != "PENDING" else None
 
     def is_live(self, stage_id: int) -> bool:
-        """A cancelled stage is, until its last task has been killed."""
+        """A cancelled stage stays live until its last task has been killed."""
         return self._live_stage(stage_id) is not None
 
     def pause_bar(self) -> None:
-        """Wipes it, and nothing is drawn for half a second."""
+        """Erases the bar. Nothing is then drawn for half a second."""
         if self._bar is not None:
             self._bar.finishAll()
 
     def take_off_bar(self, stage_id: int) -> None:
-        """The bar skips a stage that has no submission time. The stage's end gives that back."""
+        """The bar skips a stage without a submission time, so this swaps in such a copy.
+
+        Spark puts the real one back when the stage ends. As of 4.3, it has no way to hide one job.
+        """
         if not (live := self._live_stage(stage_id)):
             return
         real = live.info()  # the scheduler's own, so it must not change
@@ -75,7 +78,7 @@ class Console:
 
     @contextlib.contextmanager
     def without_lines(self, pattern: str) -> Iterator[None]:
-        """Meanwhile Spark's log drops the messages that match as a whole."""
+        """Inside this block, Spark's log drops the messages that the pattern matches in full."""
         create, deny, neutral = self._regex_filter
         config, dropping = self._root_logger.get(), create(pattern, None, False, deny, neutral)
         config.addFilter(dropping)

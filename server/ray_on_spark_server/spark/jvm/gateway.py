@@ -1,4 +1,4 @@
-"""Py4J's way into the JVM, and which JVM thread answers each of ours."""
+"""Finds classes in the JVM, and keeps each of our threads on one JVM thread."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def java_class(context: Any, name: str) -> Any:
 
 
 def require_method(owner: Any, name: str) -> None:
-    """For one that cannot be called in a trial. Whether it is barred shows only at a call."""
+    """For a method that is unsafe to try out. Only a real call shows whether it is blocked."""
     try:
         names = dir(owner)
     except Py4JError:  # the JVM does not list its members
@@ -34,7 +34,7 @@ def require_method(owner: Any, name: str) -> None:
 
 
 def same_jvm_thread(context: Any) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile the properties that this thread sets reach its own jobs, and no other thread's."""
+    """Inside this block, the local properties that this thread sets reach only its own jobs."""
     connections = pin_our_threads(context)
     return connections.borrowed() if connections else contextlib.nullcontext()
 

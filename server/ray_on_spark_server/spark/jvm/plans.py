@@ -1,4 +1,4 @@
-"""What a DataFrame's physical plan tells."""
+"""Reads two facts from a DataFrame's plan: its row order, and whether it is still in use."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ _SHUFFLED = ("Exchange", "HashAggregate", "ObjectHashAggregate", "ShuffledHashJo
 
 
 def order_after_shuffle(frame: Any) -> list[int] | None:
-    """Where rows are in the order that a shuffle left them in, the places of its sort columns.
+    """Finds out whether the order of the rows is only what a shuffle happened to leave.
 
-    None if their order means more than that, or may.
+    If so, returns the positions of the columns that a sort-merge join has sorted them by, if any.
+    Returns None if the order may be one that the query asked for.
     """
     calls = JvmCalls(frame.sparkSession.sparkContext)
     if calls.has(PLAN_ORDER):
@@ -23,7 +24,7 @@ def order_after_shuffle(frame: Any) -> list[int] | None:
             return _order_after_shuffle(frame)
         except Exception as error:  # a query that Spark cannot plan fails again when it is run
             if is_refusal(error):
-                calls.note(PLAN_ORDER, error)
+                calls.record_failure(PLAN_ORDER, error)
     return None
 
 
@@ -68,7 +69,7 @@ class PlanWatch:
 
 
 def try_plans(calls: JvmCalls) -> None:
-    """By name only, since a session's first query takes seconds to plan."""
+    """Only checks that the methods exist, since a session's first query takes seconds to plan."""
     with calls.attempt(PLAN_ORDER):
         _require_of_queries(calls, "sparkPlan")
     with calls.attempt(PLAN_WATCH):
@@ -81,7 +82,7 @@ def _require_of_queries(calls: JvmCalls, method: str) -> None:
     try:
         kind = java_class(calls.context, "org.apache.spark.sql.execution.QueryExecution")
         kind._java_lang_class.getMethod(method, None)
-    except Exception as error:  # any other says only that the JVM does not show its classes
+    except Exception as error:  # any other error only means that reflection is blocked
         if "NoSuchMethodException" in str(error):
             raise AttributeError(f"QueryExecution.{method} does not exist in the JVM") from None
 

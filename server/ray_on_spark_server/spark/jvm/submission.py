@@ -13,9 +13,9 @@ from .catalog import BACKGROUND_JOBS, JOB_GROUPS
 
 
 def prepare(rdd: Any, without: Collection[str]) -> Any:
-    """Pickle the RDD's function now, without those variables.
+    """Pickles the RDD's function now, without those environment variables.
 
-    Executors keep their warm Python workers by environment.
+    An executor reuses a Python worker only for a task with the same environment.
     """
     context = rdd.ctx
     kept = {name: it for name, it in context.environment.items() if name not in without}
@@ -26,7 +26,7 @@ def prepare(rdd: Any, without: Collection[str]) -> Any:
 
 
 class SubmittedJob:
-    """Make it and ask for its result in one thread, which has set the job group."""
+    """Create it and ask for its result in one thread, which has set the job group."""
 
     def __init__(self, calls: JvmCalls, rdd: Any, group_id: str) -> None:
         self.job_id: int | None = None  # None where Spark does not tell
@@ -36,14 +36,14 @@ class SubmittedJob:
         self._future: Any = None
         if not calls.has(BACKGROUND_JOBS):
             return
-        # RDD.collect counts the calls in progress in one variable for all threads, so while a
-        # node's job ran, the user's jobs would lose their call sites in the Spark UI.
+        # RDD.collect counts its calls in one variable for all threads (SCCallSiteSync, as of
+        # PySpark 4.3). While a node's job ran, the user's jobs would lose their call sites.
         try:
             self._future = rdd._jrdd.collectAsync()
         except Exception as error:
             if not is_refusal(error):
                 raise
-            calls.note(BACKGROUND_JOBS, error)
+            calls.record_failure(BACKGROUND_JOBS, error)
             return
         with calls.attempt(BACKGROUND_JOBS):
             self.job_id = int(self._future.jobIds()[0])
@@ -72,8 +72,8 @@ class SubmittedJob:
             except Exception as error:
                 if not is_refusal(error):
                     raise
-                self._calls.note(BACKGROUND_JOBS, error)
-                self.cancel()  # its result is out of reach, so it is run again
+                self._calls.record_failure(BACKGROUND_JOBS, error)
+                self.cancel()  # its result cannot be fetched, so the job is run again
             else:
                 serializer = CPickleSerializer()
                 return [item for batch in batches for item in serializer.loads(bytes(batch))]

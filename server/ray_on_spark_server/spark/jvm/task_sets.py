@@ -1,4 +1,4 @@
-"""The tasks of each stage, as Spark's scheduler has them in its queue."""
+"""Reads and reorders the task sets in Spark's scheduler, of which each stage has one."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class TaskSets:
             return self._context.statusTracker().getStageInfo(stage_id)
 
     def running_and_waiting(self, stage: Any) -> tuple[int, int] | None:
-        """Of a `SparkStageInfo`. None before it queues."""
+        """Counts the tasks of a `SparkStageInfo`. None until they are queued."""
         running, done, count = stage.numActiveTasks, stage.numCompletedTasks, stage.numTasks
         if self._has(TASK_COUNTS):
             with self._attempt(TASK_COUNTS):
@@ -52,7 +52,7 @@ class TaskSets:
         return running, max(0, count - done - running)
 
     def job_group(self, stage_id: int) -> str | None:
-        """None before its tasks queue."""
+        """None until the stage's tasks are queued."""
         if self._has(RANKING):
             with self._attempt(RANKING):
                 tasks = self._task_set(stage_id, 0)
@@ -60,9 +60,10 @@ class TaskSets:
         return None
 
     def put_first(self, stage_id: int, rank: int) -> None:
-        """Spark's queue goes by job number, so a later job would wait out a whole long stage.
+        """Gives the stage that rank in Spark's queue, where the lowest runs first.
 
-        Its tasks also wait for the executor that they prefer, until executors come or go.
+        The rank is otherwise the job's id, so a new job would wait for the whole of a long stage.
+        The tasks are also made to wait for their preferred executor, until executors come or go.
         """
         tasks = None
         if self._has(RANKING):
@@ -75,7 +76,7 @@ class TaskSets:
                     tasks.localityWaits()[0] = _MILLISECONDS_IN_A_YEAR
 
     def rank_stages(self, rank_of: Callable[[str | None], int | None]) -> set[str | None]:
-        """By job group, the lowest first. Returns the groups whose tasks wait for a slot."""
+        """Ranks stages by their job group. Returns the ranked groups that have tasks waiting."""
         waiting = set()
         for stage_id in self.active_stage_ids() if self._has(RANKING) else ():
             stage = self.stage(stage_id)
@@ -90,13 +91,13 @@ class TaskSets:
 
     @contextlib.contextmanager
     def held_back(self, stage_id: int) -> Iterator[None]:
-        """Meanwhile its tasks take no free slot, but for those whose input is cached there."""
+        """Inside this block, its tasks take a free slot only where their input is cached."""
         stage, before = self.stage(stage_id), []
         with self._attempt(LOCALITY):
             tasks = stage and self._task_set(stage_id, stage.currentAttemptId)
             levels = tasks.myLocalityLevels() if tasks else []
             nearest = self._nearest()
-            self._revive_offers()  # before any change, since the stage cannot go on without it
+            self._revive_offers()  # tried first, since the stage could not resume without it
             before = list(levels)
             for place in range(len(before)):
                 levels[place] = nearest
@@ -110,7 +111,7 @@ class TaskSets:
                     self._revive_offers()
 
     def running_tasks(self, group_id: str) -> list[int]:
-        """The ids of their attempts."""
+        """The attempt ids of that job group's running tasks."""
         stages = [it for it in self.active_stage_ids() if self.job_group(it) == group_id]
         with self._attempt(REQUEUING):
             sets = (tasks for it in stages if (tasks := self._task_set(it, 0)))
@@ -130,8 +131,8 @@ class TaskSets:
             if (tasks := self._task_set(stage_id, 0)) is None:
                 return False
         except Exception as error:
-            for extra in (TASK_COUNTS, RANKING, LOCALITY, REQUEUING):
-                self._calls.note(extra, error)
+            for call in (TASK_COUNTS, RANKING, LOCALITY, REQUEUING):
+                self._calls.record_failure(call, error)
             return True
         with self._attempt(TASK_COUNTS):
             _counts(tasks)

@@ -1,4 +1,4 @@
-"""Tries the catalog's entries as a cluster starts, in ways that change nothing."""
+"""Tries out the catalog's calls as a cluster starts, in ways that change nothing."""
 
 from __future__ import annotations
 
@@ -9,26 +9,26 @@ from typing import Any
 from ...nodes import LOCAL_EXECUTOR
 from .application import Jvm
 from .availability import ERRORS_TO_GIVE_UP, JvmCalls
-from .catalog import BACKGROUND_JOBS, EXTRAS, STATUS
+from .catalog import BACKGROUND_JOBS, OPTIONAL, STATUS
 from .plans import try_plans
 from .stage_listener import JvmStageListener
 from .task_sets import TaskSets
 
-_SECONDS_BETWEEN_LOOKS = 0.005
+_SECONDS_BETWEEN_POLLS = 0.005
 _UNUSED_SETTING = "spark.ray-on-spark.trial"
 _NO_JOB = -1
 
 
 def try_jvm_calls(context: Any, group_id: str, has_ended: Callable[[], bool]) -> None:
-    """Beside the job of that group, whose own start tries the calls that run and hide a job.
+    """Runs beside the job of that group, whose own submission tries the calls that run a job.
 
-    What needs its tasks is left to its first use if the job ends before they are seen.
+    If that job ends before its tasks are seen, the calls on tasks are left until their first use.
     """
     calls = JvmCalls(context)
     for _ in range(ERRORS_TO_GIVE_UP):
         _try_task_sets(calls, group_id, has_ended)
         _try_the_rest(calls, group_id)
-        if not any(calls.has(it) and calls.has_failed_lately(it) for it in EXTRAS):
+        if not any(calls.has(it) and calls.has_failed_lately(it) for it in OPTIONAL):
             return
 
 
@@ -42,7 +42,7 @@ def _try_task_sets(calls: JvmCalls, group_id: str, has_ended: Callable[[], bool]
             jobs = (tracker.getJobInfo(it) for it in tracker.getJobIdsForGroup(group_id))
             if any(it and task_sets.try_on(it.stageIds[0], it.jobId) for it in jobs):
                 break
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_SECONDS_BETWEEN_POLLS)
     task_sets.active_stage_ids()
 
 
@@ -61,5 +61,5 @@ def _try_the_rest(calls: JvmCalls, group_id: str) -> None:
     if not jvm.is_local:
         jvm.partitions_on(LOCAL_EXECUTOR, 1)
         jvm.try_release()
-    JvmStageListener.try_ringing(calls)
+    JvmStageListener.try_out(calls)
     try_plans(calls)
