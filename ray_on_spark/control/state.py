@@ -208,10 +208,11 @@ class ClusterState:
 
     def shared_slots(self, nodes: Iterable[Node]) -> int:
         """How many of those nodes' slots the user's Spark tasks could use."""
-        groups = (
-            self.settings.plan.groups[it.group] for it in nodes if not self.is_decommissioning(it)
-        )
-        return sum(it.slots for it in groups if not it.has_own_executors)
+        return sum(map(self.shared_slots_of, nodes))
+
+    def shared_slots_of(self, node: Node) -> int:
+        group = self.settings.plan.groups[node.group]
+        return 0 if group.has_own_executors or self.is_decommissioning(node) else group.slots
 
     def can_park(self, node: Node) -> bool:
         """Whether the worker can outlive its task, and Spark could then use its slots."""

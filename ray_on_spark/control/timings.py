@@ -15,7 +15,7 @@ from ray_on_spark_server.registry.timings import RegistryTimings
 class Timings(RegistryTimings):
     """Durations are in seconds. The base class has those of check-ins and of the back-off."""
 
-    # --- The pace of the threads. Only these three are fixed when a cluster starts.
+    # --- The pace of the threads. Unlike all the others, these are read only at the start.
 
     # Each reading of Ray wakes the loop, so this interval matters only when the head is slow.
     loop_interval: float = 1.25

@@ -35,7 +35,7 @@ class Shares:
         if (spark := cluster.spark_load) is None:
             return cls(cluster, 0, math.inf, math.inf)
         rays = sum(
-            cluster.shared_slots([it]) * (it.slot is Slot.RETURNING or it.share_of_its_slots)
+            cluster.shared_slots_of(it) * (it.slot is Slot.RETURNING or it.share_of_its_slots)
             for it in cluster.nodes()
             if it.attempts
         )
@@ -52,7 +52,7 @@ class Shares:
         return cls(cluster, free, spare, max(spare, share))
 
     def size(self, node: Node) -> int:
-        return self.cluster.shared_slots([node])
+        return self.cluster.shared_slots_of(node)
 
     def taken(self, *, with_queued: bool = False) -> float:
         """The slots that Ray's workers have, or are expected to get in a moment."""
@@ -131,7 +131,7 @@ def _share_with_exceptions(cluster: ClusterState, share: float) -> float:
     if slots_kept < share:
         for_group = cluster.shared_slots(workers_for_largest_placement_group(cluster))
         return max(share, slots_kept + for_group)
-    one_worker = max(cluster.shared_slots([it]) for it in kept)
+    one_worker = max(cluster.shared_slots_of(it) for it in kept)
     if slots_kept < share + one_worker and any(it.needs_compute for it in load.requests):
         return slots_kept + one_worker / 2
     return share

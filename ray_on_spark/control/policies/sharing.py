@@ -127,7 +127,7 @@ def _choose_who_leaves(
             elif is_expected_to_park and not sharing.kept_by:
                 taken -= size
         elif not sharing.kept_by or since_kept >= _pause_after_refusal(cluster, node):
-            # A busy worker beyond the share is asked. One that refused before will probably again.
+            # A busy worker beyond the share is asked. One that has refused is not counted on.
             taken -= 0 if sharing.kept_by else size
             yield Leave(node, Reason.SHARE)
 
