@@ -86,7 +86,7 @@ def hold(
         _leases.append(lease)
         if not _watching:
             _watching = True
-            threading.Thread(target=_watch, name="ray-on-spark leases", daemon=True).start()
+            threading.Thread(target=_watch, name="to_spark", daemon=True).start()
 
 
 def sweep() -> None:
