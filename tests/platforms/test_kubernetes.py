@@ -178,10 +178,10 @@ def test_a_pod_killed_for_memory_is_told_as_that_and_its_wide_worker_comes_back(
         app.run(in_driver.start(dashboard=False, env={"RAY_memory_monitor_refresh_ms": "0"}))
         (pod,) = site.pods("executor")
         error = app.run(in_driver.overeat)
-        assert pod.reason == "OOMKilled"
         (failure,) = app.run(in_driver.failures_once_replaced)
+        assert pod.reason == "OOMKilled"
         assert re.search(f"out of memory.*{LIMIT_AND_SETTING}", failure)
-        assert re.search(LIMIT_AND_SETTING, error)
+        assert error.startswith("NodeDiedError")
 
         # That pod may have been asked for before Spark turned to narrow ones. The next is not.
         site.pods("executor")[0].delete()

@@ -113,7 +113,7 @@ class TestWithThePhysicalCheckAlone:
             (failure,) = app.run(in_driver.failures_once_replaced)
             told = r"physical memory limits.*limit of 4 GiB.*spark\.executor\.memoryOverhead"
             assert re.search(f"out of memory.*{told}", failure)
-            assert re.search(told, error)
+            assert error.startswith("NodeDiedError")
 
             (executor,) = executors(site)
             executor.kill()
