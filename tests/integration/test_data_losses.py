@@ -20,6 +20,7 @@ from ray_on_spark import TransferError, map_in_ray, to_ray, to_spark
 from ray_on_spark.data import leases
 from ray_on_spark.data.recovery import Recomputation
 from tests.support.clusters import ending_of, raylet_of, settle, small_cluster, workers
+from tests.support.timings import changed_timings
 from tests.support.waiting import wait_until
 
 ROWS = 400_000
@@ -27,7 +28,8 @@ ROWS = 400_000
 
 @pytest.fixture(scope="module")
 def started(spark):
-    with small_cluster(spark, max_workers=2) as cluster:
+    # Every test kills workers, so the back-off before their replacements would grow to a minute.
+    with changed_timings(longest_backoff=0), small_cluster(spark, max_workers=2) as cluster:
         yield cluster
         gc.collect()
 
