@@ -1,8 +1,8 @@
-"""The process of Ray's autoscaler. Its arguments are the autoscaler's script and that script's.
+"""The entry point of the process that runs Ray's autoscaler, which Ray calls the monitor.
 
-Autoscaler v2 reports every task that waits for a cluster at its maximum as infeasible, and Ray
-then warns the user that it can never run. So it does of one that only a busy or parked node fits.
-Here only what no group and no node fits is reported so.
+Its arguments are the path of Ray's script and that script's arguments. It guards the metrics port,
+and has a request reported as infeasible only if it fits no worker group and no live node.
+`node/ray_compat/autoscaler.py` says why.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ def main() -> None:
     gcs = functools.cache(lambda: Gcs(options["--gcs-address"]))
 
     @functools.lru_cache(maxsize=1)
-    def nodes(_moment: float) -> list[tuple[Any, Any]]:
+    def nodes(_period: float) -> list[tuple[Any, Any]]:
+        """The argument changes twice a second, which expires the cache."""
         return [(it["total"], it["labels"]) for it in gcs().load("v2")["nodes"].values()]
 
     def can_run(plain: dict[str, Any]) -> bool:

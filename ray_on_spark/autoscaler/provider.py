@@ -1,4 +1,4 @@
-"""The node provider that Ray's autoscaler loads. The job server has the state."""
+"""The node provider through which Ray's autoscaler starts and stops workers."""
 
 from __future__ import annotations
 
@@ -22,6 +22,12 @@ from ..node.spec import HEAD, HEAD_ID_VARIABLE
 
 
 class SparkNodeProvider(NodeProvider):
+    """Forwards the autoscaler's calls to the job server, which has all the state.
+
+    The autoscaler lists the nodes once per tick, and then asks about each one. Those questions are
+    answered from the listing, so a tick costs one request however large the cluster is.
+    """
+
     def __init__(self, provider_config: dict[str, Any], cluster_name: str) -> None:
         super().__init__(provider_config, cluster_name)
         # From a file, because Ray logs its whole config.
@@ -45,9 +51,13 @@ class SparkNodeProvider(NodeProvider):
         self._backoff = Backoff()
 
     def non_terminated_nodes(self, tag_filters: dict[str, str]) -> list[str]:
-        """Raises if the server does not answer: autoscaler v2 never takes back an omitted node."""
+        """Raises if the job server does not answer, and never returns a partial list.
+
+        As of Ray 2.61, autoscaler v2 treats a node that one listing omits as terminated for good.
+        """
         workers = {it.node_id: it for it in self._server.query_nodes() if it.state in LISTED}
-        # A node that ended before it was ever listed would be awaited for ten minutes.
+        # Each new node is listed at least once. Otherwise, if it ended before the first listing,
+        # autoscaler v2 would wait ten minutes for it.
         while self._never_listed:
             node = self._never_listed.popleft()
             if node.node_id not in self._listed:
@@ -70,7 +80,7 @@ class SparkNodeProvider(NodeProvider):
             ),
             ray_tags.TAG_RAY_USER_NODE_TYPE: node.group,
             ray_tags.TAG_RAY_NODE_NAME: node_id,
-            # Autoscaler v1 ends an up-to-date node that has no raylet.
+            # Autoscaler v1 terminates an up-to-date node whose raylet has not joined.
             ray_tags.TAG_RAY_NODE_STATUS: (
                 ray_tags.STATUS_UP_TO_DATE if is_up else ray_tags.STATUS_SETTING_UP
             ),
@@ -80,7 +90,7 @@ class SparkNodeProvider(NodeProvider):
         """Tags follow from a node's state, so there is nothing to store."""
 
     def internal_ip(self, node_id: str) -> str:
-        """Ray's node id, under `use_node_id_as_ip`: by address, nodes on one host would merge."""
+        """Ray's node id, as `use_node_id_as_ip` expects. Nodes on one host share their real IP."""
         return self._node(node_id).ray_node_id or node_id
 
     def external_ip(self, node_id: str) -> str:
@@ -101,4 +111,5 @@ class SparkNodeProvider(NodeProvider):
         self._server.terminate_node(node_id)
 
     def _node(self, node_id: str) -> ListedNode:
+        """Another thread of the autoscaler may still be asking about the previous listing."""
         return self._listed.get(node_id) or self._listed_before[node_id]

@@ -25,6 +25,7 @@ _UNUSED_COMMANDS = (
 
 
 def choose_autoscaler(asked: str | None, ray_release: tuple[int, ...]) -> str:
+    """Returns "v1" or "v2": the user's choice, or else the newest that this Ray supports."""
     switch = os.environ.get("RAY_enable_autoscaler_v2")  # noqa: SIM112
     if asked is None and switch:
         asked = "v2" if switch.lower() in ("1", "true") else "v1"
@@ -37,17 +38,18 @@ def choose_autoscaler(asked: str | None, ray_release: tuple[int, ...]) -> str:
 
 
 def autoscaler_environment(version: str, metrics_port: int, most_workers: int) -> dict[str, str]:
-    """For the head. The user's own tuning stands."""
+    """Variables for the head. The user's own value of a tuning variable takes precedence."""
     tuning = {
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         "AUTOSCALER_MAX_LAUNCH_BATCH": "1000",
         "AUTOSCALER_MAX_CONCURRENT_LAUNCHES": "2000",
         "AUTOSCALER_METRIC_PORT": str(metrics_port),
-        # A node may wait in Spark's queue, or have its slot lent, for as long as Spark is busy.
+        # A new worker may have to wait for its slots for as long as Spark is busy.
         "RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S": str(365 * 86400),
         # A dead raylet is noticed in 5 s, not 15. A silent one still gets five 10 s timeouts.
         "RAY_health_check_period_ms": "1000",
-        # A parked worker returns only once the GCS has fetched the demand, from every raylet.
+        # A parked worker resumes only once the GCS has seen the demand. The GCS asks every raylet
+        # for it, so a larger cluster gets a longer period.
         "RAY_gcs_pull_resource_loads_period_milliseconds": str(
             min(max(20 * most_workers, 100), 1000)
         ),
@@ -64,7 +66,10 @@ def autoscaler_config(
     upscaling_speed: float | None,
     provider: Mapping[str, str],
 ) -> dict[str, Any]:
-    """`bounds` are those now in force, which `plan` has only as they were at the start."""
+    """The contents of the config file, which the autoscaler reads again on every tick.
+
+    `bounds` has each group's current minimum and maximum. Those in `plan` are the initial ones.
+    """
     groups = plan.groups
     types = {HEAD: _node_type(plan.head, 0, 0)}
     for group_name, group in groups.items():

@@ -1,4 +1,4 @@
-"""What a task, an actor or a bundle asks of one node, and whether it fits."""
+"""A request for resources from a task, an actor or a bundle, and whether it fits on a node."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from ..config.units import format_size
 from ..console.text import one_line
 from ..sizing.plan import NodeShape
 
-# The resources that go with a Spark slot.
+# The resources that a worker can use only while it holds its Spark slots.
 COMPUTE = ("CPU", "GPU")
 # What a placement group, or a limit on actors per node, adds to the nodes that it lands on.
 _SYNTHETIC = re.compile(r".+_group_(\d+_)?[0-9a-f]{36}|node:__internal_implicit_resource_.*")
 
 
 def is_synthetic(resource: str) -> bool:
+    """Whether Ray creates this resource itself, so that no worker group can declare it."""
     return bool(_SYNTHETIC.fullmatch(resource))
 
 
@@ -28,6 +29,8 @@ def format_amount(resource: str, amount: float) -> str:
 
 @dataclass(frozen=True)
 class LabelRule:
+    """One entry of a `label_selector`: the label must have one of `values`, or none if negated."""
+
     key: str
     values: tuple[str, ...]
     negated: bool
@@ -43,11 +46,14 @@ class LabelRule:
 
 @dataclass(frozen=True)
 class Request:
+    """The resources and labels that are needed together on one node. Equal requests hash alike."""
+
     resources: tuple[tuple[str, float], ...]
     rules: tuple[LabelRule, ...] = ()
 
     @classmethod
     def read(cls, plain: Mapping[str, Any]) -> Request:
+        """Builds one from the dict that `gcs.plain_request` returns."""
         rules = (LabelRule(it["key"], tuple(it["values"]), it["negated"]) for it in plain["labels"])
         ordered = tuple(sorted(rules, key=lambda rule: rule.key))
         return cls(tuple(sorted(plain["resources"].items())), ordered)

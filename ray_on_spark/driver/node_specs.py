@@ -68,13 +68,13 @@ class NodeSpecs:
             server_port=server_port,
             gcs_port=gcs_port,
             kept_variables=self._application.executor_variables(),
-            turn=node.epoch,
+            epoch=node.epoch,
             outlives_task=group.outlives_task,
         )
         if node.sharing.socket:
             spec.executor = None if is_local else node.executor
             task = portable(
-                "task", "hold", dataclasses.asdict(spec), node.sharing.socket, claim.tasks
+                "slots", "hold", dataclasses.asdict(spec), node.sharing.socket, claim.tasks
             )
         else:
             spec.executor = LOCAL_EXECUTOR if is_local else None

@@ -1,4 +1,8 @@
-"""Runs `ray start` under the supervisor. It stays, as log monitor or as the head's proxy."""
+"""The boot process: it runs `ray start` in its own interpreter, and reports to the supervisor.
+
+Importing Ray is slow, so the process then stays to do a second job. On the head it becomes the
+head proxy, and on a worker it becomes Ray's log monitor.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .command import OF_OLDER_RELEASES, as_arguments, start_options
+from .command import DASHBOARD_GRPC_PORT, as_arguments, start_options
 from .folder import NodeFolder
 from .head.proxy import HeadProxy
 from .ports import wait_for_listener
 from .ray_compat import catalog
-from .ray_compat.dashboard_variables import given_to_services
+from .ray_compat.dashboard_variables import with_service_variables
 from .ray_compat.features import require, warning_about
 from .ray_compat.gcs import Gcs
 from .ray_compat.installation import UnsupportedRay
@@ -26,9 +30,9 @@ from .spec import NodeSpec
 
 def main() -> None:
     spec = NodeSpec(**json.load(sys.stdin))
-    os.set_inheritable(int(sys.argv[2]), False)
+    os.set_inheritable(_pipe_to_supervisor(), False)
     try:
-        stay = _boot(spec)
+        carry_on = _boot(spec)
     except UnsupportedRay as error:
         _report(cause="launch failed", error=str(error))
         _exit(1)
@@ -36,15 +40,16 @@ def main() -> None:
         traceback.print_exc()
         _report(error=f"{type(error).__name__}: {error}"[:2000])
         _exit(1)
-    stay()
+    carry_on()
     _exit(0)
 
 
 def _boot(spec: NodeSpec) -> Callable[[], None]:
+    """Starts the node and reports it as ready. Returns what this process does next."""
     command = StartCommand()
     options, folder = start_options(spec), NodeFolder(spec.folder)
-    if OF_OLDER_RELEASES not in command.options:
-        options.pop(OF_OLDER_RELEASES, None)
+    if DASHBOARD_GRPC_PORT not in command.options:
+        options.pop(DASHBOARD_GRPC_PORT, None)
     command.require_options(options.keys() - spec.options.keys())
     arguments = _checked(command, options, "head" if spec.is_head else "worker")
     if spec.is_head:
@@ -52,7 +57,7 @@ def _boot(spec: NodeSpec) -> Callable[[], None]:
         _checked(command, spec.worker_options, "worker")
     else:
         _wait_for_head(spec)
-    with given_to_services(folder.path):
+    with with_service_variables(folder.path):
         node = command.run(arguments, str(folder.ray), spec.is_head, bool(spec.dashboard_host))
     ready: dict[str, Any] = {
         "ray_node_id": node.ray_node_id,
@@ -69,6 +74,7 @@ def _boot(spec: NodeSpec) -> Callable[[], None]:
 
 
 def _checked(command: StartCommand, options: dict[str, Any], kind: str) -> list[str]:
+    """Returns the options as arguments. If one is invalid, reports that and exits."""
     arguments = as_arguments(options, command.flags)
     problem = None
     for name in options.keys() - command.options:
@@ -82,7 +88,10 @@ def _checked(command: StartCommand, options: dict[str, Any], kind: str) -> list[
 
 
 def _wait_for_head(spec: NodeSpec) -> None:
-    """Ray would wait too, but in sleeps of one and two seconds. The supervisor bounds this."""
+    """Ray 2.61 would wait too, but in sleeps of one and two seconds.
+
+    The supervisor limits how long this may take.
+    """
     wait_for_listener(spec.server_host, spec.gcs_port, timeout=float("inf"))
     gcs = Gcs(spec.gcs_address)
     while not gcs.has_nodes():
@@ -90,8 +99,12 @@ def _wait_for_head(spec: NodeSpec) -> None:
 
 
 def _report(**report: Any) -> None:
-    with open(int(sys.argv[2]), "wb", closefd=False) as pipe:
+    with open(_pipe_to_supervisor(), "wb", closefd=False) as pipe:
         pipe.write(json.dumps(report).encode() + b"\n")
+
+
+def _pipe_to_supervisor() -> int:
+    return int(sys.argv[2])
 
 
 def _exit(code: int) -> NoReturn:

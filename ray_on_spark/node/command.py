@@ -1,4 +1,4 @@
-"""The arguments of `ray start`."""
+"""Turns a `NodeSpec` into the arguments of `ray start`."""
 
 from __future__ import annotations
 
@@ -16,19 +16,21 @@ _NODE_PORTS = (
     "metrics_export_port",
 )
 _HEAD_PORTS = ("port", "dashboard_port", "ray_client_server_port")
-OF_OLDER_RELEASES = "dashboard_grpc_port"
+# Ray 2.37 has this option and Ray 2.61 does not, so it is passed only if `ray start` lists it.
+DASHBOARD_GRPC_PORT = "dashboard_grpc_port"
 
 
 def ports_to_reserve(spec: NodeSpec) -> list[str]:
+    """The port options for which the owner chooses a port before Ray starts."""
     names = [*_NODE_PORTS, *(_HEAD_PORTS if spec.is_head else ())]
     if spec.port_range:  # without one, Ray lets the OS choose these
         names += ["node_manager_port", "object_manager_port"]
-        names += [OF_OLDER_RELEASES] if spec.is_head else []
+        names += [DASHBOARD_GRPC_PORT] if spec.is_head else []
     return names
 
 
 def start_options(spec: NodeSpec) -> dict[str, Any]:
-    """None stands for a flag."""
+    """The options by name, with the user's own last. A value of None stands for a flag."""
     options: dict[str, Any] = {
         "node_ip_address": spec.ip,
         "temp_dir": NodeFolder(spec.folder).ray,
@@ -58,6 +60,7 @@ def start_options(spec: NodeSpec) -> dict[str, Any]:
 
 
 def as_arguments(options: dict[str, Any], flags: set[str]) -> list[str]:
+    """`flags` names the options that take no value."""
     arguments = []
     for key, value in options.items():
         name = "--" + key.replace("_", "-")

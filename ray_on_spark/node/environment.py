@@ -1,7 +1,4 @@
-"""The environment of a node's processes.
-
-What a new process of this Python needs, to import what this one can.
-"""
+"""The environment variables of a node's processes."""
 
 from __future__ import annotations
 
@@ -16,28 +13,13 @@ from collections.abc import Mapping, Sequence
 from . import tls
 from .folder import NodeFolder
 from .processes import MARKER
-from .ray_compat import raylet
-from .ray_compat.http_guard import READ_KEY, TOKEN
 from .ray_compat.installation import ray_folder
-from .spec import NodeSpec
+from .spec import READ_KEY, TOKEN, NodeSpec
 
-_ASK = "import json, sys; print(json.dumps(sys.path))"
-
-
-@functools.cache
-def missing_paths() -> list[str]:
-    """Nothing, unless a launcher such as PEX put Ray on the path after Python had started."""
-    if (folder := ray_folder()) is None:
-        return []
-    rays = str(folder.parent)
-    given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    if rays in (sysconfig.get_path("platlib"), *given):
-        return []
-    asked = subprocess.run([sys.executable, "-c", _ASK], capture_output=True, check=True)
-    its_own = json.loads(asked.stdout.splitlines()[-1])
-    return [] if rays in its_own else [it for it in sys.path if it and it not in its_own]
+_PRINT_SYS_PATH = "import json, sys; print(json.dumps(sys.path))"
 
 
+# If these are inherited, they belong to some other Ray cluster.
 _OF_ANOTHER_CLUSTER = (
     "RAY_ADDRESS",
     "RAY_API_SERVER_ADDRESS",
@@ -47,6 +29,7 @@ _OF_ANOTHER_CLUSTER = (
     tls.SWITCH,
     *tls.FILES,
 )
+# Prefixes of the variables that Spark sets for its Python worker. Some are secrets.
 _SET_BY_SPARK_FOR_A_TASK = (
     "OMP_NUM_THREADS",
     "PYTHONHASHSEED",
@@ -65,10 +48,10 @@ _SET_BY_SPARK_FOR_A_TASK = (
 _DEFAULTS = {
     # Without this, Ray's process titles overwrite the marker in /proc/<pid>/environ.
     "SPT_NOENV": "1",
-    # A store larger than /dev/shm is warned about in the plan; Ray would refuse it.
+    # Ray would refuse an object store larger than /dev/shm. The cluster's plan warns of one.
     "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",
     "RAY_ENABLE_MAC_LARGE_OBJECT_STORE": "1",  # likewise, for one above 2 GiB on macOS
-    # Ray's own ten seconds for a local socket, in steps of 50 ms and not of one second.
+    # Retry the raylet's socket every 50 ms, not every second. The total stays at Ray's 10 s.
     "RAY_raylet_client_connect_timeout_milliseconds": "50",
     "RAY_raylet_client_num_connect_attempts": "200",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
@@ -76,19 +59,25 @@ _DEFAULTS = {
 
 
 def node_environment(spec: NodeSpec, inherited: Mapping[str, str]) -> dict[str, str]:
+    """The complete environment: defaults, then `inherited`, then what `spec` requires."""
     env = {name: value for name, value in inherited.items() if name not in _OF_ANOTHER_CLUSTER}
     if spec.outlives_task:
-        # Ray would end the idle Python processes of a parked worker, which has no free CPU.
-        env = {"RAY_num_workers_soft_limit": str(spec.cpus)} | raylet.VARIABLES | env
+        env = {
+            # Ray would end the idle Python processes of a parked worker, which has no free CPU.
+            "RAY_num_workers_soft_limit": str(spec.cpus),
+            # `has_queued_tasks` reads this dump, which Ray would write only every ten seconds.
+            "RAY_debug_dump_period_milliseconds": "1000",
+            **env,
+        }
     env = {**_DEFAULTS, **env, **spec.env}
-    if missing := missing_paths():
+    if missing := _missing_paths():
         env["PYTHONPATH"] = python_path([], os.pathsep.join([env.get("PYTHONPATH", ""), *missing]))
     env[MARKER] = spec.folder
     env["RAY_CLOUD_INSTANCE_ID"] = spec.node_id
     env["RAY_NODE_TYPE_NAME"] = spec.group
     env["RAY_AUTH_MODE"] = "token" if spec.ray_checks_token else "disabled"
     if spec.ray_token:
-        env[TOKEN] = spec.ray_token  # not in a file, which a cleaner could take
+        env[TOKEN] = spec.ray_token  # not in a file, which a temp-file cleaner could delete
     if spec.read_key:
         env[READ_KEY] = spec.read_key
     if spec.has_tls:
@@ -102,7 +91,10 @@ def from_spark_task(
     added_paths: Sequence[str],
     gpu_addresses: Sequence[str],
 ) -> dict[str, str]:
-    """What a worker inherits. `kept` names the variables that the user set for executors."""
+    """The environment that a worker inherits from its Spark task.
+
+    `kept` names the variables that the user set for executors.
+    """
     env = {
         name: value
         for name, value in task_env.items()
@@ -120,9 +112,31 @@ def python_path(added: Sequence[str], inherited: str) -> str:
 
 
 def visible_devices(addresses: Sequence[str], already_visible: str | None) -> str:
-    """Where the executor's devices are already narrowed, Spark's numbers index into that list."""
+    """CUDA_VISIBLE_DEVICES for the GPU addresses that Spark gave the task.
+
+    If the executor already has that variable, Spark's numbers are positions in its list.
+    """
     visible = [device.strip() for device in (already_visible or "").split(",") if device.strip()]
     return ",".join(
         visible[int(address)] if address.isdigit() and int(address) < len(visible) else address
         for address in addresses
     )
+
+
+@functools.cache
+def _missing_paths() -> list[str]:
+    """The entries of `sys.path` that a new Python process would need to import Ray.
+
+    There are none, unless a launcher such as PEX added Ray to the path after Python had started.
+    """
+    if (folder := ray_folder()) is None:
+        return []
+    rays_parent = str(folder.parent)
+    given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if rays_parent in (sysconfig.get_path("platlib"), *given):
+        return []
+    printed = subprocess.run(
+        [sys.executable, "-c", _PRINT_SYS_PATH], capture_output=True, check=True
+    )
+    usual = json.loads(printed.stdout.splitlines()[-1])
+    return [] if rays_parent in usual else [it for it in sys.path if it and it not in usual]

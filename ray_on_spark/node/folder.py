@@ -1,4 +1,9 @@
-"""A node's owner-only folder: Ray's temp dir, our code, and the lock that says it is in use."""
+"""A node's folder, which holds Ray's temp dir, this package's code, and the node's secrets.
+
+Only its owner can enter it. Every process that needs it holds a shared lock on a file inside. A
+folder whose lock nobody holds is abandoned: the next node on the host kills whatever is left of
+that node and removes the folder.
+"""
 
 from __future__ import annotations
 
@@ -19,30 +24,36 @@ from . import processes
 PREFIX = "ros-"
 _LOCK = "ray-on-spark.lock"
 _TMP = Path("/tmp")
-# Under a read-only root, as many pods have, only the second can be written.
+# Many pods have a read-only root, where only /dev/shm can be written.
 _SHORT_ROOT = next((it for it in (_TMP, Path("/dev/shm")) if os.access(it, os.W_OK)), _TMP)
-# A socket of Ray adds up to 71 bytes to this, and its path may have 107.
+# A Unix socket's path may have 107 bytes, and Ray's sockets add up to 71 to the folder's path.
 _LONGEST_PATH = 36
 
 
 class NodeFolder:
+    """The paths in one node's folder, and this process's lock on it.
+
+    `path` is always short. If the folder is under another `temp_root`, `path` is a link in /tmp and
+    `real` is the folder itself.
+    """
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.real = Path(os.path.realpath(path))  # now, since a cleaner may take the link
+        self.real = Path(os.path.realpath(path))  # resolved now, in case the link is deleted
         self.launch_log = self.path / "launch.log"
         self.ray = self.path / "ray"  # one level down, because Ray opens its temp dir to everyone
         self.ray_logs = self.ray / "session_latest" / "logs"
         self.code = self.path / "code"
         self.secret = self.path / "job_server_secret"
         self.job_server_authority = self.path / "job_server_ca.crt"
-        self.tls = self.ray / "tls"  # there, since a worker in a container sees only that folder
+        self.tls = self.ray / "tls"  # a Ray worker in a container sees only Ray's temp dir
         self.connection_variables = self.path / "connect.sh"
         self.proxy_socket = self.path / "proxy"
         self.slot_socket = self.path / "slots"
         self.autoscaler_config = self.path / "autoscaler.json"
         self.events = self.path / "events.jsonl"
         self.record = self.path / "cluster.json"
-        # Stands beside a link in /tmp, for those who cannot see where the link leads.
+        # A second lock beside the link, for processes in which the link's target is not mounted.
         self.link_lock = _SHORT_ROOT / f".{self.path.name}.lock"
         self._lock: IO[str] | None = None
         self._link_lock: IO[str] | None = None
@@ -51,36 +62,44 @@ class NodeFolder:
 
     @classmethod
     def create(cls, root: str | None) -> NodeFolder:
-        """A folder elsewhere is used through a link in /tmp, which is short and can be found."""
+        """Creates and locks a new folder under `root`, after removing abandoned ones.
+
+        The link in /tmp keeps socket paths short, and lets `live_folders` find the folder.
+        """
         parent = Path(root or _default_root()).absolute()
         parent.mkdir(parents=True, exist_ok=True)
         for place in {parent, _SHORT_ROOT}:
-            _sweep(place)
+            _remove_abandoned(place)
         real = parent / (PREFIX + secrets.token_hex(4))
         real.mkdir(mode=0o700)
         folder = cls(real)
         try:
             folder._lock = _new_lock(real / _LOCK)
-            can_do_without = len(os.fsencode(real)) <= _LONGEST_PATH
+            is_short = len(os.fsencode(real)) <= _LONGEST_PATH
             if parent.samefile(_SHORT_ROOT):
-                return folder._through(_SHORT_ROOT / real.name)
-            if can_do_without and not os.access(_SHORT_ROOT, os.W_OK):
+                return folder._seen_through(_SHORT_ROOT / real.name)
+            if is_short and not os.access(_SHORT_ROOT, os.W_OK):
                 return folder
             folder._link_lock = _new_lock(folder.link_lock)
             (_SHORT_ROOT / real.name).symlink_to(real)
         except BaseException:
             folder.remove()
             raise
-        return folder._through(_SHORT_ROOT / real.name)
+        return folder._seen_through(_SHORT_ROOT / real.name)
 
     def hold(self) -> None:
-        """Say that it is in use, also where the lock that said so has been deleted."""
+        """Marks the folder as used by this process. Recreates a lock file that was deleted."""
         self._lock = _held(self.path / _LOCK, self._lock)
         if self.path.is_symlink():
             self._link_lock = _held(self.link_lock, self._link_lock)
 
+    def open_launch_log(self) -> IO[bytes]:
+        """For the output of the node agent, the supervisor and `ray start`."""
+        self.launch_log.touch(mode=0o600)
+        return self.launch_log.open("ab")
+
     def write(self, path: Path, text: str) -> None:
-        """Owner-only, and never seen half-written."""
+        """Writes an owner-only file atomically."""
         draft = path.with_name(path.name + ".new")
         with self._writing:
             draft.touch(mode=0o600)
@@ -94,7 +113,7 @@ class NodeFolder:
             path.unlink(missing_ok=True)
 
     def rewrite_missing(self) -> None:
-        """What this object wrote and a cleaner of old files has taken."""
+        """Restores the files from `write` that a temp-file cleaner has deleted."""
         with self._writing:
             for path in [it for it in self._written if not it.exists()]:
                 with contextlib.suppress(OSError):
@@ -108,24 +127,24 @@ class NodeFolder:
                 path.unlink()
         self._unlock()
 
-    def leave(self) -> None:
-        """To the processes that hold it. If none does, it is removed."""
+    def release(self) -> None:
+        """Leaves the folder to the other processes that hold it, or removes it if none does."""
         self._unlock()
-        _sweep(self.real.parent)
+        _remove_abandoned(self.real.parent)
 
     def _unlock(self) -> None:
         for lock in filter(None, (self._lock, self._link_lock)):
             lock.close()
 
-    def _through(self, path: Path) -> NodeFolder:
-        twin = NodeFolder(path)
-        twin._lock, twin._link_lock = self._lock, self._link_lock
-        return twin
+    def _seen_through(self, path: Path) -> NodeFolder:
+        same = NodeFolder(path)
+        same._lock, same._link_lock = self._lock, self._link_lock
+        return same
 
 
 def live_folders() -> list[NodeFolder]:
-    """Of this user's nodes on this host."""
-    _sweep(_SHORT_ROOT)
+    """The folders of this user's running nodes on this host. Removes abandoned ones."""
+    _remove_abandoned(_SHORT_ROOT)
     return [NodeFolder(path) for path in _own_entries(_SHORT_ROOT)]
 
 
@@ -133,12 +152,12 @@ def _default_root() -> Path:
     """Never /dev/shm, where logs and spilled objects would take memory."""
     if _SHORT_ROOT == _TMP:
         return _TMP
-    sparks = os.environ.get("LOCAL_DIRS") or os.environ.get("SPARK_LOCAL_DIRS")
-    return Path(sparks.split(",")[0] if sparks else tempfile.gettempdir())
+    local_dirs = os.environ.get("LOCAL_DIRS") or os.environ.get("SPARK_LOCAL_DIRS")
+    return Path(local_dirs.split(",")[0] if local_dirs else tempfile.gettempdir())
 
 
 def _new_lock(path: Path) -> IO[str]:
-    """Locked before it has its name, so that no sweep can find it unlocked."""
+    """Locks the file before giving it its name, so that it never looks abandoned."""
     lock = tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".", delete=False)  # noqa: SIM115
     try:
         fcntl.flock(lock, fcntl.LOCK_SH)
@@ -160,7 +179,7 @@ def _held(path: Path, lock: IO[str] | None) -> IO[str]:
 
 
 def _this_host() -> set[str]:
-    """A name lasts through a reboot, and containers with their own names share a boot."""
+    """The host name survives a reboot. The boot id is the same in all of a host's containers."""
     names = {socket.gethostname()}
     with contextlib.suppress(OSError):
         names.add(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
@@ -174,14 +193,14 @@ def _own_entries(root: Path) -> Iterator[Path]:
                 yield path
 
 
-def _sweep(root: Path) -> None:
-    """Remove what is provably ours and abandoned: this user's, with our lock, held by no one."""
+def _remove_abandoned(root: Path) -> None:
+    """Removes a folder only if it is this user's and has our lock file, which nobody holds."""
     for path in _own_entries(root):
         with contextlib.suppress(OSError):
-            leads_nowhere = path.is_symlink() and not path.exists()
-            with (NodeFolder(path).link_lock if leads_nowhere else path / _LOCK).open("r+") as lock:
-                # On a shared mount, another host's lock may not show here.
-                if (maker := set(lock.read().split())) and not maker & _this_host():
+            is_dangling = path.is_symlink() and not path.exists()
+            with (NodeFolder(path).link_lock if is_dangling else path / _LOCK).open("r+") as lock:
+                # On a shared mount, another host's lock may not be visible here.
+                if (made_on := set(lock.read().split())) and not made_on & _this_host():
                     continue
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 link = _SHORT_ROOT / path.name

@@ -1,4 +1,4 @@
-"""Keeps a node's folder whole on a host that deletes old files from its temp folders."""
+"""Protects a running node's folder from temp-file cleaners, such as systemd-tmpfiles."""
 
 from __future__ import annotations
 
@@ -20,34 +20,40 @@ _LOG_FOLDERS = ("old", "events", "export_events", "autoscaler")
 
 
 class FolderRepair:
-    """Asks cleaners to keep off, keeps files young, and puts back what new processes need."""
+    """Defends the folder in three ways.
+
+    It locks the folder, which some cleaners respect. It touches old files, so that they look new.
+    And it remembers the folders, links, sockets and small files that Ray's new processes need, and
+    restores any that disappear.
+    """
 
     def __init__(self, folder: NodeFolder) -> None:
         self._folder = folder
         self._real = folder.real
         self._is_linked = folder.path.is_symlink()
-        self._remakes: dict[Path, Callable[[], object]] = {}
+        self._restorers: dict[Path, Callable[[], object]] = {}
         self._touched_at = time.monotonic()
         with contextlib.suppress(OSError):  # systemd-tmpfiles skips a locked folder
             fcntl.flock(os.open(self._real, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def run(self) -> None:
+        """The supervisor calls this every second."""
         if self._is_linked and not self._folder.path.is_symlink():
             # Ray makes missing folders by their full path, and so puts one where the link was.
             shutil.rmtree(self._folder.path, ignore_errors=True)
-        for path, remake in self._remakes.items():  # parents come first
+        for path, restore in self._restorers.items():  # parents come first
             if not os.path.lexists(path):
                 with contextlib.suppress(OSError):
-                    remake()
+                    restore()
         with contextlib.suppress(OSError):
             self._folder.hold()
-        self._survey()
+        self._remember_contents()
         now = time.monotonic()
         if now - self._touched_at >= _SECONDS_BETWEEN_TOUCHES:
             self._touched_at = now
             self._touch()
 
-    def _survey(self) -> None:
+    def _remember_contents(self) -> None:
         ray = self._real / self._folder.ray.name
         session = (ray / "session_latest").resolve()
         tls = ray / self._folder.tls.name
@@ -55,31 +61,31 @@ class FolderRepair:
         folder = self._folder
         found = [self._real, folder.path, folder.proxy_socket, folder.slot_socket, ray]
         found += (it for place in places for it in place.glob("*"))
-        # Named, since a long-lived node has too many logs to list every second.
+        # Listed by name, because a long-lived node has too many logs to list every second.
         found += (session / "logs" / name for name in _LOG_FOLDERS)
         for path in found:
             with contextlib.suppress(OSError):
-                self._note(path)
+                self._remember(path)
 
-    def _note(self, path: Path) -> None:
-        facts = path.lstat()
+    def _remember(self, path: Path) -> None:
+        info = path.lstat()
         if path.name.startswith("tmp") or path.suffix == ".tmp":
             return  # about to be renamed
-        if stat.S_ISREG(facts.st_mode) and facts.st_size <= _LARGEST_COPY:
-            self._remakes[path] = functools.partial(path.write_bytes, path.read_bytes())
-        elif path in self._remakes:
+        if stat.S_ISREG(info.st_mode) and info.st_size <= _LARGEST_COPY:
+            self._restorers[path] = functools.partial(path.write_bytes, path.read_bytes())
+        elif path in self._restorers:
             return
-        elif stat.S_ISDIR(facts.st_mode):
-            self._remakes[path] = functools.partial(path.mkdir, stat.S_IMODE(facts.st_mode))
-        elif stat.S_ISLNK(facts.st_mode):
-            self._remakes[path] = functools.partial(path.symlink_to, path.readlink())
-        elif stat.S_ISSOCK(facts.st_mode) and hasattr(os, "O_PATH"):
-            # A socket cannot be made again, but one that is held open can be linked to.
+        elif stat.S_ISDIR(info.st_mode):
+            self._restorers[path] = functools.partial(path.mkdir, stat.S_IMODE(info.st_mode))
+        elif stat.S_ISLNK(info.st_mode):
+            self._restorers[path] = functools.partial(path.symlink_to, path.readlink())
+        elif stat.S_ISSOCK(info.st_mode) and hasattr(os, "O_PATH"):
+            # A socket cannot be recreated, but a link to an open descriptor of it still works.
             held = f"/proc/{os.getpid()}/fd/{os.open(path, os.O_PATH)}"
-            self._remakes[path] = functools.partial(path.symlink_to, held)
+            self._restorers[path] = functools.partial(path.symlink_to, held)
 
     def _touch(self) -> None:
-        """Such as spilled objects and runtime environments. Logs are left their true times."""
+        """Touches spilled objects, runtime environments and the like. Logs keep their times."""
         old = time.time() - _SECONDS_BETWEEN_TOUCHES
         for place, folders, files in os.walk(self._real):
             folders[:] = [name for name in folders if name != "logs"]

@@ -1,8 +1,7 @@
-"""What a host has to offer, as this process finds it.
+"""Describes the host that this process is on: its cores, memory, limits and Ray version.
 
-What YARN allows the container that this process is in.
-
-Its node manager is asked, since a client's yarn-site.xml need not have that one's settings.
+The driver calls this for its own host, and runs it in a Spark task to learn about executors. The
+messages for a host that cannot run a node are here too.
 """
 
 from __future__ import annotations
@@ -24,84 +23,30 @@ from xml.etree import ElementTree
 
 from .spec import join_address
 
-_TIMEOUT = 3.0
-_PREFIX = "yarn.nodemanager."
-_TRUSTS_CGROUPS_SINCE = (3, 3)
-
-
-def container_facts() -> dict[str, Any] | None:
-    """None outside YARN, and where the web port wants Kerberos or TLS."""
-    with contextlib.suppress(
-        OSError, LookupError, ValueError, http.client.HTTPException, ElementTree.ParseError
-    ):
-        own = json.loads(_get(f"/ws/v1/node/containers/{os.environ['CONTAINER_ID']}"))
-        version = json.loads(_get("/ws/v1/node/info"))["nodeInfo"]["nodeManagerVersion"]
-        conf = ElementTree.fromstring(_get("/conf"))
-        settings = {it.findtext("name", ""): it.findtext("value", "") for it in conf}
-        size = int(own["container"]["totalMemoryNeededMB"]) << 20
-        return {"size": size, "jvm_mapped": _mapped_by_jvm(), **checks(settings, version)}
-    return None
-
-
-def checks(settings: Mapping[str, str], version: str) -> dict[str, Any]:
-    def is_on(name: str) -> bool:
-        return settings.get(_PREFIX + name, "").strip().lower() == "true"
-
-    # Later releases leave the checks to cgroups for this setting alone, though cgroups are off.
-    polls = (
-        tuple(map(int, re.findall(r"\d+", version)[:2])) < _TRUSTS_CGROUPS_SINCE
-        or is_on("elastic-memory-control.enabled")
-        or not is_on("resource.memory.enforced")
-    )
-    by_cgroup = is_on("resource.memory.enabled") and is_on("resource.memory.enforced")
-    physical = polls and is_on("pmem-check-enabled")
-    virtual = polls and is_on("vmem-check-enabled")
-    return {
-        "is_enforced": by_cgroup or physical,
-        "sums_rss": physical and not is_on("container-monitor.procfs-tree.smaps-based-rss.enabled"),
-        "virtual_ratio": float(settings[_PREFIX + "vmem-pmem-ratio"]) if virtual else None,
-    }
-
-
-def _mapped_by_jvm() -> int:
-    """The nearest above this process. Its heap is reserved whole, so this grows little."""
-    pid = os.getppid()
-    with contextlib.suppress(OSError):  # at process 0, or at one that /proc hides
-        while True:
-            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-            status = {name: value.split() for name, _, value in (it.partition(":") for it in lines)}
-            if status["Name"] == ["java"]:
-                return int(status["VmSize"][0]) << 10
-            pid = int(status["PPid"][0])
-    return 0
-
-
-def _get(path: str) -> bytes:
-    address = os.environ["NM_HOST"], int(os.environ["NM_HTTP_PORT"])
-    with contextlib.closing(http.client.HTTPConnection(*address, timeout=_TIMEOUT)) as connection:
-        connection.request("GET", path)
-        return connection.getresponse().read()
+_YARN_TIMEOUT = 3.0
+_YARN_PREFIX = "yarn.nodemanager."
+_YARN_TRUSTS_CGROUPS_SINCE = (3, 3)
 
 
 def describe(server: tuple[str, int], task_facts: object) -> str:
-    """The probe's answer, as JSON. `server` is a host and port to try."""
+    """A Spark task. Returns `facts` as JSON, and whether it can connect to `server`."""
     return json.dumps({**facts("WORKER"), "unreachable": _try_to_reach(*server)})
 
 
 def name_unless_it_sees(path: str, task_facts: object) -> str:
-    """This host's name as a line, or nothing."""
+    """A Spark task. Returns this host's name as a line if `path` is missing here, or else ""."""
     return "" if os.path.exists(path) else f"{socket.gethostname()}\n"
 
 
 def facts(role: str) -> dict[str, Any]:
-    """`role` names the RAY_ON_SPARK_<role>_* variables, which override what is found."""
+    """`role` selects the RAY_ON_SPARK_<role>_* variables, which override what is measured."""
 
-    def told(name: str) -> int | None:
+    def override(name: str) -> int | None:
         value = os.environ.get(f"RAY_ON_SPARK_{role}_{name}")
         return int(value) if value else None
 
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    memory = told("PHYSICAL_MEMORY_BYTES") or physical
+    memory = override("PHYSICAL_MEMORY_BYTES") or physical
     limit = cgroup_memory_limit()
     shared = shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else memory
     address_space = resource.getrlimit(resource.RLIMIT_AS)[1]
@@ -111,14 +56,14 @@ def facts(role: str) -> dict[str, Any]:
         "system": sys.platform,
         "ray_version": ray_version(),
         "cores": usable_cores(),
-        "told_cores": told("CPU_CORES"),
-        "told_gpus": told("GPU_NUM"),
+        "told_cores": override("CPU_CORES"),
+        "told_gpus": override("GPU_NUM"),
         "gpus": len(list(Path("/dev").glob("nvidia[0-9]*"))),
         "memory": memory,
         "cgroup_limit": limit if limit and limit < memory else None,
-        "shared_memory": told("SHARED_MEMORY_BYTES") or shared,
+        "shared_memory": override("SHARED_MEMORY_BYTES") or shared,
         "address_space_limit": None if address_space == resource.RLIM_INFINITY else address_space,
-        "yarn": container_facts(),
+        "yarn": _yarn_container(),
     }
 
 
@@ -182,3 +127,68 @@ def _try_to_reach(host: str, port: int) -> str | None:
     except OSError as error:
         return unreachable(host, port, error)
     return None
+
+
+def _yarn_container() -> dict[str, Any] | None:
+    """The size of this process's YARN container, and how YARN enforces it.
+
+    It asks the node manager, whose settings may differ from the yarn-site.xml that a client has.
+    Returns None outside YARN, and if the node manager's web port requires Kerberos or TLS.
+    """
+    with contextlib.suppress(
+        OSError, LookupError, ValueError, http.client.HTTPException, ElementTree.ParseError
+    ):
+        own = json.loads(_ask_node_manager(f"/ws/v1/node/containers/{os.environ['CONTAINER_ID']}"))
+        version = json.loads(_ask_node_manager("/ws/v1/node/info"))["nodeInfo"][
+            "nodeManagerVersion"
+        ]
+        conf = ElementTree.fromstring(_ask_node_manager("/conf"))
+        settings = {it.findtext("name", ""): it.findtext("value", "") for it in conf}
+        size = int(own["container"]["totalMemoryNeededMB"]) << 20
+        return {"size": size, "jvm_mapped": _mapped_by_jvm(), **checks(settings, version)}
+    return None
+
+
+def checks(settings: Mapping[str, str], version: str) -> dict[str, Any]:
+    """Which memory checks a YARN node manager runs, given its settings and version."""
+
+    def is_on(name: str) -> bool:
+        return settings.get(_YARN_PREFIX + name, "").strip().lower() == "true"
+
+    # From Hadoop 3.3, `resource.memory.enforced` alone turns the polling checks off, even if
+    # cgroups are off too.
+    polls = (
+        tuple(map(int, re.findall(r"\d+", version)[:2])) < _YARN_TRUSTS_CGROUPS_SINCE
+        or is_on("elastic-memory-control.enabled")
+        or not is_on("resource.memory.enforced")
+    )
+    by_cgroup = is_on("resource.memory.enabled") and is_on("resource.memory.enforced")
+    physical = polls and is_on("pmem-check-enabled")
+    virtual = polls and is_on("vmem-check-enabled")
+    return {
+        "is_enforced": by_cgroup or physical,
+        "sums_rss": physical and not is_on("container-monitor.procfs-tree.smaps-based-rss.enabled"),
+        "virtual_ratio": float(settings[_YARN_PREFIX + "vmem-pmem-ratio"]) if virtual else None,
+    }
+
+
+def _mapped_by_jvm() -> int:
+    """The virtual size of the nearest JVM ancestor. It hardly grows: the heap is reserved whole."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):  # at pid 0, or at a process that /proc hides
+        while True:
+            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+            status = {name: value.split() for name, _, value in (it.partition(":") for it in lines)}
+            if status["Name"] == ["java"]:
+                return int(status["VmSize"][0]) << 10
+            pid = int(status["PPid"][0])
+    return 0
+
+
+def _ask_node_manager(path: str) -> bytes:
+    address = os.environ["NM_HOST"], int(os.environ["NM_HTTP_PORT"])
+    with contextlib.closing(
+        http.client.HTTPConnection(*address, timeout=_YARN_TIMEOUT)
+    ) as connection:
+        connection.request("GET", path)
+        return connection.getresponse().read()

@@ -1,6 +1,7 @@
-"""Finds in a node's logs why one of Ray's processes died.
+"""Reads a node's logs to explain a failure, and copies them before the folder is removed.
 
-Reads and collects a node's logs.
+The patterns match what Ray 2.37 to 2.61 write.
+If Ray rewords a line, the only effect is that a failure is reported without its cause.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from .spec import NodeSpec
 # Eight tails, even with every byte escaped in JSON, fit in one request to the job server.
 _TAIL_BYTES = 4096
 _COLOUR = re.compile("\x1b\\[[0-9;]*m")
-_TELLING_LOGS = (
+_LOGS_IN_SUMMARY = (
     "gcs_server.out",
     "gcs_server.err",
     "dashboard_agent.log",
@@ -25,6 +26,13 @@ _TELLING_LOGS = (
     "runtime_env_agent.err",
     "raylet.out",
     "raylet.err",
+)
+_BYTES_TO_SEARCH = 64 << 10
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n((?:[ \t].*\n)+)(\S.*)")
+_FAILED_AGENT = re.compile(r"Ray agent failed, agent_name = (\w+)")
+_IMPORTING_WORKER = (
+    r"(?s)\A(?!.*/runtime_resources/)"  # not a failure in a job's own runtime environment
+    r'.*default_worker\.py", line \d+, in <module>\n\s+(?:import|from) '
 )
 
 
@@ -38,16 +46,16 @@ def tail(path: Path, size: int = _TAIL_BYTES) -> str:
 
 
 def summary(folder: NodeFolder, lines: int = 100) -> str:
-    """The ends of the logs that say why a node failed, the likeliest last."""
+    """The ends of the logs that may explain a failure, with the most likely one last."""
     sections = []
-    for path in (*(folder.ray_logs / name for name in _TELLING_LOGS), folder.launch_log):
+    for path in (*(folder.ray_logs / name for name in _LOGS_IN_SUMMARY), folder.launch_log):
         if text := tail(path):
             sections += [f"--- {path.name}", *text.splitlines()[-lines:]]
     return "\n".join(sections)
 
 
 def collect(folder: NodeFolder, spec: NodeSpec) -> str:
-    """Copy the logs to `collect_log_to_path`. Returns what went wrong, if anything."""
+    """Copies the logs to `collect_log_to_path`. Returns what went wrong, if anything."""
     if not spec.collect_log_to_path or not folder.launch_log.exists():
         return ""
     cluster = Path(spec.collect_log_to_path, f"ray-on-spark-{spec.cluster_id}")
@@ -66,17 +74,8 @@ def collect(folder: NodeFolder, spec: NodeSpec) -> str:
     return ""
 
 
-_BYTES_TO_SEARCH = 64 << 10
-_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n((?:[ \t].*\n)+)(\S.*)")
-_FAILED_AGENT = re.compile(r"Ray agent failed, agent_name = (\w+)")
-_IMPORTING_WORKER = (
-    r"(?s)\A(?!.*/runtime_resources/)"  # a job's own environment says nothing of the node's
-    r'.*default_worker\.py", line \d+, in <module>\n\s+(?:import|from) '
-)
-
-
 def fatal_error(paths: Iterable[Path], frame: str = "in <module>") -> str:
-    """The last exception that reached a program's top, as its type and text; else nothing."""
+    """The type and text of the last exception whose traceback matches `frame`, or ""."""
     for path in paths:
         for frames, error in reversed(_TRACEBACK.findall(tail(path, _BYTES_TO_SEARCH))):
             if re.search(frame, frames):
@@ -85,18 +84,21 @@ def fatal_error(paths: Iterable[Path], frame: str = "in <module>") -> str:
 
 
 def error_of(folder: NodeFolder, program: str) -> str:
-    """Until it has opened its own logs, a program writes to that of `ray start`."""
+    """The exception that ended one of Ray's Python programs, or "".
+
+    Until a program has opened its own logs, it writes to the log of `ray start`.
+    """
     own_logs = (folder.ray_logs / f"{program}{end}" for end in (".err", ".log"))
     its_top = rf'/{program}\.py", line \d+, in <module>'
     return fatal_error(own_logs) or fatal_error([folder.launch_log], its_top)
 
 
-def failed_agent(folder: NodeFolder) -> tuple[str, str] | None:
-    """The agent that took the raylet with it, and its error if it had one."""
+def failed_ray_agent(folder: NodeFolder) -> tuple[str, str] | None:
+    """The name and error of Ray's dashboard agent or runtime-env agent, if it ended the raylet."""
     found = _FAILED_AGENT.search(tail(folder.ray_logs / "raylet.out", _BYTES_TO_SEARCH))
     if not found:
         return None
-    # Until it has opened its own logs, an agent writes to the raylet's.
+    # Until they have opened their own logs, Ray's agents write to the raylet's.
     in_raylets = fatal_error(
         [folder.ray_logs / "raylet.err"], r'agent[^"]*", line \d+, in <module>'
     )
@@ -104,11 +106,14 @@ def failed_agent(folder: NodeFolder) -> tuple[str, str] | None:
 
 
 def has_killed_for_memory(folder: NodeFolder) -> bool:
-    """Ray's own monitor does, and retries what it may, so the user need see no error."""
+    """Whether Ray's memory monitor has killed anything. Retries can hide that from the user."""
     return '"Out of Memory"' in tail(folder.ray_logs / "events/event_RAYLET.log", _BYTES_TO_SEARCH)
 
 
 def broken_python_workers(folder: NodeFolder) -> str:
-    """Their error, if none has ever got through its imports. Ray would start more for ever."""
+    """The error of Ray's Python workers, if none has ever got through its imports.
+
+    The raylet would otherwise start new ones for ever.
+    """
     error = fatal_error([folder.ray_logs / "raylet.err"], _IMPORTING_WORKER)
     return "" if not error or any(folder.ray_logs.glob("worker-*.out")) else error

@@ -1,4 +1,8 @@
-"""The owner's end of a node: starts its supervisor, hears from it, and clears up after it."""
+"""Starts a node's supervisor, reads its reports, and cleans up if it cannot.
+
+The process that does this is the node's owner: the driver for the head, and the node agent for a
+worker. `Supervisor` describes the messages between them.
+"""
 
 from __future__ import annotations
 
@@ -16,24 +20,23 @@ from . import logs, processes, stable_links
 from .command import ports_to_reserve
 from .environment import node_environment
 from .folder import NodeFolder
-from .packaging import sources
+from .packaging import write_code
 from .ports import PortReservations, share
 from .processes import describe_exit, readable
 from .ray_compat.files import spilled_bytes
 from .spec import NodeSpec
 
-_PACKAGE = "ray_on_spark_node"
 _SECONDS_TO_CLEAN_UP = 120  # copying logs to a slow mount is most of it
-_ENTRY = f"""import importlib, sys
-importlib.import_module("{_PACKAGE}." + sys.argv[1]).main()
-"""
 
 
 class NodeProcess:
-    """`ready`, `problems` and `ended` hold the supervisor's reports, once `wait` has read them."""
+    """The owner's handle on one node.
+
+    `ready`, `problems` and `ended` hold the supervisor's latest reports, once `wait` has read them.
+    """
 
     def __init__(self, spec: NodeSpec, folder: NodeFolder | None = None) -> None:
-        """A `folder` is one that `write_code` has filled."""
+        """Creates the node's folder, unless `folder` is given."""
         self.spec = spec
         self.ready: dict[str, Any] | None = None
         self.ended: dict[str, Any] | None = None
@@ -44,18 +47,19 @@ class NodeProcess:
         self._unread = b""
 
     def start(self, inherited: Mapping[str, str]) -> None:
+        """Starts the supervisor without waiting for Ray. `inherited` is the base environment."""
         spec, folder = self.spec, self.folder
         spec.folder = str(folder.path)
         for name in ports_to_reserve(spec):
             spec.ports[name] = int(spec.options.pop(name, None) or self.ports.reserve())
         spec.gcs_port = spec.ports.get("port", spec.gcs_port)
         if not folder.code.exists():
-            write_code(folder)
-        with folder.launch_log.open("ab") as launch_log, contextlib.ExitStack() as lent:
+            write_code(folder.code)
+        with folder.open_launch_log() as launch_log, contextlib.ExitStack() as stack:
             if spec.is_head:
-                with contextlib.suppress(OSError):  # a host may have closed it
+                with contextlib.suppress(OSError):  # the user's program may have closed it
                     spec.owner_stderr = os.dup(2)
-                    lent.callback(os.close, spec.owner_stderr)
+                    stack.callback(os.close, spec.owner_stderr)
             self._supervisor = subprocess.Popen(
                 [sys.executable, str(folder.code), "supervisor"],
                 stdin=subprocess.PIPE,
@@ -75,10 +79,13 @@ class NodeProcess:
         return self._supervisor.stdout.fileno()
 
     def wait(self, timeout: float, *others: Any) -> bool:
-        """True at the next report or when one of `others` is readable, False after the timeout."""
+        """Reads the supervisor's reports, waiting up to `timeout` seconds for one.
+
+        Returns True if there was a report, or if one of `others` became readable.
+        """
         assert self._supervisor
-        if self not in (heard := readable(timeout, self, *others)):
-            return bool(heard)
+        if self not in (ready := readable(timeout, self, *others)):
+            return bool(ready)
         chunk = os.read(self.fileno(), 1 << 16)
         *lines, self._unread = (self._unread + chunk).split(b"\n")
         for report in map(json.loads, lines):
@@ -98,19 +105,20 @@ class NodeProcess:
         return True
 
     def spilled(self) -> dict[str, Any]:
-        """`spilled_bytes` now, and the `spill_folder` that they are in."""
+        """The `spilled_bytes` and `spill_folder` of a check-in."""
         folders = self.ready["spill_folders"] if self.ready else []
         size = spilled_bytes(folders, self.ready["ray_node_id"]) if self.ready else 0
         return {"spilled_bytes": size, "spill_folder": ", ".join(folders)}
 
     def ask_to_stop(self, *, at_once: bool) -> None:
-        # Said in words: a forked child of this process would keep a closed pipe open.
+        """With `at_once`, the raylet gets no time to tell the GCS that it is leaving."""
+        # Closing the pipe would not do: a forked child of this process would keep it open.
         if self._supervisor and self._supervisor.stdin:
             with contextlib.suppress(OSError, ValueError):
                 os.write(self._supervisor.stdin.fileno(), b"kill\n" if at_once else b"stop\n")
 
     def close(self) -> None:
-        """Returns when nothing of the node is left."""
+        """Stops the node, and returns when no process or file of it is left."""
         if supervisor := self._supervisor:
             self.ask_to_stop(at_once=True)
             try:
@@ -128,14 +136,3 @@ class NodeProcess:
         stable_links.withdraw(self.folder, self.spec.stable_dir)
         self.folder.remove()
         self.ports.close()
-
-
-def write_code(folder: NodeFolder) -> None:
-    """`python folder.code MODULE` then runs that module's `main`."""
-    package = folder.code / _PACKAGE
-    folder.code.mkdir(mode=0o700)
-    (folder.code / "__main__.py").write_text(_ENTRY, encoding="utf-8")
-    for file, text in sources().items():
-        (package / file).parent.mkdir(exist_ok=True)
-        (package / file).write_text(text, encoding="utf-8")
-    folder.launch_log.touch(mode=0o600)

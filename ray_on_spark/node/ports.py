@@ -1,4 +1,4 @@
-"""Ports that are known before their servers start, within the user's range if there is one."""
+"""Chooses ports before their servers start, within the user's `port_range` if there is one."""
 
 from __future__ import annotations
 
@@ -15,13 +15,17 @@ _MOST_WORKER_PORTS = 4000  # they are listed on the raylet's command line
 
 
 class NoFreePort(Exception):
-    pass
+    """Every port in a part of the user's `port_range` is taken."""
 
 
 def share(
     port_range: Sequence[int] | None, use: Literal["nodes", "transfers", "workers", "wake-ups"]
 ) -> range | None:
-    """Each use of TCP has its own part, since none can see what another is about to take."""
+    """The part of the user's range that is set aside for `use`, or None without a range.
+
+    The uses of TCP get separate parts, because none can see which port another is about to take.
+    Wake-ups are UDP, so they can use the whole range.
+    """
     if port_range is None:
         return None
     whole = range(port_range[0], port_range[1] + 1)
@@ -31,17 +35,18 @@ def share(
 
 
 def shuffled(ports: range, most: int = _MOST_WORKER_PORTS) -> list[int]:
-    """So that nodes which share a host seldom try the same one."""
+    """A random order makes it unlikely that two nodes on one host try the same port."""
     return random.SystemRandom().sample(ports, min(most, len(ports)))
 
 
-def bind(holder: socket.socket, host: str, ports: range | None) -> None:
+def bind(sock: socket.socket, host: str, ports: range | None) -> None:
+    """Binds to a free port among `ports`, or to any free port."""
     if ports is None:
-        holder.bind((host, 0))
+        sock.bind((host, 0))
         return
     for port in shuffled(ports):
         try:
-            holder.bind((host, port))
+            sock.bind((host, port))
             return
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
@@ -53,9 +58,11 @@ def bind(holder: socket.socket, host: str, ports: range | None) -> None:
 
 
 class PortReservations:
-    """A socket that is bound but does not listen keeps the OS from giving its port to anyone else,
-    while a server that names the port can still take it. Ray could choose for itself, but a raylet
-    then waits for its agents to start, and on a busy host gives up.
+    """Holds ports for Ray's servers until the node ends.
+
+    A socket that is bound but not listening keeps the OS from giving its port to anyone else, while
+    a server that asks for that port by number can still take it. Ray could choose the ports itself,
+    but in Ray 2.61 the raylet then waits for Ray's agents to start, and on a busy host it gives up.
     """
 
     def __init__(self, host: str, ports: range | None) -> None:
@@ -64,16 +71,16 @@ class PortReservations:
         self._sockets: list[socket.socket] = []
 
     def reserve(self) -> int:
-        holder = socket.socket(self._family)
-        self._sockets.append(holder)
-        bind(holder, "", self._ports)
-        # Only now, since two sockets that both have this option can bind the same port.
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        return int(holder.getsockname()[1])
+        sock = socket.socket(self._family)
+        self._sockets.append(sock)
+        bind(sock, "", self._ports)
+        # Set after binding, because two sockets that both have this option can bind the same port.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return int(sock.getsockname()[1])
 
     def close(self) -> None:
-        for holder in self._sockets:
-            holder.close()
+        for sock in self._sockets:
+            sock.close()
 
 
 def wait_for_listener(host: str, port: int, timeout: float) -> None:

@@ -1,4 +1,4 @@
-"""Finds and ends the processes of one node, and no others."""
+"""Watches, finds and kills the processes of one node, without touching any others."""
 
 from __future__ import annotations
 
@@ -16,15 +16,32 @@ from typing import Any
 
 from .ray_compat.installation import import_psutil
 
-# Every process of a node inherits this, which proves whose it is once its parents are gone.
+# Every process of a node inherits this variable. It identifies them even after their parents die.
 MARKER = "RAY_ON_SPARK_NODE_FOLDER"
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def leave_group_and_terminal() -> None:
-    """Get out of reach of Ctrl-C and of Spark's SIGHUP, which go to a whole process group.
+def readable(timeout: float | None, *files: Any) -> list[Any]:
+    """Waits until some of `files` are readable, and returns those."""
+    # select() fails on descriptors above 1023, which a driver with many nodes has.
+    with selectors.PollSelector() as selector:
+        for file in files:
+            selector.register(file, selectors.EVENT_READ)
+        return [key.fileobj for key, _ in selector.select(timeout)]
 
-    Not by a new session: Linux schedules each as a group, and Ray then runs a seventh slower.
+
+def describe_exit(code: int | None) -> str:
+    """Completes a sentence such as "Its raylet ..."."""
+    if code is None:
+        return "died"
+    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+
+
+def leave_group_and_terminal() -> None:
+    """Shields this process from Ctrl-C and Spark's SIGHUP, which go to a whole process group.
+
+    It does not start a new session. Linux schedules each session as one group, which makes Ray
+    slower by about a seventh.
     """
     os.setpgid(0, 0)
     # Otherwise one prompt on the terminal, by pip or ssh, would stop the whole node.
@@ -33,13 +50,13 @@ def leave_group_and_terminal() -> None:
 
 
 def adopt_orphans() -> None:
-    """Become the parent of any descendant that loses its own, even in another session."""
+    """Makes this process the parent of any descendant that loses its own, in any session."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def reap() -> dict[int, int]:
-    """Exit codes of the children that have ended."""
+    """Reaps the children that have ended, and returns their exit codes by pid."""
     codes = {}
     with contextlib.suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -56,19 +73,19 @@ def is_running(pid: int) -> bool:
 
 
 def unreaped_exit_code(pid: int) -> int | None:
-    """Of another process's dead child, where Linux shows it."""
+    """The exit code of another process's dead child. Only Linux shows it."""
     with contextlib.suppress(OSError, ValueError):
         return os.waitstatus_to_exitcode(int(Path(f"/proc/{pid}/stat").read_text().split()[-1]))
     return None
 
 
 def executor() -> tuple[int | None, tuple[str, str] | None]:
-    """Of a Spark task: its JVM's process id, and the host and id that Spark knows that by."""
+    """The pid of the JVM that runs this Spark task, and that executor's host and id in Spark."""
     parents = import_psutil().Process().parents()
     if (jvm := next((it for it in parents if it.name() == "java"), None)) is None:
         return None, None
-    words = jvm.cmdline()
-    options = dict(itertools.pairwise(words))
+    arguments = jvm.cmdline()
+    options = dict(itertools.pairwise(arguments))
     if "--executor-id" in options and "--hostname" in options:
         host = options["--hostname"]
         # Kubernetes passes a pod's IPv6 address bare, and Spark puts it in brackets.
@@ -78,7 +95,7 @@ def executor() -> tuple[int | None, tuple[str, str] | None]:
 
 
 def idle_cores(seconds: float) -> float:
-    """The host's average over the next so many seconds."""
+    """Waits `seconds`, and returns how many of the host's cores were idle on average."""
     return float(sum(1 - it / 100 for it in import_psutil().cpu_percent(seconds, percpu=True)))
 
 
@@ -100,7 +117,7 @@ def kill_descendants() -> None:
 
 
 def kill_marked(folder: str) -> None:
-    """For a node whose supervisor is gone."""
+    """Kills the processes whose MARKER is `folder`, for a node whose supervisor is gone."""
     psutil = import_psutil()
     deadline = time.monotonic() + 10
     while time.monotonic() < deadline:
@@ -120,17 +137,3 @@ def _kill(found: list) -> None:
         with contextlib.suppress(import_psutil().Error):
             process.kill()
     time.sleep(0.01)
-
-
-def readable(timeout: float | None, *files: Any) -> list[Any]:
-    # select() fails on descriptors above 1023, which a driver with many nodes has.
-    with selectors.PollSelector() as selector:
-        for file in files:
-            selector.register(file, selectors.EVENT_READ)
-        return [key.fileobj for key, _ in selector.select(timeout)]
-
-
-def describe_exit(code: int | None) -> str:
-    if code is None:
-        return "died"
-    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

@@ -1,4 +1,7 @@
-"""Links under a fixed path to a node's files, where monitoring and log shippers look for Ray's."""
+"""Links to a node's logs and metrics targets from a fixed folder, `stable_dir`.
+
+Each node's own folder has a random name, but Prometheus and log shippers need a fixed path.
+"""
 
 from __future__ import annotations
 
@@ -10,26 +13,32 @@ from pathlib import Path
 
 from .folder import PREFIX, NodeFolder
 
-_NAMES = ("session_latest", "prom_metrics_service_discovery.json")
+_SESSION = "session_latest"
+_TARGETS = "prom_metrics_service_discovery.json"
+_NAMES = (_SESSION, _TARGETS)
 
 
 def publish(folder: NodeFolder, stable_dir: str, take_over: bool, is_open: bool) -> bool:
-    """A host has one such path, for its head or else its first worker. True if that is new.
+    """Creates or refreshes the links. Returns True if it had to create `stable_dir`.
 
-    Ray lets everyone write to its folders, which is as good as running code. So the host's other
-    users reach them only in a cluster that `is_open` anyway. Ours are owner-only, each by itself.
+    A host has one set of links. They belong to its head, which passes `take_over`, or else to its
+    first worker.
+
+    Ray lets everyone write to its folders, which amounts to letting them run code. So other users
+    may enter the node's folder only if the cluster `is_open`, that is, has no authentication. Even
+    then, each of our own files in it is owner-only.
     """
     if is_open:
         folder.path.chmod(0o711)
-    latest = Path(stable_dir, _NAMES[0])
+    latest = Path(stable_dir, _SESSION)
     if latest.exists() and _node_of(latest) != folder.path.name and not take_over:
         return False
     is_new = not latest.parent.exists()
     latest.parent.mkdir(parents=True, exist_ok=True)
     copy = _copy_of_targets(folder, stable_dir)
     with contextlib.suppress(FileNotFoundError):  # only a head with a dashboard has the file
-        _update(copy, (folder.ray / _NAMES[1]).read_bytes())
-    for name, target in zip(_NAMES, (folder.ray / latest.name, copy), strict=True):
+        _update(copy, (folder.ray / _TARGETS).read_bytes())
+    for name, target in zip(_NAMES, (folder.ray / _SESSION, copy), strict=True):
         if _node_of(link := Path(stable_dir, name)) != folder.path.name:
             draft = link.with_name(f".{folder.path.name}")
             draft.symlink_to(target)
@@ -41,6 +50,7 @@ def publish(folder: NodeFolder, stable_dir: str, take_over: bool, is_open: bool)
 
 
 def withdraw(folder: NodeFolder, stable_dir: str | None, with_folder: bool = False) -> None:
+    """Removes the links if they still lead to this node, and `with_folder` also `stable_dir`."""
     if not stable_dir:
         return
     with contextlib.suppress(OSError):
@@ -54,6 +64,7 @@ def withdraw(folder: NodeFolder, stable_dir: str | None, with_folder: bool = Fal
 
 
 def withdraw_address(file: Path, address: str) -> None:
+    """Removes Ray's address file, unless another cluster has since written to it."""
     with contextlib.suppress(OSError):
         if file.read_text() == address:
             file.unlink()
@@ -61,7 +72,7 @@ def withdraw_address(file: Path, address: str) -> None:
 
 
 def _copy_of_targets(folder: NodeFolder, stable_dir: str) -> Path:
-    """Of Prometheus' list of targets, for a Prometheus that runs as another user."""
+    """A public copy of the metrics targets, for a Prometheus that runs as another user."""
     return Path(stable_dir, f".{folder.path.name}.targets")
 
 
@@ -74,7 +85,7 @@ def _update(file: Path, content: bytes) -> None:
 
 
 def _node_of(link: Path) -> str | None:
-    """The name of the node's folder that a link is for."""
+    """The name of the node folder that a link belongs to."""
     try:
         found = re.search(rf"{PREFIX}\w+(?=/ray/[^/]+$|\.targets$)", os.readlink(link))
     except OSError:

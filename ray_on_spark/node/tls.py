@@ -1,4 +1,4 @@
-"""The files of Ray's mutual TLS, in a node's folder."""
+"""The files for Ray's mutual TLS in a node's folder, and the variables that name them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MOST_ADDRESSES = 64
 
 
 def is_on(env: Mapping[str, str]) -> bool:
-    """As Ray reads it."""
+    """Reads the switch in the same way as Ray does."""
     return env.get(SWITCH, "").lower() in ("1", "true")
 
 
@@ -25,21 +25,21 @@ def variables(folder: NodeFolder) -> dict[str, str]:
 
 
 def write(folder: NodeFolder, texts: Mapping[str, str]) -> None:
-    """`texts` are by the variable that names each file."""
+    """Writes the files. The keys of `texts` are the variables that name them."""
     folder.tls.mkdir(mode=0o700, parents=True, exist_ok=True)
     for name, text in texts.items():
         folder.write(folder.tls / FILES[name], text)
 
 
 def link(folder: NodeFolder, paths: Mapping[str, str]) -> None:
-    """To the user's own files, which may be renewed while the node runs."""
+    """Links to the user's own files, so that those can be renewed while the node runs."""
     folder.tls.mkdir(mode=0o700, parents=True, exist_ok=True)
     for name, path in paths.items():
         (folder.tls / FILES[name]).symlink_to(path)
 
 
 def users_files_here(*sources: Mapping[str, str]) -> dict[str, str]:
-    """The first set of three paths that this host has, or nothing."""
+    """The paths from the first source whose three files all exist on this host, if any."""
     for source in sources:
         if all(os.path.isfile(source.get(name, "")) for name in FILES):
             return {name: os.path.abspath(source[name]) for name in FILES}
@@ -47,7 +47,10 @@ def users_files_here(*sources: Mapping[str, str]) -> dict[str, str]:
 
 
 def own_names(ip: str) -> list[str]:
-    """All that Ray may call this host by: in place of a loopback address, it takes another."""
+    """The names and addresses that this host's certificate must cover.
+
+    It lists every interface, because Ray replaces a loopback address with another of the host's.
+    """
     interfaces = import_psutil().net_if_addrs().values()
     addresses = [
         it.address

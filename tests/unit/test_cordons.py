@@ -1,4 +1,4 @@
-"""The gates' own logic, against a raylet that only counts. test_sharing.py has real ones."""
+"""The cordons' own logic, against a raylet that only counts. test_sharing.py has real ones."""
 
 from collections import Counter
 from unittest import mock
@@ -35,7 +35,7 @@ class CountingRaylet:
         self.reserved.pop(reservation[0], None)
         self._answer()
 
-    def occupants(self):
+    def compute_usage(self):
         return ComputeUsage(+Counter(CPU=self.tasks), +Counter(CPU=self.actors), [], [])
 
     def close(self):
@@ -48,33 +48,33 @@ class CountingRaylet:
             raise ConnectionError
 
 
-def gate_of(raylet):
+def cordon_of(raylet):
     return cordons.Cordon(raylet, {"total": {"CPU": 2}, "idle_seconds": 0}, lambda _: ["actor A"])
 
 
-def answer_to(gate, manner, verdict):
-    gate.follow(cordons.Order(1, manner))
-    wait_until(lambda: gate.answer and gate.answer.verdict == verdict, verdict, timeout=10)
-    return gate.answer
+def answer_to(cordon, mode, state):
+    cordon.follow(cordons.Order(1, mode))
+    wait_until(lambda: cordon.answer and cordon.answer.state == state, state, timeout=10)
+    return cordon.answer
 
 
 @pytest.mark.parametrize("breaks_at", [None, 2, 3, 4, 5])
 def test_whichever_reply_is_lost_a_raylet_gets_back_just_what_it_had(breaks_at, monkeypatch):
     monkeypatch.setattr(cordons, "_SECONDS_AFTER_AN_ERROR", 0)
     raylet = CountingRaylet(tasks=2, breaks_at=breaks_at)
-    gate = gate_of(raylet)
-    answer_to(gate, cordons.AFTER_TASKS, cordons.CLOSING)
+    cordon = cordon_of(raylet)
+    answer_to(cordon, cordons.AFTER_TASKS, cordons.CLOSING)
     wait_until(lambda: raylet.free == -2, "the debt", timeout=10)
     raylet.tasks = 0
-    answer_to(gate, cordons.AFTER_TASKS, cordons.CLEAR)
+    answer_to(cordon, cordons.AFTER_TASKS, cordons.CLEAR)
     assert raylet.free == 0
-    gate.follow(None)
-    wait_until(lambda: gate.is_open, "it to open", timeout=10)
+    cordon.follow(None)
+    wait_until(lambda: cordon.is_lifted, "it to be lifted", timeout=10)
     assert (raylet.reserved, raylet.most_free) == ({}, 2), "with more, a real one aborts"
 
 
 @pytest.mark.parametrize(
-    ("manner", "actors", "verdict"),
+    ("mode", "actors", "state"),
     [
         (cordons.IF_IDLE, 2, cordons.REFUSED),
         (cordons.AFTER_TASKS, 1, cordons.REFUSED),
@@ -82,30 +82,30 @@ def test_whichever_reply_is_lost_a_raylet_gets_back_just_what_it_had(breaks_at, 
         (cordons.REGARDLESS, 1, cordons.CLOSING),
     ],
 )
-def test_a_gate_does_not_idle_the_cpus_beside_an_actor_unless_the_slots_are_lost(
-    manner, actors, verdict
+def test_a_cordon_does_not_idle_the_cpus_beside_an_actor_unless_the_slots_are_lost(
+    mode, actors, state
 ):
-    gate = gate_of(CountingRaylet(actors=actors))
-    assert answer_to(gate, manner, verdict).kept_by == "actor A"
-    gate.follow(None)
+    cordon = cordon_of(CountingRaylet(actors=actors))
+    assert answer_to(cordon, mode, state).kept_by == "actor A"
+    cordon.follow(None)
 
 
-def test_beyond_the_tested_releases_a_gate_takes_no_credit_and_closes_once_idle(monkeypatch):
+def test_beyond_the_tested_releases_a_cordon_takes_no_credit_and_closes_once_idle(monkeypatch):
     major, minor = installation.NEWEST_TESTED
     monkeypatch.setattr(interfaces, "release", lambda: (major, minor + 1))
     raylet = CountingRaylet(tasks=2)
     raylet.reservation = mock.Mock(wraps=raylet.reservation)
-    gate = gate_of(raylet)
-    answer_to(gate, cordons.AFTER_TASKS, cordons.CLOSING)
+    cordon = cordon_of(raylet)
+    answer_to(cordon, cordons.AFTER_TASKS, cordons.CLOSING)
     wait_until(lambda: raylet.reservation.call_count > 2, "more tries", timeout=10)
     raylet.tasks = 0
-    answer_to(gate, cordons.AFTER_TASKS, cordons.CLEAR)
+    answer_to(cordon, cordons.AFTER_TASKS, cordons.CLEAR)
     assert raylet.free == 0
-    gate.follow(None)
+    cordon.follow(None)
     assert {it.args[0]["CPU"] for it in raylet.reservation.call_args_list} == {2}
 
 
-def test_a_call_that_was_overtaken_opens_no_gate(monkeypatch):
+def test_a_call_that_was_overtaken_lifts_no_cordon(monkeypatch):
     raylet = CountingRaylet()
     monkeypatch.setattr(cordons, "Raylet", lambda address: raylet)
     every = cordons.Cordons(str, list)

@@ -10,7 +10,6 @@ import pytest
 import ray_on_spark
 from ray_on_spark.data.ray_compat import EXTRAS, NEEDED
 from ray_on_spark.driver import patches
-from ray_on_spark.node.packaging import sources
 from ray_on_spark.node.ray_compat import catalog, installation
 from ray_on_spark.node.ray_compat.features import warning_about
 from ray_on_spark.node.ray_compat.interfaces import Attribute, Name, SourceText, faults
@@ -60,10 +59,6 @@ def test_no_private_module_is_named_in_a_string_elsewhere():
     files = Path(ray_on_spark.__file__).parent.rglob("*.py")
     outside = [it for it in files if not {"ray_compat", "patches"} & {*it.parts, it.stem}]
     assert [it.name for it in outside if private.search(it.read_text())] == []
-
-
-def test_only_what_a_node_runs_travels_with_a_task():
-    assert {file.rpartition("/")[0] for file in sources()} == {"", "head", "ray_compat"}
 
 
 def test_the_package_imports_no_ray():

@@ -1,1 +1,1 @@
-"""What runs only on the head, where it calls the GCS and the raylets for the driver."""
+"""The head proxy, which calls the GCS and the raylets on the driver's behalf."""

@@ -1,4 +1,4 @@
-"""The head's count of what runs on workers. It is taken only when someone wants to see it."""
+"""The inventory of what runs on each worker, from which the status says why a worker stays."""
 
 from __future__ import annotations
 
@@ -20,6 +20,12 @@ _RAYLETS_AT_ONCE = 16
 
 
 class Inventory:
+    """Counts actors, placement groups and tasks. It runs only when someone asks for the status.
+
+    It never waits long: a raylet that is slow is left out, and an actor whose class has not been
+    looked up yet is counted among the "other" actors.
+    """
+
     def __init__(
         self,
         address_of: Callable[[str], str],
@@ -31,32 +37,35 @@ class Inventory:
         self._directory = directory
         self._callers = ThreadPoolExecutor(_RAYLETS_AT_ONCE)
         self._unanswered: dict[str, Future[Workload]] = {}
-        self._names: dict[bytes, str | None] = {}  # of those that the last census met
+        self._names: dict[bytes, str | None] = {}  # by id, for what the last inventory found
 
     def take(self, ray_node_ids: list[str], our_resource: str) -> dict[str, dict[str, Any]]:
-        """By Ray's id of each node that answers in time. A task with `our_resource` is ours."""
+        """Returns the counts by Ray's node id.
+
+        A task that uses `our_resource` belongs to this package's data transfers, not to the user.
+        """
         found = self._ask_raylets(ray_node_ids)
-        names = self._names = self._name(found.values())
+        names = self._names = self._look_up_names(found.values())
         return {node: _tally(it, names, our_resource) for node, it in found.items()}
 
     def _ask_raylets(self, ray_node_ids: list[str]) -> dict[str, Workload]:
-        """One that still owes an answer is neither asked again nor waited for."""
-        owing = {node: it for node, it in self._unanswered.items() if not it.done()}
+        """A raylet that has not answered an earlier call is neither asked again nor waited for."""
+        overdue = {node: it for node, it in self._unanswered.items() if not it.done()}
         calls = {}
         for node in ray_node_ids:
-            if node not in owing:
+            if node not in overdue:
                 with contextlib.suppress(KeyError):  # the GCS does not know it
                     calls[node] = self._callers.submit(self._workload_of, self._address_of(node))
         done, late = wait(calls.values(), SECONDS_FOR_RAYLETS)
-        self._unanswered = owing | {
+        self._unanswered = overdue | {
             n: it for n, it in calls.items() if it in late and not it.cancel()
         }
         return {n: it.result() for n, it in calls.items() if it in done and not it.exception()}
 
-    def _name(self, everyone: Iterable[Workload]) -> dict[bytes, str | None]:
-        """What this census has no time for is left to the next."""
+    def _look_up_names(self, workloads: Iterable[Workload]) -> dict[bytes, str | None]:
+        """Looks up a limited number of new names. The next inventory continues with the rest."""
         lookups: dict[bytes, Callable[[bytes], str | None]] = {}
-        for it in everyone:
+        for it in workloads:
             lookups |= dict.fromkeys(it.group_ids, self._directory.name_of)
             lookups |= dict.fromkeys(it.actor_ids, self._directory.class_of)
         names = {key: name for key, name in self._names.items() if key in lookups}

@@ -1,8 +1,14 @@
-"""Every use of Ray's private interfaces, so that an upgrade breaks in one known place.
+"""Every use of Ray's private interfaces on a node, so that an upgrade breaks in one known place.
 
-A `needed_` module is one that we cannot do without. An `optional_` one only makes us faster or
-clearer. Each lists what it rests on, and `kinds` says what follows when that is gone.
+Each module declares the interfaces that it uses (see `interfaces.py`), in one of two ways:
 
-The modules here travel to executors, and none imports Ray when it is imported. The packages below
-this one stay on the driver.
+- Those that are passed to `require` are needed. If one is missing, the node fails to start with
+  `UnsupportedRay`.
+- Those that are given to an `OptionalFeature` are optional. If one is missing, the cluster works
+  without that feature, and the user gets one warning.
+
+`catalog.py` lists both kinds for the head to check. Each workaround says in which releases of Ray
+it is needed. "As of Ray 2.61" means that the newest tested release still needs it.
+
+No module here imports Ray when it is imported itself.
 """

@@ -1,6 +1,7 @@
-"""The script that runs Ray's autoscaler.
+"""Runs the script of Ray's autoscaler ourselves, so that it can be restarted and corrected.
 
-Keeps autoscaler v2 from calling a request infeasible that only waits for a worker.
+As of Ray 2.61, autoscaler v2 reports a request as infeasible even if it only waits for a cluster
+at its maximum, or for a busy or parked worker. Ray then warns the user that it can never run.
 """
 
 from __future__ import annotations
@@ -16,6 +17,15 @@ from .gcs import plain_request
 from .installation import ray_folder
 from .interfaces import Name, SourceText
 
+_SCRIPTS = {"v1": "autoscaler/_private/monitor.py", "v2": "autoscaler/v2/monitor.py"}
+_OPTIONS = (
+    "--gcs-address",
+    "--autoscaling-config",
+    "--logs-dir",
+    "--monitor-ip",
+    "--logging-rotate-bytes",
+    "--logging-rotate-backup-count",
+)
 _STATE = "ray.core.generated.autoscaler_pb2:AutoscalingState"
 FEASIBILITY = OptionalFeature(
     "a filter on Ray's false warnings of infeasible tasks",
@@ -28,53 +38,44 @@ FEASIBILITY = OptionalFeature(
 )
 
 
-def report_only_the_infeasible(can_run: Callable[[dict[str, Any]], bool]) -> None:
-    def correct(state: Any) -> None:
-        reported = state.infeasible_resource_requests
-        kept = [it for it in reported if not can_run(plain_request(it, 1))]
-        state.ClearField("infeasible_resource_requests")
-        state.infeasible_resource_requests.extend(kept)
-        # A restarted autoscaler counts from zero, and the GCS drops older versions.
-        state.autoscaler_state_version = state.last_seen_cluster_resource_state_version
-
-    if not FEASIBILITY.is_available():
-        return
-    from ray.autoscaler.v2 import autoscaler
-
-    class Discerning(autoscaler.Autoscaler):
-        def update_autoscaling_state(self, *args: Any, **kwargs: Any) -> Any:
-            if state := super().update_autoscaling_state(*args, **kwargs):
-                with FEASIBILITY.attempt():
-                    correct(state)
-            return state
-
-    vars(autoscaler)["Autoscaler"] = Discerning
-
-
-_SCRIPTS = {"v1": "autoscaler/_private/monitor.py", "v2": "autoscaler/v2/monitor.py"}
-_OPTIONS = (
-    "--gcs-address",
-    "--autoscaling-config",
-    "--logs-dir",
-    "--monitor-ip",
-    "--logging-rotate-bytes",
-    "--logging-rotate-backup-count",
-)
-
-
 def interface_of(version: str) -> SourceText:
+    """The options that the script of autoscaler `version`, "v1" or "v2", must have."""
     return SourceText(_SCRIPTS[version], tuple(f'"{it}"' for it in _OPTIONS))
 
 
 def autoscaler_script(version: str, node: Any, config: Path, logs: Path) -> list[str]:
+    """The script's path and arguments. `node` is Ray's node object of the head."""
     values = node.gcs_address, config, logs, node.node_ip_address, node.max_bytes, node.backup_count
     arguments = (f"{option}={value}" for option, value in zip(_OPTIONS, values, strict=True))
     return [f"{ray_folder()}/{_SCRIPTS[version]}", *arguments]
 
 
 def run_autoscaler(script: list[str], can_run: Callable[[dict[str, Any]], bool]) -> None:
-    """Under v2, a request that `can_run` some day is left out of the infeasible ones."""
+    """Runs `script` in this process. A request that `can_run` is not reported as infeasible."""
     if script[0].endswith(_SCRIPTS["v2"]):
-        report_only_the_infeasible(can_run)
+        _correct_infeasible_requests(can_run)
     sys.argv = script
     runpy.run_path(script[0], run_name="__main__")
+
+
+def _correct_infeasible_requests(can_run: Callable[[dict[str, Any]], bool]) -> None:
+    def correct(state: Any) -> None:
+        reported = state.infeasible_resource_requests
+        kept = [it for it in reported if not can_run(plain_request(it, 1))]
+        state.ClearField("infeasible_resource_requests")
+        state.infeasible_resource_requests.extend(kept)
+        # A restarted autoscaler counts its versions from zero, and the GCS would ignore those.
+        state.autoscaler_state_version = state.last_seen_cluster_resource_state_version
+
+    if not FEASIBILITY.is_available():
+        return
+    from ray.autoscaler.v2 import autoscaler
+
+    class Autoscaler(autoscaler.Autoscaler):
+        def update_autoscaling_state(self, *args: Any, **kwargs: Any) -> Any:
+            if state := super().update_autoscaling_state(*args, **kwargs):
+                with FEASIBILITY.attempt():
+                    correct(state)
+            return state
+
+    vars(autoscaler)["Autoscaler"] = Autoscaler

@@ -1,4 +1,4 @@
-"""What a head checks as it starts, for all nodes: they have the same release of Ray."""
+"""The interfaces that the head checks as it starts. Workers have the same release of Ray."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from . import (
     raylet,
     start_command,
     started_node,
-    worker_scripts,
+    worker_patches,
 )
 from .autoscaler import FEASIBILITY, interface_of
 from .features import OptionalFeature
@@ -18,7 +18,7 @@ from .interfaces import Interface
 
 
 def needed(autoscaler: str) -> list[Interface]:
-    """The members of the node and of the GCS client are checked once there is one."""
+    """The members of Ray's node object and GCS client are checked later, once those exist."""
     return [
         start_command.COMMAND,
         started_node.NODE,
@@ -41,7 +41,7 @@ def optional(autoscaler: str) -> list[OptionalFeature]:
         raylet.RESERVATIONS,
         raylet.CREDIT,
         raylet.INVENTORY,
-        worker_scripts.SHEDDING,
-        worker_scripts.TRAIN_LOOKUP,
+        worker_patches.STORE_UNMAPPING,
+        worker_patches.TRAIN_LOOKUP,
         *([FEASIBILITY] if autoscaler == "v2" else []),
     ]

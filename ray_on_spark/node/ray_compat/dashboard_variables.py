@@ -1,8 +1,10 @@
-"""The variables of a dashboard or client server that `ray start` launches by itself.
+"""Environment variables for Ray's dashboard and client server, but not for the user's tasks.
 
-Usually the head's proxy starts both later, with these in its own environment.
+As of Ray 2.61, these services need three corrections:
 
-Keeps Ray's dashboard from calling out.
+- The dashboard calls out to the network even when usage statistics are off.
+- The dashboard leaves temp folders behind when it is killed, so TMPDIR is the node's folder.
+- The client server forks during gRPC calls, and gRPC's fork handlers can then crash it.
 """
 
 from __future__ import annotations
@@ -28,10 +30,10 @@ SILENT_DASHBOARD = OptionalFeature(
 
 
 def silent_dashboard(home: Path) -> dict[str, str]:
-    """Variables for a dashboard that contacts nothing.
+    """The variables that keep the dashboard from contacting anything.
 
-    Even with usage statistics off, it asks the cloud metadata addresses where it runs unless HOME
-    has a cluster config, and then tells Ray's usage server that statistics are off.
+    With usage statistics off, it still asks the cloud metadata addresses where it runs, unless HOME
+    has a cluster config. It then tells Ray's usage server that statistics are off.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {
@@ -42,8 +44,12 @@ def silent_dashboard(home: Path) -> dict[str, str]:
     }
 
 
-def given_to_services(folder: Path) -> contextlib.AbstractContextManager[None]:
-    """To them alone: the raylet and the user's tasks keep their HOME and TMPDIR."""
+def with_service_variables(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Adds the variables if `ray start` launches one of the services inside this block.
+
+    That happens only if `fast_start.py` cannot defer them. Otherwise the head proxy starts them
+    later, with the same variables in its own environment.
+    """
     launch: Any = subprocess.Popen.__init__
 
     def launch_with_variables(process: Any, args: Any, *others: Any, **options: Any) -> None:

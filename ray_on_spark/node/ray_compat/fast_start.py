@@ -1,10 +1,7 @@
-"""Puts off the dashboard and the client server, which the first task can do without.
+"""Optional shortcuts that make `ray start` finish sooner. Each is still useful as of Ray 2.61.
 
-Lets a worker's `ray start` stay as its log monitor, which saves importing Ray once more.
-
-Tells the raylet its agent's port, which it would otherwise wait to hear from the agent.
-
-Waits for the GCS's port, since a first try that comes too soon costs Ray a second's sleep.
+Each `with_` function takes Ray's node class and returns a subclass with one shortcut. If the
+installed Ray lacks what the shortcut uses, it returns the class unchanged.
 """
 
 from __future__ import annotations
@@ -15,8 +12,8 @@ import sys
 from typing import Any
 
 from ..ports import wait_for_listener
+from ..spec import READ_KEY
 from .features import OptionalFeature
-from .http_guard import READ_KEY
 from .http_servers import dashboard_path
 from .interfaces import Attribute, Name
 from .patching import replaced
@@ -24,9 +21,32 @@ from .patching import replaced
 GCS_WAIT = OptionalFeature(
     "a quick first connection to the GCS", Name("ray._private.node:Node._init_gcs_client")
 )
+_RAYLET_WAITS_SINCE = (2, 54)
+AGENT_PORT = OptionalFeature(
+    "a raylet that starts ahead of Ray's dashboard agent",
+    Name("ray._raylet:persist_port", call=(4,), since=_RAYLET_WAITS_SINCE),
+    Name("ray._raylet:DASHBOARD_AGENT_LISTEN_PORT_NAME", since=_RAYLET_WAITS_SINCE),
+    Name("ray._private.node:Node.start_raylet", since=_RAYLET_WAITS_SINCE),
+)
+LOG_MONITOR = OptionalFeature(
+    "one process fewer on each worker",
+    Name("ray._private.node:Node.start_log_monitor"),
+    Name("ray._private.services:start_ray_process", parameters=("command",)),
+)
+_NOT_STARTED = object()
+LATE_CLIENT_SERVER = OptionalFeature(
+    "a start ahead of the client server", Name("ray._private.node:Node.start_ray_client_server")
+)
+LATE_DASHBOARD = OptionalFeature(
+    "a start ahead of the dashboard",
+    Name("ray._private.node:Node.start_api_server", parameters=("include_dashboard",)),
+    Attribute("ray._private.node:Node", ("_webui_url",)),
+)
 
 
 def with_gcs_wait(base: Any) -> Any:
+    """Waits for the GCS's port first. If Ray tries too soon, it sleeps for a second."""
+
     class Node(base):
         def _init_gcs_client(self, *args: Any, **kwargs: Any) -> Any:
             with GCS_WAIT.attempt():
@@ -37,16 +57,12 @@ def with_gcs_wait(base: Any) -> Any:
     return Node if GCS_WAIT.is_available() else base
 
 
-_RAYLET_WAITS_SINCE = (2, 54)
-AGENT_PORT = OptionalFeature(
-    "a raylet that starts ahead of its agent",
-    Name("ray._raylet:persist_port", call=(4,), since=_RAYLET_WAITS_SINCE),
-    Name("ray._raylet:DASHBOARD_AGENT_LISTEN_PORT_NAME", since=_RAYLET_WAITS_SINCE),
-    Name("ray._private.node:Node.start_raylet", since=_RAYLET_WAITS_SINCE),
-)
-
-
 def with_agent_port(base: Any) -> Any:
+    """Writes the dashboard agent's port file in advance.
+
+    From Ray 2.54, the raylet waits for that file, which the dashboard agent writes once it is up.
+    """
+
     class Node(base):
         def start_raylet(self, *args: Any, **kwargs: Any) -> Any:
             from ray import _raylet
@@ -63,16 +79,12 @@ def with_agent_port(base: Any) -> Any:
     return Node if AGENT_PORT.is_available() else base
 
 
-LOG_MONITOR = OptionalFeature(
-    "one process fewer on each worker",
-    Name("ray._private.node:Node.start_log_monitor"),
-    Name("ray._private.services:start_ray_process", parameters=("command",)),
-)
-_NOT_STARTED = object()
-
-
 def with_own_log_monitor(base: Any, is_head: bool) -> Any:
-    """A head starts the usual process, but reads the command too, to know what workers find."""
+    """Records the log monitor's command on a worker, for the boot process to run it itself.
+
+    That saves a process and an import of Ray. A head starts its log monitor as usual, but checks
+    the command too, because the head is what warns of lost features.
+    """
 
     class Node(base):
         def start_log_monitor(self, *args: Any, **kwargs: Any) -> None:
@@ -80,7 +92,7 @@ def with_own_log_monitor(base: Any, is_head: bool) -> Any:
 
             spawn = services.start_ray_process
 
-            def note(*its_args: Any, **its_kwargs: Any) -> Any:
+            def intercept(*its_args: Any, **its_kwargs: Any) -> Any:
                 with LOG_MONITOR.attempt():
                     script = _script_in(its_args[0] if its_args else its_kwargs["command"])
                     if not is_head:
@@ -88,7 +100,7 @@ def with_own_log_monitor(base: Any, is_head: bool) -> Any:
                         return _NOT_STARTED
                 return spawn(*its_args, **its_kwargs)
 
-            with replaced(services, "start_ray_process", note):
+            with replaced(services, "start_ray_process", intercept):
                 super().start_log_monitor(*args, **kwargs)
             for kind, started in list(getattr(self, "all_processes", {}).items()):
                 if started == [_NOT_STARTED]:
@@ -103,17 +115,9 @@ def _script_in(command: list[str]) -> list[str]:
     return command[2:]
 
 
-LATE_CLIENT_SERVER = OptionalFeature(
-    "a start ahead of the client server", Name("ray._private.node:Node.start_ray_client_server")
-)
-LATE_DASHBOARD = OptionalFeature(
-    "a start ahead of the dashboard",
-    Name("ray._private.node:Node.start_api_server", parameters=("include_dashboard",)),
-    Attribute("ray._private.node:Node", ("_webui_url",)),
-)
-
-
 def with_late_client_server(base: Any) -> Any:
+    """Leaves the client server for the head proxy to start. The first task does not need it."""
+
     class Node(base):
         def start_ray_client_server(self, *args: Any, **kwargs: Any) -> None:
             start = functools.partial(super().start_ray_client_server, *args, **kwargs)
@@ -123,6 +127,8 @@ def with_late_client_server(base: Any) -> Any:
 
 
 def with_late_dashboard(base: Any) -> Any:
+    """Leaves the dashboard for the head proxy to start. Ray would wait for it to be up."""
+
     class Node(base):
         def start_api_server(self, *args: Any, **kwargs: Any) -> Any:
             start = functools.partial(super().start_api_server, *args, **kwargs)
@@ -136,6 +142,7 @@ def with_late_dashboard(base: Any) -> Any:
 
 
 def _announce_dashboard(node: Any, is_included: bool) -> None:
+    """Stores the dashboard's future address, which Ray would store once it was up."""
     url = ""
     if is_included:
         params = node._ray_params

@@ -1,4 +1,7 @@
-"""What the GCS knows of nodes and demand, and its drain call."""
+"""Reads nodes and demand from the GCS, and drains nodes.
+
+As of Ray 2.61, no public API does either without `ray.init()` or the dashboard.
+"""
 
 from __future__ import annotations
 
@@ -47,6 +50,7 @@ INTERFACES = (
         for it in ("label_key", "label_values", "operator")
     ),
 )
+# The client's methods and how we call them, in the form of `Name.call`.
 _CALLS: dict[str, tuple[int | str, ...]] = {
     "get_all_node_info": (0, "timeout"),
     "get_cluster_resource_state": (0, "timeout_s"),
@@ -56,6 +60,8 @@ _CALLS: dict[str, tuple[int | str, ...]] = {
 
 
 class Gcs:
+    """A GCS client. Never create one in the user's process: it exits if the GCS goes away."""
+
     def __init__(self, address: str) -> None:
         from ray._raylet import GcsClient
         from ray.core.generated import autoscaler_pb2
@@ -81,7 +87,7 @@ class Gcs:
         return self._raylets[ray_node_id]
 
     def load(self, autoscaler: str) -> dict[str, Any]:
-        """Usage and demand, as plain values. The same under either autoscaler."""
+        """Each live node's usage, and the pending demand, as plain values for `control.load`."""
         state = self._messages.GetClusterResourceStateReply.FromString(
             self._client.get_cluster_resource_state(timeout_s=_RPC_SECONDS)
         ).cluster_resource_state
@@ -113,6 +119,7 @@ class Gcs:
         }
 
     def _constraints(self, state: Any, autoscaler: str) -> list[dict[str, Any]]:
+        """What `request_resources` has asked for. Autoscaler v1 keeps it in the key-value store."""
         if autoscaler == "v1":
             text = self._client.internal_kv_get(b"autoscaler_resource_request", None, _RPC_SECONDS)
             bundles = json.loads(text or "[]")
@@ -120,19 +127,23 @@ class Gcs:
         return [
             plain_request(it.request, it.count)
             for constraint in state.cluster_resource_constraints
+            # Ray 2.37 calls this field `min_bundles`. Ray 2.49 has the new name.
             for it in getattr(constraint, "resource_requests", None)
             or getattr(constraint, "min_bundles", ())
         ]
 
     def drain(self, ray_node_id: str, only_if_idle: bool, why: str) -> bool:
-        """The raylet takes no more work and exits once idle. It refuses `only_if_idle` if busy."""
+        """Asks a raylet to take no more work, and to exit once it is idle.
+
+        Returns whether it accepted. With `only_if_idle`, a busy raylet refuses.
+        """
         reason = "IDLE_TERMINATION" if only_if_idle else "PREEMPTION"
         code = self._messages.DrainNodeReason.Value(f"DRAIN_NODE_REASON_{reason}")
         accepted, _ = self._client.drain_node(ray_node_id, code, why, 0)
         return bool(accepted)
 
     def deaths(self) -> dict[str, tuple[str, str]]:
-        """Ray's reason and message for each node that it holds dead, by our id of the node."""
+        """Ray's reason and message for each node that it considers dead, by our node id."""
         return {
             info.instance_id: (
                 info.death_info.Reason.Name(info.death_info.reason),
@@ -149,6 +160,7 @@ def _bundles(gang: Any) -> Any:
 
 
 def plain_request(request: Any, count: int) -> dict[str, Any]:
+    """One of Ray's resource requests as a dict, which `Request.read` accepts."""
     selectors = getattr(request, "label_selectors", None)
     return {
         "resources": dict(request.resources_bundle),

@@ -1,6 +1,9 @@
-"""A script that runs Ray's dashboard or one of its agents, with guards on their HTTP ports.
+"""A script that runs one of Ray's services with the guard on its HTTP ports.
 
-Its arguments are Ray's script and that script's.
+    python guarded_service.py RAYS_SCRIPT [ARGUMENTS...]
+
+The service is the dashboard, the dashboard agent or the runtime-env agent. `http_servers.py` says
+which releases need this.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from typing import Any
 
 
 def _load_guards() -> Any:
-    """The package is on no path, and on an executor it has another name."""
+    """This package is not on `sys.path`, and on an executor it has another name."""
     package = Path(__file__).parents[1]
     sys.path.insert(0, str(package.parent))
     try:
@@ -28,11 +31,11 @@ if __name__ == "__main__":
     sys.path[0] = os.path.dirname(script)
     guards = _load_guards()
     guards.guard_service(guards.HttpGuard.of_this_node(), script.endswith("/dashboard.py"))
-    # Not with runpy, so that this stays the main module, which multiprocessing runs in each child.
+    # With runpy this would stop being the main module, which multiprocessing runs in each child.
     exec(
         compile(Path(script).read_bytes(), script, "exec", dont_inherit=True),
         {"__name__": "__main__", "__file__": script},
     )
-elif __name__ == "__mp_main__":  # a part of the dashboard that has a process of its own
+elif __name__ == "__mp_main__":  # a dashboard module that runs in a child process
     guards = _load_guards()
     guards.call_agents_with_key(guards.HttpGuard.of_this_node())

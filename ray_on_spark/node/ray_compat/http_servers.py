@@ -1,7 +1,7 @@
-"""Puts `HttpGuard` before each HTTP server of Ray's that the installed release leaves open.
+"""Installs `HttpGuard` on each of Ray's HTTP servers that the installed release leaves open.
 
-Before 2.52 that is all of them. From then Ray guards its dashboard, but only from 2.61 also each
-node's agent and every metrics port.
+Before Ray 2.52, that is all of them. From 2.52 Ray protects its dashboard, but the dashboard agent,
+the runtime-env agent and the metrics ports stay open until 2.61. From 2.61 nothing here is needed.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..spec import READ_KEY
 from .features import require
-from .http_guard import CHALLENGE, READ_KEY, REFUSAL, HttpGuard
+from .http_guard import CHALLENGE, REFUSAL, HttpGuard
 from .import_hook import after_import
 from .installation import UnsupportedRay, release
 from .interfaces import Name
@@ -33,7 +34,7 @@ _hooks = contextlib.ExitStack()  # they stay for as long as the service runs
 
 
 def start_services_guarded() -> None:
-    """From now on this process starts the dashboard and the agents through `guarded_service`."""
+    """Makes this process start the dashboard and Ray's agents through `guarded_service.py`."""
     if READ_KEY not in os.environ:
         return
     require([_SPAWN])
@@ -58,7 +59,7 @@ def _guarded(command: list[str]) -> list[str]:
 
 
 def _with_guarded_agents(command: list[str]) -> list[str]:
-    """Each agent's whole command line is one argument of the raylet's."""
+    """The raylet starts Ray's two agents, and gets each one's command line as one argument."""
     through = f" -u {subprocess.list2cmdline([_SCRIPT])} "
     changed = [it.replace(" -u ", through, 1) if it.startswith(_AGENTS) else it for it in command]
     if sum(through in it for it in changed) != len(_AGENTS):
@@ -67,7 +68,10 @@ def _with_guarded_agents(command: list[str]) -> list[str]:
 
 
 def guard_service(guard: HttpGuard, is_dashboard: bool) -> None:
-    """Before Ray's script runs. An agent may bring an aiohttp of its own, so none is imported."""
+    """Installs the guards in a service's process, before Ray's script runs.
+
+    It does not import aiohttp, because the runtime-env agent may bring its own copy.
+    """
     guard_metrics(guard)
     if not is_dashboard or release() < TOKENS_SINCE:
         _after_import("aiohttp.web_app", _guard_applications, guard)
@@ -78,7 +82,7 @@ def guard_service(guard: HttpGuard, is_dashboard: bool) -> None:
 
 
 def guard_metrics(guard: HttpGuard) -> None:
-    """Prometheus' client serves them with the standard library's server."""
+    """Guards the metrics port, which Prometheus' client serves with `wsgiref`."""
     handler: Any = wsgiref.simple_server.WSGIRequestHandler
     parse = handler.parse_request
 
@@ -95,7 +99,7 @@ def guard_metrics(guard: HttpGuard) -> None:
 
 
 def call_agents_with_key(guard: HttpGuard) -> None:
-    """For the dashboard's processes, which also call Grafana and Prometheus."""
+    """Authenticates the dashboard's calls to Ray's agents, but not to Grafana or Prometheus."""
     _after_import("aiohttp.client", _authorize_calls, guard)
 
 
@@ -104,7 +108,7 @@ def _after_import(name: str, patch: Any, guard: HttpGuard) -> None:
 
 
 def _guard_applications(guard: HttpGuard, module: Any) -> None:
-    """Not as a middleware, which runs only after the path has chosen a route."""
+    """A middleware would not do: it runs after routing, too late to strip the read key."""
     handle = module.Application._handle
 
     async def admit_and_handle(self: Any, request: Any) -> Any:
@@ -134,8 +138,10 @@ def _authorize_calls(guard: HttpGuard, module: Any) -> None:
     def request_with_key(self: Any, method: str, url: Any, **options: Any) -> Any:
         headers, path = dict(options.get("headers") or {}), urlsplit(str(url)).path
         if path.startswith(_AGENTS_PATHS) and "authorization" not in map(str.lower, headers):
-            # Ray 2.52 forgets its token on some calls that its own agents want it for.
-            secret = guard.token if release() >= TOKENS_SINCE else guard.least_for(method, path)
+            # Ray 2.52 leaves its token out of some calls for which its own agents require it.
+            secret = (
+                guard.token if release() >= TOKENS_SINCE else guard.weakest_secret_for(method, path)
+            )
             options["headers"] = headers | {"Authorization": f"Bearer {secret}"}
         return request(self, method, url, **options)
 
@@ -143,7 +149,10 @@ def _authorize_calls(guard: HttpGuard, module: Any) -> None:
 
 
 def _announce_with_key(guard: HttpGuard, module: Any) -> None:
-    """Ray stores this address in the GCS, where `ray.init()` and the state API find it."""
+    """Adds the read key to the dashboard's address.
+
+    Ray stores that address in the GCS, where `ray.init()` and the state API find it.
+    """
     address = module.HttpServerDashboardHead.get_address
 
     def address_with_key(self: Any) -> tuple[str, str]:

@@ -1,7 +1,4 @@
-"""Executors have only Ray, which keeps a copy of psutil for itself.
-
-The Ray that this Python has, found without importing it, and the releases that we test.
-"""
+"""Facts about the installed Ray, found without importing it, and the releases that we test."""
 
 from __future__ import annotations
 
@@ -20,6 +17,8 @@ NEWEST_TESTED = (2, 61)
 
 
 class UnsupportedRay(Exception):
+    """The installed Ray lacks a needed interface. Each argument names one."""
+
     def __init__(self, *found: str) -> None:
         super().__init__(
             f"Ray {ray_version()} lacks what ray-on-spark needs: {'; '.join(found)}. {advice()}"
@@ -33,11 +32,12 @@ def ray_folder() -> Path | None:
 
 @functools.cache
 def release() -> tuple[int, ...]:
+    """The major and minor version, such as (2, 61)."""
     return tuple(map(int, re.findall(r"\d+", ray_version() or "")[:2]))
 
 
 def advice() -> str:
-    """For a user whose Ray lacks something."""
+    """What to tell a user whose Ray lacks an interface."""
     oldest, newest = ("{}.{}".format(*it) for it in (OLDEST_TESTED, NEWEST_TESTED))
     return (
         f"ray-on-spark is tested with Ray {oldest} to {newest}. Upgrade ray-on-spark, or install "
@@ -47,7 +47,7 @@ def advice() -> str:
 
 @functools.cache
 def import_psutil() -> Any:
-    """The environment's own, or else the copy that Ray brings."""
+    """Imports the environment's psutil, or else Ray's own copy: an executor may have only Ray."""
     bundled = f"{ray_folder()}/thirdparty_files"
     sys.path.append(bundled)
     try:

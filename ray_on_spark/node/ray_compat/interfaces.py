@@ -1,4 +1,8 @@
-"""Ways to name a private interface of Ray's, each able to tell whether the installed Ray has it."""
+"""Ways to declare a private interface of Ray, so that it can be checked before it is used.
+
+Each class has a method `fault`, which returns None if the installed Ray has the interface, and
+otherwise says what is wrong. The field `since` is the first release that is expected to have it.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,12 @@ _ABSENT = object()
 
 @dataclass(frozen=True)
 class Name:
-    """Something in a module, as `module:name.name`. It may lead through a message's fields."""
+    """Something in a module, written `module:name.name`. The names may be protobuf fields."""
 
     path: str
-    call: tuple[int | str, ...] = ()  # ours: how many positional arguments, then the keywords
-    parameters: tuple[str, ...] = ()  # those that we read of Ray's own calls
-    of: Any = None  # an instance, in which to look up the last name
+    call: tuple[int | str, ...] = ()  # how we call it: the positional count, then the keywords
+    parameters: tuple[str, ...] = ()  # those that we read when we intercept Ray's calls to it
+    of: Any = None  # an instance, to look the last name up in
     since: tuple[int, ...] = ()  # earlier releases may lack it
 
     def fault(self) -> str | None:
@@ -63,7 +67,7 @@ class Name:
 
 @dataclass(frozen=True)
 class Attribute:
-    """What a class's instances have under one of `names`, checked before there is an instance."""
+    """An instance attribute with any one of `names`, checked without creating an instance."""
 
     owner: str
     names: tuple[str, ...]
@@ -82,9 +86,9 @@ class Attribute:
 
 @dataclass(frozen=True)
 class SourceText:
-    """Words in Ray's source, for a script or for a module that is too slow to import."""
+    """Text in Ray's source files, for a script or for a module that is too slow to import."""
 
-    files: str  # a pattern
+    files: str  # a glob pattern, relative to Ray's folder
     words: tuple[str, ...]
     since: tuple[int, ...] = ()
 
@@ -99,7 +103,7 @@ class SourceText:
 
 @dataclass(frozen=True)
 class Either:
-    """For what Ray has renamed."""
+    """An interface that Ray has renamed."""
 
     older: Name | SourceText
     newer: Name | SourceText
@@ -111,7 +115,7 @@ class Either:
 
 @dataclass(frozen=True)
 class Behaviour:
-    """What no name shows and is not safe to try, so it is relied on only where it was tested."""
+    """A behaviour that cannot be checked safely, so it is assumed only on tested releases."""
 
     what: str
     since: tuple[int, ...] = ()
@@ -125,14 +129,14 @@ Interface = Name | Attribute | SourceText | Either | Behaviour
 
 
 def faults(interfaces: Iterable[Interface]) -> list[str]:
-    """Of those that this release should have."""
+    """The faults of those interfaces that the installed release is expected to have."""
     return [fault for it in interfaces if release() >= it.since and (fault := it.fault())]
 
 
 def _member(owner: Any, name: str) -> Any:
     if inspect.isclass(owner):
         message = getattr(owner, "DESCRIPTOR", None)
-    else:  # the class is asked, since some of Ray's objects raise at any unknown name
+    else:  # ask the class, because some of Ray's objects raise on any unknown name
         message = owner.message_type if hasattr(type(owner), "message_type") else None
     fields = getattr(message, "fields_by_name", {})
     return fields[name] if name in fields else getattr(owner, name, _ABSENT)

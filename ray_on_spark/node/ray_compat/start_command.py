@@ -1,7 +1,4 @@
-"""Ray's command line, without a process of its own.
-
-Imports Ray's command line without the subcommands that take longest to import.
-"""
+"""Runs `ray start` inside this process, where its steps can be changed and its result read."""
 
 from __future__ import annotations
 
@@ -24,9 +21,9 @@ from .installation import UnsupportedRay
 from .interfaces import Name, SourceText
 from .patching import replaced
 from .started_node import NODE, StartedNode, keep_early_errors, recording_node_class
-from .worker_scripts import with_serve_guard, with_shedding_workers, with_train_lookup
+from .worker_patches import with_serve_guard, with_store_unmapping, with_train_lookup
 
-# The command line does without them if they fail to import.
+# These are slow to import. As of Ray 2.61, its command line carries on if their import fails.
 _UNUSED_SUBCOMMANDS = (
     "ray.util.state.state_cli",
     "ray.dashboard.modules.job.cli",
@@ -35,27 +32,14 @@ _UNUSED_SUBCOMMANDS = (
 LEAN_IMPORT = OptionalFeature(
     "a quick import of `ray start`", SourceText("scripts/scripts.py", _UNUSED_SUBCOMMANDS)
 )
-
-
-def preload_command_line() -> None:
-    """If this fails, an ordinary import follows."""
-    sys.modules.update(dict.fromkeys(_UNUSED_SUBCOMMANDS))  # type: ignore[arg-type]
-    try:
-        with LEAN_IMPORT.attempt():
-            importlib.import_module("ray.scripts.scripts")
-    finally:
-        for name in _UNUSED_SUBCOMMANDS:
-            del sys.modules[name]
-
-
 COMMAND = Name("ray.scripts.scripts:start.make_context")
 
 
 class StartCommand:
-    """`ray start`, run in this process."""
+    """Ray's click command. `options` names its options, and `flags` those that take no value."""
 
     def __init__(self) -> None:
-        preload_command_line()
+        _import_command_line()
         require([COMMAND, NODE])
         from ray.scripts.scripts import start
 
@@ -69,6 +53,7 @@ class StartCommand:
         self.flags = {name for name, option in named if option.is_flag}
 
     def problem_with(self, arguments: list[str]) -> str | None:
+        """Parses the arguments without starting anything. Returns click's complaint, if any."""
         import click
 
         try:
@@ -84,28 +69,40 @@ class StartCommand:
     def run(
         self, arguments: list[str], temp_dir: str, is_head: bool, has_dashboard: bool
     ) -> StartedNode:
+        """Starts the node, with a subclass in place of Ray's node class."""
         import ray._private.node
 
         made: list[Any] = []
         node_class = with_own_spill_folder(recording_node_class(temp_dir, made))
-        for shortcut in (
+        for extend in (
             with_gcs_wait,
             with_agent_port,
             with_late_client_server,
             with_late_dashboard,
-            with_shedding_workers,
+            with_store_unmapping,
+            with_serve_guard,
         ):
-            node_class = shortcut(node_class)
-        node_class = with_serve_guard(node_class)
+            node_class = extend(node_class)
         node_class = with_own_log_monitor(node_class, is_head)
         if is_head and not has_dashboard:
             node_class = with_train_lookup(node_class)
         keep_early_errors()
         start_services_guarded()
-        # JSON is the one form of --labels that every supported release reads.
+        # Ray 2.61 deprecates JSON for --labels, but Ray 2.37 reads no other form.
         warnings.filterwarnings("ignore", "passing node labels", DeprecationWarning)
         with replaced(ray._private.node, "Node", node_class):
             self._command.main(arguments, "ray start", standalone_mode=False)
         if not made:
             raise UnsupportedRay("`ray start` no longer makes a ray._private.node.Node")
         return StartedNode(made[0], is_head)
+
+
+def _import_command_line() -> None:
+    """Imports it without the unused subcommands. If that fails, an ordinary import follows."""
+    sys.modules.update(dict.fromkeys(_UNUSED_SUBCOMMANDS))  # type: ignore[arg-type]
+    try:
+        with LEAN_IMPORT.attempt():
+            importlib.import_module("ray.scripts.scripts")
+    finally:
+        for name in _UNUSED_SUBCOMMANDS:
+            del sys.modules[name]
