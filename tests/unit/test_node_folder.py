@@ -1,4 +1,4 @@
-"""A node's folder: when it may be swept, and what keeps it whole."""
+"""A node's folder: when it counts as abandoned, and how it is repaired."""
 
 import pytest
 
@@ -20,7 +20,7 @@ def abandon(folder):
     folder._link_lock.close()
 
 
-def test_a_link_that_leads_out_of_sight_is_swept_only_once_its_owner_is_gone(folder, tmp_path):
+def test_a_link_that_leads_out_of_sight_is_removed_only_once_its_owner_is_gone(folder, tmp_path):
     (tmp_path / "mount").rename(tmp_path / "unseen")
     live_folders()
     assert folder.path.is_symlink()

@@ -13,7 +13,7 @@ ON_A_TERMINAL = """
 import json, os, sys
 from ray_on_spark.node.processes import leave_group_and_terminal
 
-def tell():
+def report():
     try:
         os.close(os.open("/dev/tty", os.O_RDWR))
         terminal = True
@@ -24,10 +24,10 @@ def tell():
 os.open(sys.argv[1], os.O_RDWR)
 if os.fork() == 0:
     leave_group_and_terminal()
-    tell()
+    report()
 else:
     os.wait()
-    tell()
+    report()
 """
 
 
@@ -35,11 +35,11 @@ def test_a_supervisor_leaves_its_owners_group_and_terminal_but_not_its_session()
     ends = os.openpty()
     try:
         command = [sys.executable, "-c", ON_A_TERMINAL, os.ttyname(ends[1])]
-        told = subprocess.check_output(command, start_new_session=True, text=True)
+        printed = subprocess.check_output(command, start_new_session=True, text=True)
     finally:
         for end in ends:
             os.close(end)
-    (session, group, terminal), owners = map(json.loads, told.splitlines())
+    (session, group, terminal), owners = map(json.loads, printed.splitlines())
     assert owners == [session, session, True]
     assert group != session and not terminal
 

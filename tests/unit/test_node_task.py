@@ -32,7 +32,7 @@ def test_a_report_that_cannot_be_posted_comes_with_the_jobs_result(monkeypatch):
 
 
 class WaitingAgent:
-    """A node agent on a fake clock, whose node has no news but `spilled`."""
+    """A node agent on a fake clock, whose node reports nothing but `spilled`."""
 
     def __init__(self, monkeypatch, spec, was_woken=False, spilled=0):
         self.now = 0.0

@@ -76,9 +76,7 @@ class Cordon:
         self._order: Order | None = None  # the latest
         self._done: Order | None = None  # the last one that was carried out in full
         self._held: dict[str, Any] = {}  # reservations, by resource
-        self._to_cancel: list[
-            Any
-        ] = []  # reservations that may exist, to be cancelled in this order
+        self._to_cancel: list[Any] = []  # reservations that may exist, in cancelling order
         self._in_use: Mapping[str, float] = self._total
         self._is_working = self._is_dropped = self._may_owe = False
         self._lock = threading.Lock()
