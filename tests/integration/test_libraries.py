@@ -13,7 +13,7 @@ from ray.util.joblib import register_ray
 from ray.util.multiprocessing import Pool
 
 from ray_on_spark import ConfigError
-from tests.support.clusters import events, settle, small_cluster, wait_for, workers
+from tests.support.clusters import events, settle, small_cluster, workers
 from tests.support.sparks import spark_session
 from tests.support.timings import changed_timings
 from tests.support.waiting import wait_until
@@ -76,7 +76,10 @@ def test_trainers_that_leave_no_cpu_for_their_dataset_get_a_warning_with_the_fix
     with changed_timings(warn_starved_after=2), ThreadPoolExecutor() as threads:
         fit = threads.submit(trainer.fit)
         try:
-            (told,) = wait_for(cluster, lambda: events(cluster, "starved"), "the warning")
+            # Several of Train's actors start first, one after another, and each imports a lot.
+            (told,) = wait_until(
+                lambda: events(cluster, "starved"), lambda: f"the warning\n{cluster.status()}", 180
+            )
         finally:
             cluster.adapt(maximum=3)
         assert fit.result().error is None
