@@ -11,7 +11,7 @@ from ray_on_spark import StartupError, start_cluster
 from tests.support.breaking import changed_ray
 from tests.support.clusters import (
     SMALL,
-    Gate,
+    Latch,
     events,
     node_id_task,
     processes_of,
@@ -101,13 +101,13 @@ def test_on_an_untested_release_a_busy_worker_parks_once_it_runs_out_of_tasks(
 ):
     (metadata := tmp_path / "ray-2.999.0.dist-info/METADATA").parent.mkdir()
     metadata.write_text("Name: ray\nVersion: 2.999.0\n")
-    env, gate = {"PYTHONPATH": str(tmp_path)}, Gate(tmp_path)
+    env, latch = {"PYTHONPATH": str(tmp_path)}, Latch(tmp_path)
     with small_cluster(spark, max_workers=1, cpus=2, env=env) as cluster:
-        (node,), work = workers(cluster), [gate.task() for _ in range(6)]
-        wait_for(cluster, gate.nodes, "a task to start")
+        (node,), work = workers(cluster), [latch.task() for _ in range(6)]
+        wait_for(cluster, latch.nodes, "a task to start")
         with spark_tasks(spark, 2, tmp_path) as tasks:
             wait_for(cluster, lambda: events(cluster, "spark_blocked"), "word that Spark waits")
-            gate.open()
+            latch.open()
             wait_for(cluster, lambda: tasks.started() == 2 and parked(cluster), "a hand-over")
             assert ray.get(work, timeout=60) == [node.ray_node_id] * 6
         assert ray.get(node_id_task().remote(), timeout=60) == node.ray_node_id

@@ -15,7 +15,7 @@ from ray_on_spark import (
     to_ray,
     to_spark,
 )
-from tests.support.clusters import Gate, wait_for, workers
+from tests.support.clusters import Latch, wait_for, workers
 from tests.support.sparks import spark_session
 
 
@@ -48,12 +48,12 @@ def test_a_full_spill_disk_ends_the_transfer_at_once_and_is_named(spark, small_d
 
 def test_a_close_is_quiet_and_what_it_took_with_it_says_so(spark, capfd, caplog, tmp_path):
     with start_cluster(spark, max_workers=1) as cluster:
-        dataset, gate = to_ray(spark.range(0, 10, 1, 1)), Gate(tmp_path)
+        dataset, latch = to_ray(spark.range(0, 10, 1, 1)), Latch(tmp_path)
         frame, lazy = to_spark(dataset).where("id > 1"), dataset.map_batches(lambda batch: batch)
         detached = to_spark(to_ray(spark.range(0, 50_000, 1, 2)), detach=True)
         mapped = map_in_ray(spark.range(3), lambda batch: batch, "id long")
-        _running = gate.task()  # so that the workers go before Ray is disconnected
-        wait_for(cluster, lambda: cluster.status().resources["CPU"].used and gate.nodes(), "work")
+        _running = latch.task()  # so that the workers go before Ray is disconnected
+        wait_for(cluster, lambda: cluster.status().resources["CPU"].used and latch.nodes(), "work")
         capfd.readouterr(), caplog.clear()
     (cost,) = capfd.readouterr().err.splitlines()
     assert cost.startswith(f"Ray cluster {cluster.name} closed after") and not caplog.messages

@@ -23,7 +23,7 @@ from ray_on_spark import (
     shutdown_ray_cluster,
 )
 from ray_on_spark.driver import global_cluster
-from tests.support.clusters import Gate, small_cluster, wait_for, workers
+from tests.support.clusters import Latch, small_cluster, wait_for, workers
 from tests.support.databricks import CLUSTER_ID, SCHEDULER, databricks_runtime
 from tests.support.leaks import nothing_left
 from tests.support.sparks import spark_session
@@ -167,19 +167,19 @@ def test_on_a_stand_in_databricks_ray_work_defers_the_auto_shutdown(
         caplog.set_level(logging.INFO, "ray_on_spark")
         assert "preemption.enabled" in str(plan_cluster(spark, lend_to_spark=False))
         with small_cluster(spark, max_workers=1, lend_to_spark=False) as cluster:
-            (node,), gate = workers(cluster), Gate(tmp_path)
+            (node,), latch = workers(cluster), Latch(tmp_path)
             assert caplog.text.count("preemption.enabled") == 1
             assert runtime.background_job_groups == [node.spark_job_group_id]
             assert f"/{CLUSTER_ID}/" in cluster.status_page_link
             assert len(list((runtime.local_disk / "tmp").glob("ros-*"))) == 2
 
-            work = gate.task()
-            wait_for(cluster, gate.nodes, "the task to start")
+            work = latch.task()
+            wait_for(cluster, latch.nodes, "the task to start")
             wait_for(cluster, lambda: cluster.status().resources["CPU"].used, "Ray to report it")
             runtime.idle_seconds = 3600
             time.sleep(5)
             assert not cluster.is_shutdown
-            gate.open()
+            latch.open()
             ray.get(work)
             wait_until(lambda: cluster.is_shutdown, "the cluster to close")
         assert "Neither the notebook nor Ray was used" in caplog.text

@@ -30,7 +30,7 @@ from ray_on_spark.driver.records import find_records
 from tests.support.breaking import CAUSE, breaking
 from tests.support.clusters import (
     SMALL,
-    Gate,
+    Latch,
     events,
     processes_of,
     small_cluster,
@@ -73,11 +73,11 @@ def test_running_tasks_end_before_ray_is_disconnected(spark, monkeypatch, tmp_pa
         cpus_at_disconnect.append(ray.cluster_resources().get("CPU", 0))
         real()
 
-    cpus_at_disconnect, gate = [], Gate(tmp_path)
+    cpus_at_disconnect, latch = [], Latch(tmp_path)
     monkeypatch.setattr(ray, "shutdown", shutdown)
     with small_cluster(spark, max_workers=1) as cluster:
-        _unfinished = [gate.task() for _ in range(3)]
-        wait_for(cluster, gate.nodes, "a task to start")
+        _unfinished = [latch.task() for _ in range(3)]
+        wait_for(cluster, latch.nodes, "a task to start")
         wait_for(cluster, lambda: cluster.status().resources["CPU"].used, "Ray to report it")
     assert cpus_at_disconnect == [0]
 

@@ -10,7 +10,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from ray_on_spark import WorkerGroup, WorkerTimeoutError
 from tests.support.clusters import (
-    Gate,
+    Latch,
     batch_sizes,
     ending_of,
     events,
@@ -59,10 +59,10 @@ def cluster(shared):
 def test_tasks_grow_it_from_zero_and_idleness_gives_the_slots_back(
     spark, cluster, tmp_path, capsys
 ):
-    gate, began = Gate(tmp_path), time.monotonic()
+    latch, began = Latch(tmp_path), time.monotonic()
     before = cluster.usage().groups["cpu"].to_dict()
-    results = [gate.task(**ON_CPU_GROUP) for _ in range(3)]
-    wait_for(cluster, lambda: len(gate.nodes()) == 2, "tasks on two workers")
+    results = [latch.task(**ON_CPU_GROUP) for _ in range(3)]
+    wait_for(cluster, lambda: len(latch.nodes()) == 2, "tasks on two workers")
     nodes = settle(cluster, 2)
     wait_for(cluster, lambda: events(cluster, "at_maximum"), "the event about the third task")
 
@@ -77,7 +77,7 @@ def test_tasks_grow_it_from_zero_and_idleness_gives_the_slots_back(
     wait_for(cluster, lambda: cluster.usage().cpu_seconds_used > used + 1, "the use to count")
     assert cluster.usage().cpu_seconds_used - used <= 2 * (time.monotonic() - busy_since) + 0.01
 
-    gate.open()
+    latch.open()
     assert set(ray.get(results)) == {node.ray_node_id for node in nodes}
     settle(cluster, 0)
     assert active_job_groups(spark) == set()
@@ -128,12 +128,12 @@ def test_an_actor_grows_only_the_group_that_fits_and_holds_its_node_in_a_drain(c
 
 
 def test_shrinking_takes_queued_then_idle_nodes_and_lets_work_finish(cluster, tmp_path):
-    gate = Gate(tmp_path)
+    latch = Latch(tmp_path)
     cluster.scale(3, group="cpu")
     cluster.wait_for_workers(2, timeout=90)
     assert batch_sizes(cluster)[-1] == 3, "a burst asks for all its nodes at once"
-    result = gate.task(max_retries=0, **ON_CPU_GROUP)
-    (busy,) = wait_for(cluster, gate.nodes, "the task to start")
+    result = latch.task(max_retries=0, **ON_CPU_GROUP)
+    (busy,) = wait_for(cluster, latch.nodes, "the task to start")
     wait_for(
         cluster,
         lambda: sorted(bool(it.idle_seconds) for it in workers(cluster)) == [False, True],
@@ -147,7 +147,7 @@ def test_shrinking_takes_queued_then_idle_nodes_and_lets_work_finish(cluster, tm
     assert [node.ray_node_id for node in settle(cluster, 1)] == [busy]
     cluster.scale(0, group="cpu")
     assert [node.ray_node_id for node in workers(cluster, "draining")] == [busy]
-    gate.open()
+    latch.open()
     assert ray.get(result) == busy
     settle(cluster, 0)
 

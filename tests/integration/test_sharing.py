@@ -12,7 +12,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray_on_spark.control import timings
 from tests.support.breaking import changed_ray
 from tests.support.clusters import (
-    Gate,
+    Latch,
     batch_sizes,
     ending_of,
     events,
@@ -121,18 +121,18 @@ class TestWhenRayHoldsBothSlots:
     def test_a_task_waits_for_a_slot_and_gets_the_next_ahead_of_sparks_queue(
         self, spark, cluster, tmp_path, is_tied
     ):
-        nodes, gate = take_slots(cluster, 2), Gate(tmp_path)
+        nodes, latch = take_slots(cluster, 2), Latch(tmp_path)
         with spark_tasks(spark, 4, tmp_path) as tasks:
             wait_for(cluster, lambda: tasks.started() == 2, "Spark to get both slots")
-            result = gate.task(**on(nodes[1]) if is_tied else {})
+            result = latch.task(**on(nodes[1]) if is_tied else {})
             asked = "it has asked Spark for its slots"
             wait_for(cluster, lambda: asked in [it.reason for it in parked(cluster)], "a request")
             time.sleep(1)  # for a task that would start without a slot
-            assert not gate.nodes()
+            assert not latch.nodes()
             tasks.let_go(0)
-            wait_for(cluster, gate.nodes, "the Ray task")
+            wait_for(cluster, latch.nodes, "the Ray task")
             assert tasks.started() == 2
-            gate.open()
+            latch.open()
             assert ray.get(result) in [it.ray_node_id for it in nodes[is_tied:]]
             wait_for(cluster, lambda: tasks.started() == 3, "Spark to get the slot back")
 
@@ -145,8 +145,8 @@ class TestWhenRayHoldsBothSlots:
 
     def test_a_task_that_waits_for_another_keeps_its_slot(self, spark, cluster, tmp_path):
         first, _ = take_slots(cluster, 2)
-        gate = Gate(tmp_path)
-        awaited = gate.task(num_cpus=0)
+        latch = Latch(tmp_path)
+        awaited = latch.task(num_cpus=0)
         waiting = ray.remote(lambda it: ray.get(it[0])).options(max_retries=0, **on(first))
         result = waiting.remote([awaited])
         wait_for(cluster, lambda: processes_of(first.node_id, "ray::<lambda>"), "the task")
@@ -154,7 +154,7 @@ class TestWhenRayHoldsBothSlots:
             told = "a task that waits for other tasks"
             wait_for(cluster, lambda: workers(cluster)[0].kept_by == told, "it to be named")
             assert tasks.started() <= 1
-            gate.open()
+            latch.open()
             assert ray.get(result) == ray.get(awaited)
             wait_for(cluster, lambda: tasks.started() == 2, "the slot")
 
@@ -193,15 +193,15 @@ class TestWhenRayHoldsBothSlots:
     def test_cancelling_all_jobs_loses_nothing(self, spark, cluster, tmp_path):
         first, second = take_slots(cluster, 2)
         actor, made = new_actor(num_cpus=1, **on(first)), new_object(second)
-        gate, tracker = Gate(tmp_path), spark.sparkContext.statusTracker()
-        running = gate.task(max_retries=0)
-        wait_for(cluster, gate.nodes, "the task")
+        latch, tracker = Latch(tmp_path), spark.sparkContext.statusTracker()
+        running = latch.task(max_retries=0)
+        wait_for(cluster, latch.nodes, "the task")
         before = set(tracker.getActiveJobsIds())
 
         spark.sparkContext.cancelAllJobs()
         wait_for(cluster, lambda: len(set(tracker.getActiveJobsIds()) - before) == 2, "new jobs")
         wait_for(cluster, lambda: cluster.status().slots.held_by_ray == 2, "their slots")
-        gate.open()
+        latch.open()
         assert (ray.get(running), ray.get(actor.add.remote())) == (second.ray_node_id, 2)
         assert ray.get(made).sum() == 1 << 20
         assert "cancelled or killed" in events(cluster, "lending")[-1].message
@@ -310,16 +310,16 @@ def test_a_reserved_slot_no_lending_and_an_upscaling_speed_are_honoured(spark):
 @pytest.mark.slow
 def test_with_a_share_of_zero_ray_gets_only_what_spark_leaves(spark, tmp_path):
     with small_cluster(spark, max_workers=2, ray_share=0) as cluster:
-        gate = Gate(tmp_path)
+        latch = Latch(tmp_path)
         with spark_tasks(spark, 3, tmp_path) as tasks:
             wait_for(cluster, lambda: tasks.started() == 2, "Spark to get both slots")
-            gate.task()
+            latch.task()
             wait_for(cluster, lambda: cluster.status().demand, "the Ray task to wait")
             tasks.let_go(0)
             wait_for(cluster, lambda: tasks.started() == 3, "Spark's last task")
-            assert not gate.nodes()
+            assert not latch.nodes()
             tasks.let_go(1)
-            wait_for(cluster, gate.nodes, "the Ray task")
+            wait_for(cluster, latch.nodes, "the Ray task")
 
 
 @pytest.mark.slow

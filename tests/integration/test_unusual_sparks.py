@@ -8,7 +8,7 @@ import ray
 
 from ray_on_spark import ConfigError, map_in_ray, start_cluster, to_ray, to_spark
 from ray_on_spark.control.state import ClusterState
-from tests.support.clusters import Gate, events, small_cluster, wait_for, workers
+from tests.support.clusters import Latch, events, small_cluster, wait_for, workers
 from tests.support.drivers import script
 from tests.support.leaks import active_job_groups, nothing_left
 from tests.support.pythons import python_without
@@ -64,18 +64,18 @@ def test_with_half_a_core_per_task_a_worker_holds_a_whole_core_and_data_moves(ma
         spark_session(master, {"spark.task.cpus": "0.5"}, executors="cluster" in master) as spark,
         small_cluster(spark, max_workers=1) as cluster,
     ):
-        gate = Gate(tmp_path)
+        latch = Latch(tmp_path)
         wait_for(cluster, lambda: cluster.status().slots.total, "Spark's slots")
         assert (cluster.status().slots.total, cluster.status().slots.held_by_ray) == (4, 2)
         with all_parked(spark, cluster, tmp_path) as tasks:
-            result = gate.task()
+            result = latch.task()
             tasks.let_go(0), tasks.let_go(1)
-            wait_for(cluster, gate.nodes, "the Ray task")
+            wait_for(cluster, latch.nodes, "the Ray task")
         with spark_tasks(spark, 4, tmp_path) as tasks:
             wait_for(cluster, lambda: tasks.started() >= 2, "Spark to use the other core")
             wait_for(cluster, lambda: cluster.status().slots.waiting_tasks == 2, "the rest to wait")
             assert tasks.started() == 2
-        gate.open()
+        latch.open()
         ray.get(result)
         assert to_spark(to_ray(spark.range(0, 3, 1, 1))).collect() == [(0,), (1,), (2,)]
 

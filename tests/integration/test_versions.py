@@ -10,7 +10,7 @@ import ray
 
 from ray_on_spark import ClusterClosedError, map_in_ray, to_ray, to_spark
 from tests.support.clusters import (
-    Gate,
+    Latch,
     ending_of,
     events,
     node_id_task,
@@ -50,12 +50,12 @@ def cluster(spark):
 
 class TestOneCluster:
     def test_it_grows_with_demand_and_shrinks_without(self, cluster, tmp_path):
-        gate = Gate(tmp_path)
+        latch = Latch(tmp_path)
         # More than fit, so that the autoscaler also meets demand above the maximum.
-        tasks = [gate.task() for _ in range(5)]
-        wait_for(cluster, lambda: len(gate.nodes()) == 2, "a task on each of two workers")
+        tasks = [latch.task() for _ in range(5)]
+        wait_for(cluster, lambda: len(latch.nodes()) == 2, "a task on each of two workers")
         nodes = settle(cluster, 2)
-        gate.open()
+        latch.open()
         assert set(ray.get(tasks, timeout=60)) == {node.ray_node_id for node in nodes}
         assert [node.resources["CPU"].total for node in nodes] == [1, 1]
         assert [ending_of(cluster, node).cause for node in nodes] == ["idle", "idle"]

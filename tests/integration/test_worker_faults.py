@@ -9,7 +9,7 @@ import pytest
 import ray
 
 from tests.support.clusters import (
-    Gate,
+    Latch,
     ending_of,
     events,
     executor_of,
@@ -76,13 +76,13 @@ def cluster(spark, logs):
 @pytest.mark.parametrize("victim", VICTIMS)
 def test_a_killed_node_is_replaced_and_its_work_retried(spark, cluster, logs, victim, tmp_path):
     find, cause = VICTIMS[victim]
-    (node,), gate = settle(cluster, 1), Gate(tmp_path)
-    result = gate.task(max_retries=3)
-    wait_for(cluster, gate.nodes, "the task to start")
+    (node,), latch = settle(cluster, 1), Latch(tmp_path)
+    result = latch.task(max_retries=3)
+    wait_for(cluster, latch.nodes, "the task to start")
 
     find(node.node_id).send_signal(signal.SIGKILL)
     ending = ending_of(cluster, node)
-    gate.open()
+    latch.open()
 
     assert (ending.cause, ending.failed) == (cause, True)
     (successor,) = settle(cluster, 1)
@@ -93,9 +93,9 @@ def test_a_killed_node_is_replaced_and_its_work_retried(spark, cluster, logs, vi
 
 
 def test_work_that_is_not_retried_fails_and_the_cause_is_logged(cluster, tmp_path, caplog):
-    (node,), gate = settle(cluster, 1), Gate(tmp_path)
-    result = gate.task(max_retries=0)
-    wait_for(cluster, gate.nodes, "the task to start")
+    (node,), latch = settle(cluster, 1), Latch(tmp_path)
+    result = latch.task(max_retries=0)
+    wait_for(cluster, latch.nodes, "the task to start")
     raylet_of(node.node_id).kill()
     told = f"{node.node_id} on .* Its raylet was killed by signal 9"
     with pytest.raises(ray.exceptions.NodeDiedError):
@@ -144,12 +144,12 @@ def test_a_node_that_someone_else_ends_counts_as_terminated_from_outside(
     ids=["its Python", "by Spark"],
 )
 def test_a_worker_outlives_its_task_and_gets_another(spark, cluster, end, tmp_path):
-    (node,), gate = settle(cluster, 1), Gate(tmp_path)
-    result, before = gate.task(max_retries=0), latest_job(spark, node)
-    wait_for(cluster, gate.nodes, "the task to start")
+    (node,), latch = settle(cluster, 1), Latch(tmp_path)
+    result, before = latch.task(max_retries=0), latest_job(spark, node)
+    wait_for(cluster, latch.nodes, "the task to start")
     end(spark, node)
     wait_for(cluster, lambda: latest_job(spark, node) > before and not parked(cluster), "its slot")
-    gate.open()
+    latch.open()
     assert (ray.get(result), cluster.status().slots.held_by_ray) == (node.ray_node_id, 1)
 
 
@@ -186,17 +186,17 @@ def test_a_parked_worker_goes_with_its_executor(spark, cluster, tmp_path):
 def test_a_node_terminated_around_its_submission_leaves_no_job_and_holds_no_slot(
     spark, cluster, tmp_path
 ):
-    (node,), client, gate = settle(cluster, 1), job_server_client(cluster), Gate(tmp_path)
+    (node,), client, latch = settle(cluster, 1), job_server_client(cluster), Latch(tmp_path)
     # Ray would take an idle worker for the spare one when it sees a node that it did not ask for.
-    result = gate.task(max_retries=0)
-    wait_for(cluster, lambda: workers(cluster)[0].idle_seconds == 0 and gate.nodes(), "work")
+    result = latch.task(max_retries=0)
+    wait_for(cluster, lambda: workers(cluster)[0].idle_seconds == 0 and latch.nodes(), "work")
     cluster.adapt(maximum=2)
     for number, pause in enumerate((0, 0.001, 0.005, 0.02, 0.05, 0.2)):
         (created,) = client.create_node("worker", 1, f"short-lived {number}")
         time.sleep(pause)
         client.terminate_node(created.node_id)
     assert [it.node_id for it in settle(cluster, 1)] == [node.node_id], cluster.events()[-12:]
-    gate.open()
+    latch.open()
     assert ray.get(result) == node.ray_node_id
     assert active_job_groups(spark) == {node.spark_job_group_id}
     wait_for(cluster, lambda: cluster.status().slots.free == 1, "the slot to be free")

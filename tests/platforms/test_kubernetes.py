@@ -19,7 +19,7 @@ from tests.platforms.containers import (
 )
 from tests.support import in_driver
 from tests.support.applications import PROJECT, as_options, puppet, recipe
-from tests.support.clusters import Gate, ending_of, events, node_id_task, wait_for, workers
+from tests.support.clusters import Latch, ending_of, events, node_id_task, wait_for, workers
 from tests.support.doctor import assert_healthy
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.plans import pasted
@@ -128,16 +128,16 @@ def test_pods_with_a_read_only_root_need_no_setting_of_ours(site):
 
 @pytest.mark.parametrize("minimum", [0, 1])
 def test_an_evicted_pods_worker_drains_at_once_finishes_its_task_and_is_replaced(site, minimum):
-    gate = Gate(tempfile.mkdtemp(dir=site.shared))
-    os.chmod(gate._folder, 0o777)
+    latch = Latch(tempfile.mkdtemp(dir=site.shared))
+    os.chmod(latch._folder, 0o777)
     conf = ROOMY | {"spark.decommission.enabled": "true", "spark.executor.cores": 2}
     # Spark itself replaces a pod only once it has gone.
     with application(site, conf | {"spark.executor.instances": 2}) as app:
         app.run(in_driver.start(min_workers=minimum, max_workers=1, dashboard=False))
 
         def begin(driver):
-            driver.running = gate.task(max_retries=0)
-            wait_for(driver.cluster, gate.nodes, "the task")
+            driver.running = latch.task(max_retries=0)
+            wait_for(driver.cluster, latch.nodes, "the task")
             wait_for(
                 driver.cluster, lambda: driver.cluster.status().resources["CPU"].used, "word of it"
             )
@@ -147,7 +147,7 @@ def test_an_evicted_pods_worker_drains_at_once_finishes_its_task_and_is_replaced
             (old,) = wait_for(cluster, lambda: workers(cluster, "draining"), "the drain")
             (new,) = wait_for(cluster, lambda: workers(cluster), "a replacement, with no demand")
             assert ray.get(node_id_task().remote()) == new.ray_node_id, "not the old one's free CPU"
-            gate.open()
+            latch.open()
             assert ray.get(driver.running) == old.ray_node_id
             assert ending_of(cluster, old).cause == "executor decommissioned"
             assert (len(events(cluster, "draining")), events(cluster, "failed")) == (1, [])

@@ -105,8 +105,8 @@ def node_id_task():
     return ray.remote(lambda: ray.get_runtime_context().get_node_id())
 
 
-class Gate:
-    """Tasks that hold a CPU until the gate opens, and then answer with their node's Ray id."""
+class Latch:
+    """Tasks that hold a CPU until the latch opens, and then answer with their node's Ray id."""
 
     def __init__(self, folder):
         self._folder = Path(folder)

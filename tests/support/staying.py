@@ -8,7 +8,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray_on_spark.data.remote.mapper import Mapper
 from ray_on_spark.data.remote_calls import ON_ANY_WORKER, remote_call
 from ray_on_spark.reporting.status import Holdings
-from tests.support.clusters import Gate, wait_for, workers
+from tests.support.clusters import Latch, wait_for, workers
 from tests.support.sharing import on
 
 NAME = "<b>[red]\x1b[2J"
@@ -21,12 +21,12 @@ def assert_all_that_keeps_it_is_named(cluster, node, folder):
         (it,) = workers(cluster)
         return it.holds and dataclasses.replace(it.holds, object_bytes=it.holds.object_bytes >> 20)
 
-    here, gate = {"num_cpus": 0, **on(node)}, Gate(folder)
+    here, latch = {"num_cpus": 0, **on(node)}, Latch(folder)
     namesake = type("Mapper", (), {"__module__": "__main__"})
     actors = [remote_call(it, **here).remote() for it in (namesake, Mapper)]
     made = ray.remote(lambda: bytes(1 << 20)).options(**here).remote()
     ray.wait([made], fetch_local=False)
-    tasks = [gate.task(**here), gate.task(**here, resources=ON_ANY_WORKER)]
+    tasks = [latch.task(**here), latch.task(**here, resources=ON_ANY_WORKER)]
     group = placement_group([{"CPU": 0.5}] * 2, name=NAME)
     try:
         everything = Holdings({"Mapper": 1}, 0, [NAME], 0, tasks=1, data_helpers=2, object_bytes=1)
@@ -35,7 +35,7 @@ def assert_all_that_keeps_it_is_named(cluster, node, folder):
             str(cluster.status())
         )
     finally:
-        gate.open()
+        latch.open()
         remove_placement_group(group)
     ray.get(tasks)
     del actors, made
