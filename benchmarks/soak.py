@@ -76,14 +76,14 @@ def troubles(spark: Any, cluster: RayCluster, rng: random.Random) -> dict[str, C
                 trouble(found[0].node_id)
         queue.result()
 
-    def kill_a_holder() -> None:
+    def kill_a_slot_task() -> None:
         rng.choice(alive(executor().children(recursive=True), _holds_a_slot)).kill()
 
     return {
         "kill a raylet": lambda: raylet_of(victim()).kill(),
         "kill a supervisor": lambda: supervisor_of(victim()).kill(),
-        "kill a keeper": lambda: supervisor_of(victim()).parent().kill(),
-        "kill a task's Python": kill_a_holder,
+        "kill a node agent": lambda: supervisor_of(victim()).parent().kill(),
+        "kill a task's Python": kill_a_slot_task,
         "kill an executor": lambda: executor().kill(),
         "kill the autoscaler": lambda: processes_of("head", "--autoscaling-config")[0].kill(),
         "cancel all jobs": spark.sparkContext.cancelAllJobs,
@@ -97,7 +97,7 @@ def troubles(spark: Any, cluster: RayCluster, rng: random.Random) -> dict[str, C
 
 
 def _holds_a_slot(process: psutil.Process) -> bool:
-    """A task is connected to its worker's keeper by a local socket."""
+    """A task is connected to its worker's node agent by a local socket."""
     is_a_task = "pyspark.daemon" in process.cmdline() and process.parent().name() != "java"
     return is_a_task and bool(process.net_connections("unix"))
 

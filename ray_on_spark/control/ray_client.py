@@ -134,8 +134,8 @@ class RayReader:
     ) -> None:
         for node in nodes:
             if answer := answers.get(node.ray_node_id or ""):
-                number, verdict, kept_by = answer
-                clear = None if verdict == cordons.CLOSING else verdict == cordons.CLEAR
+                number, state, kept_by = answer
+                clear = None if state == cordons.CLOSING else state == cordons.CLEAR
                 self._registry.cordon_answered(node.node_id, number, clear, kept_by)
 
     def _cordon_orders(self, nodes: list[Node]) -> dict[str, tuple[int, str]]:

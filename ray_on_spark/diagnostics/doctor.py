@@ -25,7 +25,7 @@ from .checks import (
     collected_warnings,
 )
 from .leftovers import Leftovers
-from .ports import check_doors
+from .ports import check_ports
 from .redaction import Redactor
 from .report import DoctorReport, Finding
 from .spark_checks import SparkChecks
@@ -140,7 +140,7 @@ class _DoctorRun:
         in_own_thread(
             "map_in_ray", lambda: check_map_in_ray(spark.session, missing_library()), "Ray task"
         )
-        in_own_thread("closed doors", lambda: check_doors(trial), "ray.init")
+        in_own_thread("closed doors", lambda: check_ports(trial), "ray.init")
 
     def _open_spark(self) -> Finding:
         finding = self._spark.open()

@@ -43,7 +43,7 @@ _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\x04\0\0\0\0\0"
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
-def check_doors(trial: TrialCluster) -> Finding:
+def check_ports(trial: TrialCluster) -> Finding:
     cluster, worker = trial.cluster, trial.worker().node_id
     nodes = trial.ray_nodes()
     raylet = nodes[worker]["NodeManagerAddress"], nodes[worker]["NodeManagerPort"]

@@ -166,10 +166,10 @@ class Head:
         return {HEAD: logs.summary(self.folder), **tails}
 
     def poll(
-        self, drains: list[DrainCall], deaths_of: list[str], gates: CordonCall
+        self, drains: list[DrainCall], deaths_of: list[str], cordon_call: CordonCall
     ) -> Mapping[str, Any]:
         self._spilled = self._process.spilled()
-        return self._call("poll", drains, deaths_of, gates)
+        return self._call("poll", drains, deaths_of, cordon_call)
 
     def take_inventory(self, ray_node_ids: list[str], our_resource: str) -> Tallies:
         return self._call("take_inventory", ray_node_ids, our_resource)

@@ -47,7 +47,7 @@ def without_transfers(monkeypatch):
 
 
 def test_on_the_simulated_databricks_all_works_and_what_fell_back_has_no_secret(monkeypatch):
-    told, check_doors, older = [], steps.check_doors, set(Path("/tmp").glob("ros-*"))
+    told, check_ports, older = [], steps.check_ports, set(Path("/tmp").glob("ros-*"))
 
     def warn_with_every_secret(small):
         cluster = small.cluster
@@ -64,9 +64,9 @@ def test_on_the_simulated_databricks_all_works_and_what_fell_back_has_no_secret(
         marked = {int(pid) for pid, _ in on_hosts._processes_of(small.run_id)}
         assert {raylet_of("head").pid, supervisor_of("worker-1").pid} <= marked
         assert "RAY_ADDRESS" in small.variables
-        return check_doors(small)
+        return check_ports(small)
 
-    monkeypatch.setattr(steps, "check_doors", warn_with_every_secret)
+    monkeypatch.setattr(steps, "check_ports", warn_with_every_secret)
     monkeypatch.setenv("FORWARDED", "forwarded-word")
     with (
         databricks_runtime() as runtime,
@@ -164,7 +164,7 @@ class TestFaults:
         monkeypatch.setattr(steps, "in_new_thread", in_new_thread)
         monkeypatch.setattr(TrialCluster, "check_task", check_task)
         monkeypatch.setattr(checks, "_TASK_SECONDS", (600,))
-        monkeypatch.setattr(steps, "check_doors", leave_a_process)
+        monkeypatch.setattr(steps, "check_ports", leave_a_process)
         without_transfers(monkeypatch)
         with nothing_left(spark):
             report = doctor(spark, startup_timeout=100, **QUICK)

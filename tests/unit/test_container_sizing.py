@@ -87,7 +87,7 @@ def test_three_gigabytes_of_overhead_are_put_to_use(conf, host, cores):
         },
     ),
 )
-def test_one_paste_cures_a_default_container(platform, heap, cores, is_in_cluster, settings):
+def test_one_paste_fixes_a_default_container(platform, heap, cores, is_in_cluster, settings):
     def complaint_with(conf):
         def host(role, heap):
             if platform == "yarn" or (role == "driver" and not is_in_cluster):
@@ -105,16 +105,16 @@ def test_one_paste_cures_a_default_container(platform, heap, cores, is_in_cluste
         "spark.executor.memory": f"{heap}g"
     }
     conf |= IN_CLUSTER if is_in_cluster else {}
-    cure = pasted(complaint_with(conf))
-    assert OVERHEAD in cure
-    assert ("spark.driver.memoryOverhead" in cure) == is_in_cluster
-    assert complaint_with(conf | cure) == ""
+    fix = pasted(complaint_with(conf))
+    assert OVERHEAD in fix
+    assert ("spark.driver.memoryOverhead" in fix) == is_in_cluster
+    assert complaint_with(conf | fix) == ""
 
 
-def test_of_several_groups_the_one_that_needs_most_sets_the_cure():
+def test_of_several_groups_the_one_that_needs_most_sets_the_fix():
     groups = {"a": {"memory": "6g", "max_workers": 1}, "b": {"memory": "2g", "max_workers": 1}}
-    cure = pasted(complaint(KUBERNETES | SMALL, groups=groups))
-    assert complaint(KUBERNETES | SMALL | cure, groups=groups) == ""
+    fix = pasted(complaint(KUBERNETES | SMALL, groups=groups))
+    assert complaint(KUBERNETES | SMALL | fix, groups=groups) == ""
 
 
 def test_only_what_is_sure_to_be_killed_is_refused():
@@ -244,14 +244,14 @@ def test_an_unknown_master_gets_no_resource_profile(master, dynamic, task_cpus, 
 
 
 @pytest.mark.parametrize(
-    ("wish", "cure"),
+    ("settings", "fix"),
     [({"cpus": 4}, "spark.task.cpus=4"), ({"gpus": 1}, "spark.task.resource.gpu.amount=1")],
 )
-def test_under_an_unknown_master_a_worker_wider_than_a_task_is_refused_with_the_cure(wish, cure):
+def test_under_an_unknown_master_a_worker_wider_than_a_task_is_refused_with_the_fix(settings, fix):
     conf = EMR_SERVERLESS | ROOMY | GPUS
-    with pytest.raises(ConfigError, match=f"custom:emr-serverless.*set {cure}"):
-        plan_for(conf, **wish)
-    assert plan_for(conf | dict([cure.split("=")]), **wish).groups["worker"].task_shape is None
+    with pytest.raises(ConfigError, match=f"custom:emr-serverless.*set {fix}"):
+        plan_for(conf, **settings)
+    assert plan_for(conf | dict([fix.split("=")]), **settings).groups["worker"].task_shape is None
 
 
 def test_under_an_unknown_master_ray_lives_in_the_overhead():

@@ -1,4 +1,4 @@
-"""How the doctor tells a refusal from an open door, against servers of the test's own."""
+"""How the doctor tells a refusal from an open port, against servers of the test's own."""
 
 import contextlib
 import http.server

@@ -41,7 +41,7 @@ def test_the_head_is_understood(tmp_path):
 
 
 @pytest.mark.parametrize("forgery", ["unsigned", "another secret", "the call itself"])
-def test_nothing_from_a_stranger_is_unpickled(tmp_path, forgery):
+def test_nothing_from_another_user_is_unpickled(tmp_path, forgery):
     harm = Touch(tmp_path / "ran"), None
 
     def answer(connection):

@@ -107,7 +107,7 @@ def test_a_shared_memory_too_small_to_be_useful_does_not_shrink_the_store():
 @pytest.mark.parametrize("limit", [{"memory": 25 * GIB}, {"cgroup_limit": 25 * GIB}])
 @pytest.mark.parametrize("heap", ["11g", "20g", "24g"])
 @pytest.mark.parametrize("settings", [{}, {"cpus": 1}, {"memory": "10g"}, {"memory": "14g"}])
-def test_beside_a_heap_that_takes_most_of_the_host_one_warning_has_the_cure(limit, heap, settings):
+def test_beside_a_heap_that_takes_most_of_the_host_one_warning_has_the_fix(limit, heap, settings):
     def plan_with(size):
         return plan_for({"spark.executor.memory": size}, hosts="a", host=limit, **settings)
 

@@ -36,7 +36,7 @@ def told(reserved=(2, 2), nodes=RUNNING, request=TASK, seconds=30, most=2, slots
     return messages
 
 
-def test_it_is_said_once_with_the_numbers_and_the_cure():
+def test_it_is_said_once_with_the_numbers_and_the_fix():
     (message,) = told()
     assert "4 of the 4 CPUs" in message and "3 tasks of {CPU: 1}" in message
     assert "num_workers" in message and "cluster.adapt(maximum=3)" in message
@@ -47,7 +47,7 @@ def test_cpus_left_over_in_pieces_are_no_help():
     assert "3 of the 4 CPUs" in message
 
 
-def test_where_spark_is_full_a_higher_maximum_is_no_cure():
+def test_where_spark_is_full_a_higher_maximum_is_no_fix():
     (message,) = told(most=3, slots=4)
     assert "give Spark more cores" in message and "adapt" not in message
 

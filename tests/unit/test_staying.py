@@ -1,4 +1,4 @@
-"""Why a worker is still here: the head's census, its reader, and what the status makes of them."""
+"""Why a worker stays: the head's inventory, its reader, and what the status makes of them."""
 
 import dataclasses
 import json
@@ -49,7 +49,7 @@ def ids(name, count):
     return [f"{name}/{n}".encode() for n in range(count)]
 
 
-def census_of(nodes, directory=None):
+def inventory_of(nodes, directory=None):
     return Inventory({it: it for it in nodes}.__getitem__, nodes.get, directory or Directory())
 
 
@@ -61,10 +61,10 @@ def stays(*idle_seconds, minimum=0, load=None, nodes=None, tallies=None):
     return [it.stays_for for it in status.nodes]
 
 
-def test_a_census_counts_by_class_and_sets_our_own_apart():
+def test_an_inventory_counts_by_class_and_sets_our_own_apart():
     actors = [*ids("Model", 2), *ids("Cache", 1), *ids("ours", 2), *ids("error", 1)]
-    found = Workload(actors, ids("trial", 1), [{"CPU"}, set(), {"crumb"}])
-    assert census_of({"a": found}).take(["a", "unknown to the GCS"], "crumb") == {
+    found = Workload(actors, ids("trial", 1), [{"CPU"}, set(), {"our resource"}])
+    assert inventory_of({"a": found}).take(["a", "unknown to the GCS"], "our resource") == {
         "a": {
             "actors": {"Model": 2, "Cache": 1},
             "other_actors": 1,
@@ -79,7 +79,7 @@ def test_a_census_counts_by_class_and_sets_our_own_apart():
 def test_names_are_limited_in_number_and_length_and_the_rest_are_counted():
     classes = [*ids("x" * 999, 3), *(f"C{n}".encode() for n in range(20))]
     groups = [f"g{n}".encode() for n in range(9)]
-    tally = census_of({"a": Workload(classes, groups, [])}).take(["a"], "")["a"]
+    tally = inventory_of({"a": Workload(classes, groups, [])}).take(["a"], "")["a"]
     assert next(iter(tally["actors"].items())) == ("x" * 77 + "...", 3)
     assert (len(tally["actors"]), tally["other_actors"]) == (5, 16)
     assert (len(tally["placement_groups"]), tally["other_placement_groups"]) == (5, 4)
@@ -88,7 +88,7 @@ def test_names_are_limited_in_number_and_length_and_the_rest_are_counted():
 def test_each_name_is_looked_up_once_a_share_at_a_time_and_forgotten_with_its_actor(monkeypatch):
     monkeypatch.setattr(inventory, "_SECONDS_FOR_NAMES", 60)
     nodes, directory = {"a": Workload(ids("Model", 700), [], [])}, Directory()
-    taker = census_of(nodes, directory)
+    taker = inventory_of(nodes, directory)
     first, second = (taker.take(["a"], "")["a"] for _ in range(2))
     assert (first["actors"], first["other_actors"]) == ({"Model": 500}, 200)
     assert (second["actors"], set(directory.asked.values())) == ({"Model": 700}, {1})

@@ -207,7 +207,7 @@ def test_the_figures_stand_still_after_the_close_even_if_a_worker_outlasts_it():
 
 
 @pytest.mark.parametrize(
-    ("settings", "seconds", "cure"),
+    ("settings", "seconds", "fix"),
     [
         ({"min_workers": 1}, 200, "Pass min_workers=0 to let idle ones go."),
         ({"idle_timeout": "10m"}, 200, "Pass a shorter idle_timeout= than 10 min."),
@@ -220,9 +220,9 @@ def test_the_figures_stand_still_after_the_close_even_if_a_worker_outlasts_it():
         ({"min_workers": 1}, 20, None),
     ],
 )
-def test_advice_fits_the_settings(settings, seconds, cure):
+def test_advice_fits_the_settings(settings, seconds, fix):
     finding = "Workers had no CPU or GPU in use for 100% of the time held."
-    assert idle_for(seconds, **settings).usage().advice == ([f"{finding} {cure}"] if cure else [])
+    assert idle_for(seconds, **settings).usage().advice == ([f"{finding} {fix}"] if fix else [])
 
 
 def test_advice_names_what_kept_the_workers():
@@ -230,11 +230,11 @@ def test_advice_names_what_kept_the_workers():
     resized.registry.resize(None, 1, 1, False)
     requested.constraints = {Request((("CPU", 1),)): 1}
     holding.in_use["worker-1"] = {}
-    cures = {resized: "adapt(minimum=0)", requested: "request_resources", holding: "the objects"}
-    for cluster, cure in cures.items():
+    fixes = {resized: "adapt(minimum=0)", requested: "request_resources", holding: "the objects"}
+    for cluster, fix in fixes.items():
         cluster.run(200)
         (advice,) = cluster.usage().advice
-        assert cure in advice and "min_workers" not in advice and "idle_timeout" not in advice
+        assert fix in advice and "min_workers" not in advice and "idle_timeout" not in advice
     assert holding.usage().idle_seconds == 0
 
 

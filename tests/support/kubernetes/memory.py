@@ -5,7 +5,7 @@ import os
 import re
 import time
 
-_SECONDS_BETWEEN_SURVEYS = 2
+_SECONDS_BETWEEN_WALKS = 2
 
 
 class Meter:
@@ -22,7 +22,7 @@ class Meter:
         self._seen = set()
         self._counted_twice = {}  # By process id.
         self._unnamed_shared = 0
-        self._next_survey = 0
+        self._next_walk = 0
         self._write("memory.max", limit or "max")
         self._write("cpu.max", "max 100000")
         self._write("cpu.stat", "usage_usec 0")  # In a pod, Ray logs errors without it.
@@ -33,9 +33,9 @@ class Meter:
         with contextlib.suppress(OSError):
             pids = self._settled_pids()
             counts = self._count()
-            stale = pids != self._counted_twice.keys() or time.monotonic() > self._next_survey
+            stale = pids != self._counted_twice.keys() or time.monotonic() > self._next_walk
             if stale or (self._limit and sum(counts) > self._limit):
-                self._survey(pids)
+                self._walk_page_tables(pids)
                 counts = self._count()
             self._publish(*counts)
             return sum(counts)
@@ -56,7 +56,7 @@ class Meter:
         in_files = sum((it.f_blocks - it.f_bfree) * it.f_frsize for it in volumes)
         return anonymous, in_files + self._unnamed_shared
 
-    def _survey(self, pids):
+    def _walk_page_tables(self, pids):
         self._counted_twice, objects = {}, {}
         for pid in pids:
             rollup = self._read(pid, "smaps_rollup")
@@ -64,7 +64,7 @@ class Meter:
             if _bytes(rollup, "Pss_Shmem"):
                 objects |= self._unnamed_objects(pid)
         self._unnamed_shared = sum(objects.values())
-        self._next_survey = time.monotonic() + _SECONDS_BETWEEN_SURVEYS
+        self._next_walk = time.monotonic() + _SECONDS_BETWEEN_WALKS
 
     def _unnamed_objects(self, pid):
         """Sizes by inode of the mapped shared memory that is in no volume."""
