@@ -120,11 +120,15 @@ def test_ray_data_may_be_imported_after_the_start():
             from ray.data import from_spark
             assert ray.data.from_spark("df") == from_spark("df") == "ours"
         assert type(ray.data.__spec__.loader) is type(ray.data.__loader__) is type(ray.__loader__)
-        from_spark("df")
+        with answered():
+            assert from_spark("df") == "ours"  # the name still works for the next cluster
+        print("checked")
+        ray.data.from_spark("df")
     """
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    errors = subprocess.run(command, capture_output=True, text=True).stderr
-    assert errors.endswith("No module named 'raydp'\n"), errors
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert ran.stdout == "checked\n", ran.stderr
+    assert ran.stderr.endswith("No module named 'raydp'\n"), ran.stderr
 
 
 def test_an_import_that_has_passed_the_hook_is_waited_for(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 import logging
@@ -14,7 +15,7 @@ from typing import Any
 from ...node.ray_compat.features import OptionalFeature
 from ...node.ray_compat.interfaces import Name, SourceText
 from ..ray_compat import is_driver_of
-from .patching import Patch, when_imported, wrapped
+from .patching import Patch, replaced, when_imported, wrapped
 
 _OPERATORS = "ray.data._internal.logical.operators"
 _HOLDERS_OF_BLOCKS = ("from_operators:AbstractFrom", "input_data_operator:InputData")
@@ -36,14 +37,14 @@ def answer_spark_calls(from_spark: Callable[..., Any], to_spark: Callable[..., A
     Ray's own functions only call RayDP. Last seen in Ray 2.61.
     """
 
-    def instead(ours: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda _original, *args, **kwargs: ours(*args, **kwargs)
-
     def patches(data: ModuleType) -> Iterator[Patch]:
         if not _has_raydp():
-            yield wrapped(data, "from_spark", instead(from_spark))
-            yield wrapped(data.read_api, "from_spark", instead(from_spark))
-            yield wrapped(data.Dataset, "to_spark", instead(to_spark))
+            # A name from `from ray.data import from_spark` must work for the next cluster too, so
+            # unlike other patches this one does not go back to calling Ray's function.
+            for module in (data, data.read_api):
+                ours = functools.wraps(module.from_spark)(functools.partial(from_spark))
+                yield replaced(module, "from_spark", ours)
+            yield wrapped(data.Dataset, "to_spark", lambda _, *args, **kw: to_spark(*args, **kw))
 
     return when_imported("ray.data", SPARK_CALLS, patches)
 
