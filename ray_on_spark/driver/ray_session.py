@@ -27,6 +27,8 @@ class DriverConnection:
         self._head = operations.head
         self._registry = operations.registry
         self._lifetime = operations.lifetime
+        # A notebook keeps the last error of any cell, which may be about an earlier cluster.
+        self._id_of_earlier_error = id(getattr(sys, "last_value", None))
 
     def disconnect(self) -> None:
         ray_compat.disconnect(self._address, self._head.client_port)
@@ -39,6 +41,8 @@ class DriverConnection:
         """
         exceptions = sys.modules.get("ray.exceptions")
         for error in () if self._lifetime.failed else _errors_in_flight():
+            if id(error) == self._id_of_earlier_error:
+                return
             if isinstance(error, getattr(exceptions, "LocalRayletDiedError", ())):
                 return self._head.wait_for_exit(_SECONDS_FOR_A_REPORT)
             if isinstance(error, getattr(exceptions, "NodeDiedError", ())):

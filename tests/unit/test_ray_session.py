@@ -46,3 +46,9 @@ def test_any_other_close_waits_for_nothing(cluster):
     cluster.close()
     close_during(cluster, ValueError("b2"))
     assert not (cluster.registry.wait_for.called or cluster.head.wait_for_exit.called)
+
+
+def test_an_error_from_before_the_start_is_not_waited_for(cluster, monkeypatch):
+    monkeypatch.setattr(sys, "last_value", LocalRayletDiedError(), raising=False)
+    DriverConnection("name", "address", cluster).wait_for_cause_of_error()
+    assert not cluster.head.wait_for_exit.called
