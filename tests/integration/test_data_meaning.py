@@ -118,8 +118,8 @@ def test_a_cell_depends_on_nothing_but_itself_and_is_what_spark_sql_gives(spark,
 
     seed = 2
     changes = variants(seeded_table(seed), seed)
-    # These two concern only one call of the function, which test_data_contract.py covers.
-    del changes["other names"], changes["more columns read"]
+    # This concerns only one call of the function, which test_data_contract.py covers.
+    del changes["more columns read"]
     first = described(result := through_dataset(changes.pop("as it is")))
     found = {change: described(through_dataset(it)) for change, it in changes.items()}
     df = from_arrow(spark, (nulls := changes["a row of nulls"]).table, 1)
