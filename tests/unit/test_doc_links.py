@@ -40,6 +40,13 @@ def test_the_api_reference_has_an_entry_for_each_public_name():
     assert sorted(entries) == sorted(ray_on_spark.__all__)
 
 
+def test_the_api_reference_names_each_pytest_fixture():
+    source = (ROOT / "ray_on_spark/pytest_plugin.py").read_text()
+    fixtures = re.findall(r"^@pytest\.fixture.*\ndef ([a-z]\w*)", source, re.MULTILINE)
+    section = (ROOT / "docs/api.md").read_text().split("\n## Fixtures\n")[1].split("\n## ")[0]
+    assert set(re.findall(r"`(\w+)`", section)) == set(fixtures)
+
+
 def test_a_missing_file_or_heading_is_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text(
