@@ -197,7 +197,7 @@ def test_a_changed_column_has_its_new_type_and_the_rest_still_join_their_source(
 
 
 def test_times_beyond_nanoseconds_pass_through_pandas(spark):
-    """pandas 1 holds only the years 1677 to 2262, and an older Ray selects columns with pandas."""
+    """pandas 1 holds only the years 1677 to 2262, and Ray 2.37 selects columns with pandas."""
     spark.conf.set("spark.sql.session.timeZone", "America/Chicago")
     df = spark.sql(FAR_TIMES).coalesce(1)
     dataset, names = to_ray(df), df.columns[:-1]

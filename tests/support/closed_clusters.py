@@ -92,7 +92,7 @@ def what_another_host_needs(driver):
 
 
 def sparks_own_port(driver):
-    """For accumulators. Newer releases may use a Unix socket."""
+    """For accumulators. PySpark 4.3 can also use a Unix socket."""
     return driver.spark.sparkContext._accumulatorServer.server_address[1]
 
 

@@ -13,7 +13,7 @@ from ray_on_spark.data.schemas import common_schema, with_old_types
 
 def pandas_kinds(request, monkeypatch):
     """For a fixture of batch formats."""
-    if request.param == "pandas on numpy":  # as older releases of Ray have it
+    if request.param == "pandas on numpy":  # as Ray 2.37 has it
         context = DataContext.get_current()
         monkeypatch.setattr(context, "enable_arrow_backed_pandas_conversion", False, False)
     return request.param.split()[0]
