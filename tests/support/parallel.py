@@ -34,6 +34,8 @@ LONGEST = [
     "test_scaling.py",
     "test_forked_spark.py",
     "test_worker_faults.py",
+    "test_security.py",
+    "test_unusual_sparks.py",
 ]
 
 
