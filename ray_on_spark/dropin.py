@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeVar
@@ -216,6 +217,13 @@ def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
         size = settings[store]
         if isinstance(size, int | float) and 0 <= size < SMALLEST_OBJECT_STORE:
             settings[store] = SMALLEST_OBJECT_STORE if size else None
+            if size:  # `ray.util.spark` accepts such a size too, so it cannot be an error
+                logging.getLogger("ray_on_spark").warning(
+                    "%s is %s bytes, which is below Ray's minimum, so the store gets %s.",
+                    _ARGUMENTS[store],
+                    size,
+                    format_size(SMALLEST_OBJECT_STORE),
+                )
     if (minutes := settings.pop("idle_timeout")) is not None and minutes is not _ONE_MINUTE:
         settings["idle_timeout"] = f"{minutes:f}m" if isinstance(minutes, float) else f"{minutes}m"
     settings["collect_log_to_path"] = settings["collect_log_to_path"] or None

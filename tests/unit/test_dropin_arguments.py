@@ -109,7 +109,7 @@ def test_a_failed_start_says_how_to_give_the_settings_that_it_names(
     assert str(raised.value) == (f"{advice}\nIn this function, {note}." if note else advice)
 
 
-def test_every_argument_reaches_the_config(config_as_address):
+def test_every_argument_reaches_the_config(config_as_address, caplog):
     config, _ = setup_ray_cluster(
         max_worker_nodes=9,
         min_worker_nodes=0,
@@ -148,6 +148,8 @@ def test_every_argument_reaches_the_config(config_as_address):
         "idle_timeout": 15,
         "startup_timeout": 120,
     }
+    (warning,) = caplog.messages
+    assert re.fullmatch("object_store_memory_head_node is 1 bytes, .* gets 75 MiB.", warning)
 
 
 @pytest.mark.parametrize(
