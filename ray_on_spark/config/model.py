@@ -347,6 +347,7 @@ def _describe(error: Any) -> str:
         problem = error["msg"]  # the value may be a credential
     else:
         problem = f"{error['msg']}, not {error['input']!r}"
-    line = f"{place}: {problem}." if place else f"{problem}."
+    problem += "" if problem.endswith("?") else "."
+    line = f"{place}: {problem}" if place else problem
     half = _LONGEST_LINE // 2
     return line if len(line) <= _LONGEST_LINE else f"{line[:half]} ... {line[-half:]}"

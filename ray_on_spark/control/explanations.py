@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -36,7 +37,7 @@ class DemandExplainer:
         """Explains requests that must be met together, such as the bundles of a placement group."""
         for request in requests:
             if not self._fitting_groups(request) and not self._copies_on_live_nodes(request):
-                fix = f"It would fit {suggest_group(request)}."
+                fix = f"It would fit {suggest_group(request)}{self._condition(request)}."
                 return Explanation("infeasible", f"No worker group fits it. {fix}")
         if all(request.in_placement_group for request in requests):
             return Explanation("scaling", "It waits for room in its placement group.")
@@ -65,6 +66,17 @@ class DemandExplainer:
         if self._copies_on_live_nodes(request) >= count:
             return Explanation("met", "The cluster is large enough.")
         return self.pending({request: count})
+
+    def _condition(self, request: Request) -> str:
+        """The suggested group is no help if the request has a typo, or is larger than executors."""
+        shapes = [it.shape for it in self._groups.values()]
+        known = {name for shape in shapes for name in shape.resources}
+        for name, _ in request.resources:
+            if name not in known and (close := difflib.get_close_matches(name, known, 1, 0.8)):
+                return f", unless {name!r} is meant to be {close[0]!r}"
+        if dict(request.resources).get("CPU", 0) > max(shape.cpus for shape in shapes):
+            return ", if Spark's executors have that many cores"
+        return ""
 
     def _fitting_groups(self, request: Request) -> list[str]:
         return [name for name, it in self._groups.items() if request.copies_on_shape(it.shape)]

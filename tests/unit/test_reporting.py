@@ -47,6 +47,20 @@ def test_demand_is_clipped_at_the_limit_and_the_status_survives_json():
     assert TypeAdapter(ClusterStatus).validate_json(json.dumps(status.to_dict())) == status
 
 
+@pytest.mark.parametrize(
+    ("resource", "ending"),
+    [
+        (("license", 1), "{'license': 1}), unless 'license' is meant to be 'licence'."),
+        (("CPU", 64), "WorkerGroup(cpus=64), if Spark's executors have that many cores."),
+        (("disk", 1), "WorkerGroup(cpus=1, resources={'disk': 1})."),
+    ],
+)
+def test_the_group_suggested_for_an_infeasible_request_comes_with_its_condition(resource, ending):
+    load, plan = Load(requests={Request((resource,)): 1}), plan_for(resources={"licence": 1})
+    (demand,) = status_of(state_of(load=load, plan=plan)).infeasible
+    assert demand.reason.endswith(ending)
+
+
 def test_the_page_and_the_notebook_escape_names_and_logs():
     status = status_with(Load(requests={Request(((MARKUP, 1),)): 1}))
     with job_server() as server:

@@ -42,7 +42,9 @@ class Bounds:
         if group is None and len(self.groups) == 1:
             [group] = self.groups
         if group is None or group not in self.groups:
-            problem = "Pass group=" if group is None else f"There is no group {group!r}"
+            problem = f"There is no group {group!r}"
+            if group is None:
+                problem = "The cluster has several groups, so name one with group= or --group"
             raise Refused(f"{problem}. The groups: {', '.join(self.groups)}.")
         return group
 

@@ -60,7 +60,10 @@ def check_names(found: Sequence[str], declared: Sequence[str], place: Place) -> 
     problems += [f"{name!r} is not declared" for name in found if name not in declared]
     if problems:
         parts = f"the fields of {_describe_place(place)}" if place else "the columns"
-        raise ValueError(f"{parts} do not match the schema: {', '.join(problems)}")
+        raise ValueError(
+            f"{parts} do not match the schema: {', '.join(problems)}. "
+            "Change the schema or the data, so that both have the same names"
+        )
 
 
 def misfit(field: pa.Field, place: Place, reason: str) -> ValueError:
