@@ -23,7 +23,7 @@ GCS_WAIT = OptionalFeature(
 )
 _RAYLET_WAITS_SINCE = (2, 54)
 AGENT_PORT = OptionalFeature(
-    "a raylet that starts ahead of Ray's dashboard agent",
+    "a raylet that starts ahead of Ray's agents",
     Name("ray._raylet:persist_port", call=(4,), since=_RAYLET_WAITS_SINCE),
     Name("ray._raylet:DASHBOARD_AGENT_LISTEN_PORT_NAME", since=_RAYLET_WAITS_SINCE),
     Name("ray._private.node:Node.start_raylet", since=_RAYLET_WAITS_SINCE),
