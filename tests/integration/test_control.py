@@ -93,13 +93,6 @@ def test_one_thread_reads_spark_however_many_ask_for_the_status(cluster, monkeyp
     assert readers == {"ray-on-spark reader of Spark"}
 
 
-def test_the_status_is_complete_right_after_the_driver_was_frozen(cluster):
-    with changed_timings(reading_max_age=2):
-        ctypes.PyDLL(None).sleep(3)  # holds the interpreter's lock, as a large pickle does
-        status = cluster.status()
-    assert (status.slots.total, status.resources["CPU"].total) == (2, 1)
-
-
 def test_the_status_says_why_a_worker_is_not_scaled_down(cluster, tmp_path):
     (node,) = settle(cluster, 1)
     assert_all_that_keeps_it_is_named(cluster, node, tmp_path)
@@ -171,3 +164,13 @@ def test_while_the_head_hangs_the_job_server_answers_and_the_user_is_warned(clus
         ending = ending_of(cluster, node)
     assert (ending.cause, "unknown" in ending.detail) == ("contact lost", True)
     wait_for(cluster, lambda: not cluster.status().problems, "the problem to pass")
+
+
+def test_the_status_is_complete_right_after_the_driver_was_frozen(cluster):
+    """It comes last: the freeze may leave `degraded` events, which the test above counts."""
+    cluster.scale(1)
+    settle(cluster, 1)
+    with changed_timings(reading_max_age=2):
+        ctypes.PyDLL(None).sleep(3)  # holds the interpreter's lock, as a large pickle does
+        status = cluster.status()
+    assert (status.slots.total, status.resources["CPU"].total) == (2, 1)
