@@ -14,6 +14,7 @@ from tests.support.clusters import events
 from tests.support.hosts import standalone_cluster
 from tests.support.leaks import nothing_left
 from tests.support.sparks import spark_session
+from tests.support.tracebacks import tracebacks_in
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +26,7 @@ def example(monkeypatch, capfd):
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         shown = "".join(capfd.readouterr())
         assert "is up with 0 workers" in shown
-        assert "Traceback" not in shown, shown
+        assert not tracebacks_in(shown)
         return shown
 
     return output_of
