@@ -22,7 +22,8 @@ from typing import Any, NoReturn
 
 from ...node.ray_compat.features import OptionalFeature
 from ...node.ray_compat.interfaces import Name
-from .patching import Patch, replaced, wrapped
+from ...node.ray_compat.patching import replaced
+from .patching import Patch, wrapped
 
 _SECONDS_TO_LEAVE_RAY = 5.0
 # Where Ray's Python code calls its core worker, by file and function. The value is the local

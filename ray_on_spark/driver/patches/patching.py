@@ -10,21 +10,15 @@ import contextlib
 import functools
 import logging
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
 from ...node.ray_compat.features import OptionalFeature, warning_about
 from ...node.ray_compat.import_hook import after_import
+from ...node.ray_compat.patching import replaced
 
 Patch = contextlib.AbstractContextManager[None]
-
-_MISSING = object()
-
-# Patches that ended beneath a later one, each with what it had replaced. Two clusters can overlap
-# and end in either order, and the one that ends last must still restore the original.
-_ended: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -41,24 +35,6 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None
             yield
         finally:
             is_active = False
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute. For a function use `wrapped`, which can pass calls through afterwards."""
-    before = vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        while before in _ended:
-            before = _ended[before]
-        if vars(owner).get(name) is not value:
-            _ended[value] = before
-        elif before is _MISSING:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
 
 
 @contextlib.contextmanager

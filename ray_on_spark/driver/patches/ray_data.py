@@ -14,8 +14,9 @@ from typing import Any
 
 from ...node.ray_compat.features import OptionalFeature
 from ...node.ray_compat.interfaces import Name, SourceText
+from ...node.ray_compat.patching import replaced
 from ..ray_compat import is_driver_of
-from .patching import Patch, replaced, when_imported, wrapped
+from .patching import Patch, when_imported, wrapped
 
 _OPERATORS = "ray.data._internal.logical.operators"
 _HOLDERS_OF_BLOCKS = ("from_operators:AbstractFrom", "input_data_operator:InputData")
