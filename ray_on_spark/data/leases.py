@@ -21,6 +21,7 @@ from ray_on_spark_server.spark.jobs import is_connect
 from ray_on_spark_server.spark.jvm import PlanWatch
 
 _CHECK_SECONDS = 1.0
+_SECONDS_FOR_A_SWEEP = 5.0
 # Collecting garbage pauses the driver, so at most this share of its time is spent on it.
 _PAUSE_SHARE = 0.02
 # Py4J tells the JVM of dropped objects from a thread, so the first sweep often comes too soon.
@@ -41,8 +42,9 @@ class _Lease:
 
 _lock = threading.Lock()
 _leases: list[_Lease] = []
-_publishing_clusters: weakref.WeakSet[Runtime] = weakref.WeakSet()
-_watching = False
+_known_clusters: weakref.WeakSet[Runtime] = weakref.WeakSet()
+_watcher: threading.Thread | None = None  # it runs while there are leases
+_changed = threading.Condition(_lock)
 
 
 def closed_reason_setting(cluster: Runtime) -> str:
@@ -53,13 +55,16 @@ def closed_reason_setting(cluster: Runtime) -> str:
     return f"spark.ray-on-spark.closed.{cluster.cluster_id}"
 
 
-def _publish_closed_reason(cluster: Runtime) -> None:
+def _end_with_cluster(cluster: Runtime) -> None:
     with _lock:
-        is_needed = any(lease.cluster is cluster for lease in _leases)
-    if is_needed:
+        ending, watcher = [lease for lease in _leases if lease.cluster is cluster], _watcher
+    if ending:
         with contextlib.suppress(Exception):  # Spark may be what died
             why = why_gone(cluster, "")
             cluster.spark.conf.set(closed_reason_setting(cluster), why)
+    _end(ending)
+    if watcher and not _leases:
+        watcher.join(_SECONDS_FOR_A_SWEEP)
 
 
 def hold(
@@ -70,7 +75,7 @@ def hold(
     `source` is the DataFrame that `mapInArrow(fetch)` returned, and `frame` is the one that was
     made from it for the user.
     """
-    global _watching
+    global _watcher
     if is_connect(frame.sparkSession):  # plans are Python objects there, but a stream holds none
         anchor = weakref.ref(cluster if frame.isStreaming else fetch)
         lease = _Lease(cluster, release, anchor, None, fetch.__name__)
@@ -80,13 +85,13 @@ def hold(
             cluster, release, weakref.ref(frame if plan.is_watching() else cluster), plan
         )
     with _lock:
-        if cluster not in _publishing_clusters:
-            _publishing_clusters.add(cluster)
-            cluster.lifetime.on_close(lambda: _publish_closed_reason(cluster))
+        if cluster not in _known_clusters:
+            _known_clusters.add(cluster)
+            cluster.lifetime.on_close(lambda: _end_with_cluster(cluster))
         _leases.append(lease)
-        if not _watching:
-            _watching = True
-            threading.Thread(target=_watch, name="to_spark", daemon=True).start()
+        if _watcher is None:
+            _watcher = threading.Thread(target=_watch, name="ray-on-spark leases", daemon=True)
+            _watcher.start()
 
 
 def sweep() -> None:
@@ -127,20 +132,21 @@ def _plans_of_views(spark: Any) -> str | None:
 def _end(ended: list[_Lease]) -> None:
     with _lock:
         _leases[:] = [lease for lease in _leases if lease not in ended]
+        _changed.notify_all()
     for lease in ended:
         lease.release()
 
 
 def _watch() -> None:
-    global _watching
+    global _watcher
     next_sweep = 0.0
     while True:
-        time.sleep(_CHECK_SECONDS)
         with _lock:
-            if not _leases:
-                _watching = False
+            if _changed.wait_for(lambda: not _leases, _CHECK_SECONDS):
+                _watcher = None
                 return
             current = list(_leases)
+        # A lease that began while its cluster was closing has missed `_end_with_cluster`.
         _end([lease for lease in current if lease.cluster.lifetime.closed.is_set()])
         began = time.monotonic()
         dropped = [lease for lease in current if lease in _leases and lease.anchor() is None]
