@@ -2,6 +2,9 @@
 
 As of Ray 2.61, autoscaler v2 reports a request as infeasible even if it only waits for a cluster
 at its maximum, or for a busy or parked worker. Ray then warns the user that it can never run.
+
+The GCS may still print that warning at random, because it decides by a variable that has gone out
+of scope. That came with https://github.com/ray-project/ray/pull/51364, and was seen in Ray 2.61.
 """
 
 from __future__ import annotations
