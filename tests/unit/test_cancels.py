@@ -36,6 +36,23 @@ def test_a_job_that_stays_is_given_up_on_and_a_withdrawn_one_is_left_alone(job):
     assert cancels
 
 
+def test_many_jobs_are_cancelled_a_few_at_a_time():
+    sent, ended, ending = [], [], []
+
+    def thread_of(group):
+        return SimpleNamespace(is_alive=lambda: True, join=lambda seconds: ended.append(group))
+
+    def cancel(group):
+        sent.append(group)
+        ending.append(len(sent) - len(ended))
+
+    cancels = Cancels(SimpleNamespace(cancel=cancel))
+    for number in range(100):
+        cancels.add(number, thread_of(number))
+    cancels.send()
+    assert (sent, max(ending)) == (list(range(100)), 8)
+
+
 def test_a_probe_that_gets_no_slot_leaves_no_job(job):
     spark = SimpleNamespace(run=lambda _: job.thread.join(), cancel=lambda group: job.end())
     with pytest.raises(StartupError, match="Spark ran no task within"):

@@ -14,6 +14,10 @@ from dataclasses import dataclass
 from .jobs import SparkJobs
 
 SECONDS_BETWEEN_CANCELS = 0.25
+# A cancelled job's thread makes dozens of calls to the JVM as PySpark converts its error. Hundreds
+# of such threads at once would keep the job server from answering for ten seconds.
+_CANCELS_AT_ONCE = 8
+_SECONDS_FOR_THOSE_TO_END = 0.5
 
 _log = logging.getLogger("ray_on_spark.server")
 
@@ -44,13 +48,17 @@ class Cancels:
     def send(self) -> None:
         """Sends the cancels that are due."""
         self._jobs = {group: it for group, it in self._jobs.items() if it.thread.is_alive()}
-        for group, job in self._jobs.items():
-            if time.monotonic() >= job.due:
-                try:
-                    self._spark.cancel(group)
-                except Exception:
-                    _log.debug("Could not cancel %s", group, exc_info=True)
-                job.due = time.monotonic() + SECONDS_BETWEEN_CANCELS
+        due = [(group, it) for group, it in self._jobs.items() if time.monotonic() >= it.due]
+        for place, (group, job) in enumerate(due):
+            if place and place % _CANCELS_AT_ONCE == 0:
+                deadline = time.monotonic() + _SECONDS_FOR_THOSE_TO_END
+                for _, earlier in due[place - _CANCELS_AT_ONCE : place]:
+                    earlier.thread.join(max(0, deadline - time.monotonic()))
+            try:
+                self._spark.cancel(group)
+            except Exception:
+                _log.debug("Could not cancel %s", group, exc_info=True)
+            job.due = time.monotonic() + SECONDS_BETWEEN_CANCELS
 
     def send_until_ended(self, seconds: float) -> None:
         """Returns when every job has ended, or after so many seconds."""
