@@ -23,7 +23,7 @@ _PRINT_SYS_PATH = "import json, sys; print(json.dumps(sys.path))"
 _OF_ANOTHER_CLUSTER = (
     "RAY_ADDRESS",
     "RAY_API_SERVER_ADDRESS",
-    "RAY_AUTH_TOKEN",
+    TOKEN,
     "RAY_AUTH_TOKEN_PATH",
     READ_KEY,
     tls.SWITCH,

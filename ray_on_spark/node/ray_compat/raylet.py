@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..spec import TOKEN
 from .features import OptionalFeature
 from .interfaces import Behaviour, Either, Name, SourceText
 
@@ -251,5 +252,5 @@ def _channel_to(address: str) -> Any:
 
 
 def _credentials() -> list[tuple[str, str]]:
-    token = os.environ.get("RAY_AUTH_TOKEN")
+    token = os.environ.get(TOKEN)
     return [("authorization", f"Bearer {token}")] if token else []
