@@ -9,10 +9,10 @@ _TRAINS_OWN_TIMEOUT = "scaling_policy/autoscaling_coordinator_client.py"
 
 def tracebacks_in(text):
     """The beginning of each, except for those of a timeout inside Ray Train."""
-    found = [it[:3000] for it in text.split("Traceback")[1:]]
-    first_files = (re.search(r'File "(.*?)"|$', it)[1] or "" for it in found)
-    return [
-        it
-        for it, file in zip(found, first_files, strict=True)
-        if not file.endswith(_TRAINS_OWN_TIMEOUT)
-    ]
+    return [it[:3000] for it in text.split("Traceback")[1:] if not _is_trains_own_timeout(it)]
+
+
+def _is_trains_own_timeout(traceback):
+    first_file = re.search(r'File "(.*?)"', traceback)
+    is_trains = first_file and first_file[1].endswith(_TRAINS_OWN_TIMEOUT)
+    return is_trains and "GetTimeoutError" in traceback
