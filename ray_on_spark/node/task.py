@@ -9,10 +9,12 @@ import contextlib
 import dataclasses
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from . import checkin, host, processes, tls
@@ -56,7 +58,8 @@ def run(fields: dict[str, Any], task_facts: dict[str, Any]) -> str:
         if not problem and not spec.outlives_task:
             from .agent import NodeAgent  # only here: a task compiles all that it imports
 
-            return checkin.report_exit(spec, NodeAgent(spec, client).run(inherited))
+            with _outliving_python_daemon(spec):
+                return checkin.report_exit(spec, NodeAgent(spec, client).run(inherited))
         try:
             if not problem:
                 return _start_agent_and_hold_slot(spec, client, inherited)
@@ -64,6 +67,23 @@ def run(fields: dict[str, Any], task_facts: dict[str, Any]) -> str:
             problem = host.folder_problem(error)
         return checkin.report_exit(spec, {"cause": "launch failed", "detail": problem})
     return ""
+
+
+@contextlib.contextmanager
+def _outliving_python_daemon(spec: NodeSpec) -> Iterator[None]:
+    """Ignores the SIGHUP that Spark's Python daemon sends to every task when it stops.
+
+    Spark 4.3 restarts the daemon if any Python task is cancelled just as it begins, as happens when
+    a query fails. The supervisor watches the executor itself, so the signal is not needed.
+    """
+    if not spec.executor_pid or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGHUP, lambda *_: None)  # children would inherit SIG_IGN
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def _start_agent_and_hold_slot(

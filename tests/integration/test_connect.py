@@ -1,5 +1,6 @@
 """A cluster in a Spark Connect session, against a real Connect server."""
 
+import signal
 import threading
 
 import pytest
@@ -9,7 +10,14 @@ from ray_on_spark import ConfigError, doctor, map_in_ray, start_cluster, to_ray,
 from ray_on_spark.data import deadlocks, leases
 from ray_on_spark.data.block_server import BlockServer
 from ray_on_spark.data.recovery import Recomputation
-from tests.support.clusters import ending_of, node_id_task, raylet_of, settle, small_cluster
+from tests.support.clusters import (
+    ending_of,
+    node_id_task,
+    raylet_of,
+    settle,
+    small_cluster,
+    supervisor_of,
+)
 from tests.support.connect import connect_session
 from tests.support.daemons import SPARK_HOME
 from tests.support.doctor import assert_healthy
@@ -82,12 +90,15 @@ class TestOnOneLocalServer:
             df = to_spark(to_ray(spark.range(0, 60_000, 1, 2)))
             raylet_of(node.node_id).kill()
             ending_of(cluster, node)
-            settle(cluster, 1)
+            (node,) = settle(cluster, 1)
+            # The failing query may make Spark restart its Python daemon, which then sends this.
+            supervisor_of(node.node_id).parent().send_signal(signal.SIGHUP)
             with monkeypatch.context() as patch:  # the query gets the one free slot first
                 patch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_DEADLOCK", 1)
                 with pytest.raises(Exception, match=r"were lost .* Run the query again"):
                     df.collect()
             assert [row.id for row in df.collect()] == list(range(60_000))
+            assert [it.node_id for it in settle(cluster, 1)] == [node.node_id]
 
             (tmp_path / "rows").write_text('{"id": 1}\n{"id": 2}')
             source = spark.readStream.json(str(tmp_path), "id long")
