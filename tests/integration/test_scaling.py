@@ -6,6 +6,7 @@ import pytest
 import ray
 from ray.autoscaler.sdk import request_resources
 from ray.autoscaler.v2.sdk import get_cluster_status
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from ray_on_spark import WorkerGroup, WorkerTimeoutError
@@ -56,9 +57,13 @@ def cluster(shared):
     settle(shared, 0)
 
 
-def test_tasks_grow_it_from_zero_and_idleness_gives_the_slots_back(
-    spark, cluster, tmp_path, capsys
-):
+def reported_as_infeasible():
+    """What Ray's own warning follows from. Ray 2.61 prints or omits the warning at random."""
+    status = ray._private.worker.global_worker.gcs_client.get_cluster_status()
+    return GetClusterStatusReply.FromString(status).autoscaling_state.infeasible_resource_requests
+
+
+def test_tasks_grow_it_from_zero_and_idleness_gives_the_slots_back(spark, cluster, tmp_path):
     latch, began = Latch(tmp_path), time.monotonic()
     before = cluster.usage().groups["cpu"].to_dict()
     results = [latch.task(**ON_CPU_GROUP) for _ in range(3)]
@@ -76,6 +81,7 @@ def test_tasks_grow_it_from_zero_and_idleness_gives_the_slots_back(
     assert (len(heard), heard) == (3, sorted(heard, reverse=True))
     wait_for(cluster, lambda: cluster.usage().cpu_seconds_used > used + 1, "the use to count")
     assert cluster.usage().cpu_seconds_used - used <= 2 * (time.monotonic() - busy_since) + 0.01
+    assert not reported_as_infeasible(), "a task that only waits its turn"
 
     latch.open()
     assert set(ray.get(results)) == {node.ray_node_id for node in nodes}
@@ -84,7 +90,6 @@ def test_tasks_grow_it_from_zero_and_idleness_gives_the_slots_back(
     assert [ending_of(cluster, node).cause for node in nodes] == ["idle", "idle"]
     assert events(cluster, "resized")[-1].message == "Resized to 0 CPUs."
     assert (len(events(cluster, "at_maximum")), events(cluster, "infeasible")) == (1, [])
-    assert "infeasible" not in capsys.readouterr().out, "Ray's own warning, for a task that fits"
     usage = cluster.usage().groups["cpu"]
     used, idle, held, launches = (
         getattr(usage, it) - before[it]
@@ -179,9 +184,7 @@ def test_a_restarted_autoscaler_keeps_a_requested_node_and_replaces_it_when_it_d
         request_resources(bundles=[])
 
 
-def test_nothing_is_launched_beside_a_parked_worker_which_ends_when_idle(
-    spark, cluster, tmp_path, capsys
-):
+def test_nothing_is_launched_beside_a_parked_worker_which_ends_when_idle(spark, cluster, tmp_path):
     made = ray.remote(lambda: bytes(1 << 20)).options(max_retries=0, **ON_CPU_GROUP).remote()
     ray.wait([made], fetch_local=False)
     (node,), ended = settle(cluster, 1), len(cluster.status().ended_nodes)
@@ -192,6 +195,7 @@ def test_nothing_is_launched_beside_a_parked_worker_which_ends_when_idle(
         on_its_host = node_id_task().options(resources={"node:127.0.0.1": 0.01}).remote()
         assert (demand.verdict, "which is parked" in demand.reason) == ("scaling", True)
         time.sleep(1.5)  # a round of the autoscaler
+        assert not reported_as_infeasible()
         tasks.let_go(0)
         assert ray.get([result, on_its_host]) == [node.ray_node_id] * 2
         assert (len(workers(cluster, None)), len(cluster.status().ended_nodes)) == (1, ended)
@@ -199,10 +203,9 @@ def test_nothing_is_launched_beside_a_parked_worker_which_ends_when_idle(
         del made
         assert ending_of(cluster, node).cause == "idle"
         wait_for(cluster, lambda: not processes_of(node.node_id), "its processes to go")
-    assert "infeasible" not in "".join(capsys.readouterr()).lower()
 
 
-def test_demand_that_no_group_fits_gets_one_warning_with_a_group_that_would(cluster, capsys):
+def test_demand_that_no_group_fits_gets_one_warning_with_a_group_that_would(cluster):
     task = node_id_task().options(num_gpus=1, label_selector={"zone": "west"}).remote()
     group = placement_group([{"CPU": 2}] * 2, strategy="STRICT_PACK")
     request_resources(bundles=[{"disk": 1}])
@@ -216,7 +219,7 @@ def test_demand_that_no_group_fits_gets_one_warning_with_a_group_that_would(clus
         assert len(cluster.status().infeasible) == len(events(cluster, "infeasible")) == 3
         assert workers(cluster, None) == []
         if cluster.status().autoscaler == "v2":
-            wait_for(cluster, lambda: "infeasible" in capsys.readouterr().out, "Ray's own warning")
+            wait_for(cluster, reported_as_infeasible, "Ray to be told too")
     finally:
         ray.cancel(task)
         remove_placement_group(group)
