@@ -54,6 +54,8 @@ _DEFAULTS = {
     # Retry the raylet's socket every 50 ms, not every second. The total stays at Ray's 10 s.
     "RAY_raylet_client_connect_timeout_milliseconds": "50",
     "RAY_raylet_client_num_connect_attempts": "200",
+    # With Ray's lower priority, its workers would get nearly nothing of a core that Spark uses.
+    "RAY_worker_niceness": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
 }
 
