@@ -78,10 +78,10 @@ def start_cluster(
         spark: A classic or Spark Connect session. Default: the active session.
         min_workers: The number of workers to wait for, and to keep when idle. Default:
             `max_workers` if you give that, or else as many as fit into Spark now.
-        max_workers: The most workers that may run, in all groups together. It is required over
-            Spark Connect. Default: as many as fit into Spark at its largest.
+        max_workers: The most workers that may run, in all groups together. It is required with a
+            remote Spark Connect server. Default: as many as fit into Spark at its largest.
         cpus: The CPUs of each worker. Default: all of an executor's cores, but those of one Spark
-            task in local mode, under dynamic allocation and over Spark Connect.
+            task in local mode, under dynamic allocation and with a remote Connect server.
         gpus: The GPUs of each worker. Default: chosen like `cpus`, but 0 if you give `cpus`.
         memory: The memory that Ray may promise to the tasks on each worker. Default: the worker's
             share of the memory beside its executor, minus its object store.

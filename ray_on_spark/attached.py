@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pydantic import TypeAdapter
 
 from ray_on_spark_server.http.client import JobServerClient, JobServerError
-from ray_on_spark_server.wire import Adapt
 
 from . import __version__
-from .config.model import WorkerGroup, check_wait
+from .config.changes import checked_changes
+from .config.model import check_wait
 from .driver import ray_compat
 from .driver.auth import variables
 from .driver.records import Record, find_records
@@ -133,10 +133,11 @@ class AttachedCluster:
         maximum: int | None = None,
         group: str | None = None,
         force: bool = False,
+        ray_share: float | None = None,
+        reserve_for_spark: int | None = None,
     ) -> None:
-        """Autoscale a group between new bounds. See `RayCluster.adapt`."""
-        asked = WorkerGroup(min_workers=minimum, max_workers=maximum)
-        call = Adapt(group=group, minimum=asked.min_workers, maximum=asked.max_workers, force=force)
+        """Autoscale a group between new bounds, or change the sharing. See `RayCluster.adapt`."""
+        call = checked_changes(group, minimum, maximum, force, ray_share, reserve_for_spark)
         with self._calling():
             self._server.adapt(call)
 

@@ -178,6 +178,19 @@ def scale(
 
 @main.command()
 @_name
+@click.option("--ray-share", type=float, help="Ray's share while both engines want more, 0 to 1.")
+@click.option("--reserve-for-spark", type=int, help="The slots that Ray leaves to Spark.")
+def share(name: str | None, ray_share: float | None, reserve_for_spark: int | None) -> None:
+    """Show or change how a cluster shares Spark's slots."""
+    cluster = ray_on_spark.attach(name)
+    if (ray_share, reserve_for_spark) != (None, None):
+        cluster.adapt(ray_share=ray_share, reserve_for_spark=reserve_for_spark)
+    now = cluster.status()
+    click.echo(f"ray_share={now.ray_share:g}, reserve_for_spark={now.reserve_for_spark}")
+
+
+@main.command()
+@_name
 @click.option("--node", help="Only this node or part of the head, such as worker-1 or autoscaler.")
 def logs(name: str | None, node: str | None) -> None:
     """Print the ends of a cluster's logs."""

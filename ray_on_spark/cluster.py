@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from .config.changes import checked_changes
 from .config.model import ClusterConfig, check_wait
 from .driver.active import Launched
 from .driver.cluster_spec import Mode
@@ -116,8 +117,10 @@ class RayCluster:
         maximum: int | None = None,
         group: str | None = None,
         force: bool = False,
+        ray_share: float | None = None,
+        reserve_for_spark: int | None = None,
     ) -> None:
-        """Autoscale a group between new bounds, and return at once.
+        """Autoscale a group between new bounds, or change how slots are shared. It returns at once.
 
         Args:
             minimum: The fewest workers. If you leave it out, the present minimum stays, unless it
@@ -126,8 +129,12 @@ class RayCluster:
                 must be raised to the new minimum.
             group: The name of the worker group. It is needed only if the cluster has several.
             force: Stop busy workers above the maximum without waiting for their work.
+            ray_share: Ray's new share of the slots while both engines want more, from 0 to 1.
+            reserve_for_spark: The new number of slots that Ray leaves to Spark. Workers that no
+                longer fit finish their work and stop. Lowering it does not raise the maximum.
         """
-        self._runtime.adapt(group, minimum, maximum, force)
+        changes = checked_changes(group, minimum, maximum, force, ray_share, reserve_for_spark)
+        self._runtime.adapt(changes)
 
     def wait_for_workers(
         self, n_workers: int, timeout: float | str | None = None, *, group: str | None = None

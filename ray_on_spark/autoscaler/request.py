@@ -12,7 +12,7 @@ from ..config.units import format_size
 from ..console.text import one_line
 from ..sizing.plan import NodeShape
 
-# The resources that a worker can use only while it holds its Spark slots.
+# The resources that a cordon reserves while a worker is without its Spark slots.
 COMPUTE = ("CPU", "GPU")
 # What a placement group, or a limit on actors per node, adds to the nodes that it lands on.
 _SYNTHETIC = re.compile(r".+_group_(\d+_)?[0-9a-f]{36}|node:__internal_implicit_resource_.*")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from ray_on_spark_server.nodes import Cause, Claim, Ending, Node, Reason, TaskShape
+from ray_on_spark_server.nodes import Cause, Claim, Ending, Node, Opening, Reason, TaskShape
 
 from .state import GroupBounds, Timer
 
@@ -28,7 +28,7 @@ class Submit:
 
 @dataclass(frozen=True)
 class Leave:
-    """Cordons a worker. It parks once nothing computes there, unless its work keeps its slots."""
+    """Cordons a worker. It parks by itself once nothing holds a CPU or a GPU there."""
 
     node: Node
     reason: Reason
@@ -36,10 +36,42 @@ class Leave:
 
 @dataclass(frozen=True)
 class Stay:
-    """Takes back `Leave`. `kept_by` is the work that the policy gave up waiting for, if any."""
+    """Takes back `Leave`. `is_kept` says that this is because of the worker's work."""
 
     node: Node
-    kept_by: str = ""
+    is_kept: bool = False
+
+
+@dataclass(frozen=True)
+class Park:
+    """Gives Spark the slots of a leaving or booting worker, whatever is running there."""
+
+    node: Node
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Open:
+    """Lets a cordoned worker start some work all the same. None ends that."""
+
+    node: Node
+    opening: Opening | None
+
+
+@dataclass(frozen=True)
+class AddCores:
+    """Lets Spark use so many more cores on that executor than it has, until the next pass."""
+
+    executor_id: str
+    cores: int
+
+
+@dataclass(frozen=True)
+class WatchCpu:
+    """Starts or ends the node agent's reports for `Sharing.is_busy`."""
+
+    node: Node
+    is_watched: bool
 
 
 @dataclass(frozen=True)
@@ -61,9 +93,9 @@ class Withdraw:
 
 @dataclass(frozen=True)
 class PutFirst:
-    """Moves workers' jobs ahead of the user's in Spark's queue, the lowest rank furthest."""
+    """Moves some jobs ahead of the user's in Spark's queue, the lowest rank furthest."""
 
-    ranks: Mapping[str, int]  # by job group
+    ranks: Mapping[str, int]  # by job group or tag
 
 
 @dataclass(frozen=True)
@@ -214,6 +246,10 @@ Action = (
     | Submit
     | Leave
     | Stay
+    | Park
+    | Open
+    | AddCores
+    | WatchCpu
     | Reclaim
     | Withdraw
     | PutFirst

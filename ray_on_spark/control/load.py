@@ -44,8 +44,12 @@ class RayNode:
     labels: dict[str, str]
 
     @property
-    def is_computing(self) -> bool:
-        return any(self.available.get(it, 0) < self.total.get(it, 0) for it in COMPUTE)
+    def has_reservations(self) -> bool:
+        """Whether tasks, actors or placement groups have some of its CPUs or GPUs."""
+        return any(map(self.reserved, COMPUTE))
+
+    def reserved(self, resource: str) -> float:
+        return max(0, self.total.get(resource, 0) - max(0, self.available.get(resource, 0)))
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,21 @@ class Load:
             if bundle.copies_on_shape(shape)
         )
         return bundles + _most_nodes(self.requests, shape)
+
+    def pending_on(self, shape: NodeShape) -> list[Request]:
+        """The waiting tasks, actors and bundles that fit on a node of that shape."""
+        bundles = (bundle for group in self.placement_groups for bundle in group.bundles)
+        return [it for it in (*self.requests, *bundles) if it.copies_on_shape(shape)]
+
+    def most_cpus_at_once(self, shape: NodeShape) -> float:
+        """The most CPUs of such a node that a waiting task, actor or placement group may need."""
+
+        def cpus(requests: Requests) -> float:
+            fitting = ((it, n) for it, n in requests.items() if it.copies_on_shape(shape))
+            return sum(dict(it.resources).get("CPU", 0) * count for it, count in fitting)
+
+        alone = ({it: 1} for it in self.requests)
+        return max(map(cpus, (*alone, *(it.bundles for it in self.placement_groups))), default=0)
 
     def most_nodes_for_constraints(self, shape: NodeShape) -> int:
         return _most_nodes(self.constraints, shape)

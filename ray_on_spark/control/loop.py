@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -58,10 +59,11 @@ class Observer:
     def cluster_state(self) -> ClusterState:
         ray, spark, head = self._ray.view, self._spark.view, self._head.view()
         registry, phase = self._registry.snapshot(), max(self._phases)
+        changes = registry.changed_settings
         return ClusterState(
             self._clock(),
             phase,
-            self._settings,
+            dataclasses.replace(self._settings, **changes) if changes else self._settings,
             registry,
             ray,
             spark,
@@ -116,6 +118,13 @@ class Loop:
         backlogs = (it for it in decided if isinstance(it, actions.KeepBacklog))
         with guard():
             self.spark.keep_backlog({it.shape: it.tasks for it in backlogs})
+        ranks = (it.ranks for it in decided if isinstance(it, actions.PutFirst))
+        self.spark.put_first(next(ranks, {}))
+        extra_cores: Counter[str] = Counter()
+        for added in (it for it in decided if isinstance(it, actions.AddCores)):
+            extra_cores[added.executor_id] += added.cores
+        self.registry.note_extra_cores(extra_cores)
+        self.spark.keep_extra_cores(extra_cores)
         for action in decided:
             with guard():
                 self._act(action)
@@ -137,7 +146,13 @@ class Loop:
     def _act(self, action: Action) -> None:
         registry = self.registry
         match action:
-            case actions.KeepTimer() | actions.WatchRay() | actions.KeepBacklog():
+            case (
+                actions.KeepTimer()
+                | actions.WatchRay()
+                | actions.KeepBacklog()
+                | actions.AddCores()
+                | actions.PutFirst()
+            ):
                 pass  # `step` handles these together, since their absence means something too
             case actions.Hold(node, why):
                 registry.hold(node.node_id, why)
@@ -146,15 +161,19 @@ class Loop:
                     self.jobs.submit(queued)
             case actions.Leave(node, reason):
                 registry.leave(node.node_id, reason)
-            case actions.Stay(node, kept_by):
-                registry.stay(node.node_id, kept_by)
+            case actions.Stay(node, is_kept):
+                registry.stay(node.node_id, is_kept)
+            case actions.Park(node, reason):
+                registry.park(node.node_id, reason)
+            case actions.Open(node, opening):
+                registry.open(node.node_id, opening)
+            case actions.WatchCpu(node, is_watched):
+                registry.watch_cpu(node.node_id, is_watched)
             case actions.Reclaim(node, claim):
                 if returning := registry.reclaim(node.node_id, claim):
                     self.jobs.submit(returning)
             case actions.Withdraw(node, problem, pause):
                 registry.withdraw(node.node_id, problem, pause)
-            case actions.PutFirst(ranks):
-                self.spark.put_first(ranks)
             case actions.Drain(node, cause, only_if_idle):
                 if registry.drain(node.node_id, cause, only_if_idle):
                     why = SCALED_DOWN if cause is Cause.ASKED_FOR else cause.value

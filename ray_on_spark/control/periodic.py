@@ -52,7 +52,7 @@ class Repeater:
         return next_round
 
     def soon(self, seconds: float) -> None:
-        self._soon = seconds
+        self._soon = min(self._soon, seconds)
 
     def wait_for(self, round_number: int, timeout: float) -> None:
         with self._progress:

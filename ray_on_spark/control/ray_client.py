@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from ray_on_spark_server.nodes import JOINED, Node, Reason, Slot, State
+from ray_on_spark_server.nodes import JOINED, CordonReport, Node, Opening, Reason, Slot, State
 from ray_on_spark_server.registry.registry import Registry
 
 from ..errors import RayOnSparkError
 from ..node.head import cordons
-from ..node.head.proxy import CordonCall, DrainCall
+from ..node.head.proxy import CordonCall, CordonOrder, DrainCall
 from ..sizing.plan import ON_WORKER
 from . import timings
 from .load import Load, Tallies
@@ -66,7 +66,7 @@ class RayReader:
         self._deaths_of: dict[str, None] = {}
         self._interval = float("inf")
         self._calls = itertools.count()
-        self._orders_given: dict[str, tuple[int, str]] = {}
+        self._orders_given: dict[str, CordonOrder] = {}
 
     def drain(self, node: Node, only_if_idle: bool, why: str) -> None:
         assert node.ray_node_id
@@ -130,34 +130,38 @@ class RayReader:
         self.view = RayView(load, reply["broken_parts"], reply["deaths"], reply["has_cordons"])
 
     def _apply_cordon_answers(
-        self, answers: Mapping[str, tuple[int, str, str]], nodes: list[Node]
+        self, answers: Mapping[str, tuple[int, str, str, bool]], nodes: list[Node]
     ) -> None:
         for node in nodes:
             if answer := answers.get(node.ray_node_id or ""):
-                number, state, kept_by = answer
-                clear = None if state == cordons.CLOSING else state == cordons.CLEAR
-                self._registry.cordon_answered(node.node_id, number, clear, kept_by)
+                number, state, kept_by, has_gpus = answer
+                report = CordonReport(state != cordons.RESERVED, has_gpus)
+                found = None if state == cordons.CLEAR else report
+                refused = state == cordons.REFUSED
+                self._registry.cordon_answered(node.node_id, number, found, kept_by, refused)
 
-    def _cordon_orders(self, nodes: list[Node]) -> dict[str, tuple[int, str]]:
+    def _cordon_orders(self, nodes: list[Node]) -> dict[str, CordonOrder]:
         """The order for each worker that is to be cordoned, by Ray's id.
 
         A parked worker that has been drained gets none. Its raylet starts nothing anyway, and would
         never exit while a cordon reserves its CPUs.
         """
-        manners = {Reason.IDLE: cordons.IF_IDLE, Reason.SHARE: cordons.AFTER_TASKS}
         return {
-            it.ray_node_id: (
-                it.sharing.cordon_order,
-                manners[it.sharing.reason] if it.slot is Slot.LEAVING else cordons.REGARDLESS,
-            )
+            it.ray_node_id: _order_for(it)
             for it in nodes
             if it.ray_node_id
-            and not (it.is_parked and self._clock() < it.sharing.uncordoned_until)
             and (it.slot is Slot.LEAVING or (it.slot is not Slot.HOLDING and not it.drained))
         }
 
     def _failed(self, error: str) -> Reading[Load]:
         return dataclasses.replace(self.view.load, error=error)
+
+
+def _order_for(node: Node) -> CordonOrder:
+    sharing, opening = node.sharing, node.sharing.opening or Opening(0)
+    may_refuse = node.slot is Slot.LEAVING and sharing.reason is Reason.IDLE
+    mode = cordons.IF_IDLE if may_refuse else cordons.REGARDLESS
+    return sharing.cordon_order, mode, opening.cpus, opening.gpus
 
 
 class InventoryReader:

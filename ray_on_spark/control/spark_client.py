@@ -48,9 +48,10 @@ class SparkReader:
         self._executors_to_keep: Collection[str] | None = None  # None: none are to be released
         self._executors_asked_at = self._executors_hold_until = float("-inf")
         self._ranks: Mapping[str, int] = {}
-        self._ranks_given: Mapping[str, int] = {}
+        self._ranks_changed_at = float("-inf")
         self._backlog = Backlog(spark)
         self._backlog_wanted: Wanted = {}
+        self._extra_cores: Mapping[str, int] = {}
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -74,9 +75,9 @@ class SparkReader:
             thread.join(2)
 
     def put_first(self, ranks: Mapping[str, int]) -> None:
-        is_new = ranks != self._ranks_given
-        self._ranks = self._ranks_given = ranks
+        is_new, self._ranks = bool(ranks.items() - self._ranks.items()), ranks
         if is_new:
+            self._ranks_changed_at = self._clock()
             self._pace.wake()
 
     def ask_about_executors(self) -> None:
@@ -96,6 +97,11 @@ class SparkReader:
 
     def keep_backlog(self, wanted: Wanted) -> None:
         is_new, self._backlog_wanted = wanted != self._backlog_wanted, wanted
+        if is_new:
+            self._pace.wake()
+
+    def keep_extra_cores(self, wanted: Mapping[str, int]) -> None:
+        is_new, self._extra_cores = wanted != self._extra_cores, wanted
         if is_new:
             self._pace.wake()
 
@@ -120,6 +126,7 @@ class SparkReader:
             died = not self._spark.was_stopped_by_user()
             return SparkView(Reading(None, self._clock()), stopped=True, died=died)
         self._backlog.keep(self._backlog_wanted)
+        self._spark.keep_extra_cores(extra_cores := self._extra_cores)
         load, away = self._spark.load(), None
         if self._wants_user_activity:
             self._wants_user_activity = False
@@ -127,20 +134,29 @@ class SparkReader:
         to_keep, self._executors_to_keep = self._executors_to_keep, None
         if to_keep is not None and load and not load.busy:
             self._spark.release_unused_executors(but=to_keep)
-        if load:
-            self._rank_and_pace(load)
+        session_load = None if load else self._spark.session_load()
+        if seen := load or session_load:
+            self._set_pace(seen)
         return SparkView(
             Reading(load, self._clock()),
             shows_load=load is not None,
             task_failures=self._task_failures(),
             seconds_since_user_activity=away,
             executors=self._executors(),
+            session_load=session_load,
+            ranked=self._rank() if load else frozenset(),
+            has_extra_cores=bool(extra_cores),
         )
 
-    def _rank_and_pace(self, load: SparkLoad) -> None:
-        ranks, self._ranks = self._ranks, {}
-        if ranks and not self._spark.put_first(ranks):  # not queued yet, so the loop must ask again
-            self._ranks_given = {}
+    def _rank(self) -> frozenset[str]:
+        ranks = self._ranks
+        ranked = self._spark.put_first(ranks) if ranks else frozenset()
+        is_recent = self._clock() - self._ranks_changed_at < timings.current().read_interval
+        if is_recent and ranks.keys() - ranked:  # not queued yet
+            self._pace.soon(timings.current().spark_read_until_ranked)
+        return ranked
+
+    def _set_pace(self, load: SparkLoad) -> None:
         if load.is_changing:
             self._pace.soon(timings.current().spark_read_after_new_stage)
         elif load.busy or not self._has_listener:
@@ -180,4 +196,5 @@ class SparkReader:
 
 
 def _without_its_time(view: SparkView) -> tuple[object, ...]:
-    return view.load.value, view.shows_load, view.stopped, view.task_failures, view.executors
+    loads = view.load.value, view.session_load, view.shows_load
+    return *loads, view.stopped, view.task_failures, view.executors, view.ranked

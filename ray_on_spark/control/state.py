@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from functools import cached_property
 from typing import Generic, TypeVar
 
-from ray_on_spark_server.nodes import Ending, ExecutorName, Node, State
+from ray_on_spark_server.nodes import Ending, ExecutorName, Node, Reason, Slot, State
 from ray_on_spark_server.registry.snapshot import Snapshot
 from ray_on_spark_server.spark.jobs import SparkLoad
 
 from ..sizing.plan import ClusterPlan, GroupPlan
-from .load import Load
+from .load import Load, RayNode
 from .timings import Timings
 
 _Value = TypeVar("_Value")
@@ -45,6 +46,9 @@ class Timer(Enum):
     SPARK_WAITING_BESIDE_FREE_SLOTS = auto()  # they wait although slots seem to be free
     SPARK_BLOCKED = auto()  # they wait while none of them runs and workers hold slots
     SPARK_HAS_SPARE_SLOT = auto()  # a slot is free, or Spark is idle
+    OVERSUBSCRIBED = auto()  # the engines compute in more slots than there are
+    NO_WORKER_PARKS = auto()  # although one is due to; subject: when the last one parked
+    RESERVE_APPLIED = auto()  # subject: the `reserve_for_spark` that the user has changed to
     RAY_UNUSED = auto()  # Ray has no work, and none that waits for a worker
     TASK_STARVED = auto()  # placement groups leave a waiting Ray task no CPU
 
@@ -56,7 +60,13 @@ class Timer(Enum):
     QUEUED_BESIDE_FREE_SLOT = auto()  # Spark has a slot for its task, which has not checked in
     MISSING_FROM_RAY = auto()  # it has joined, but Ray does not list it
     IDLE_PAST_TIMEOUT = auto()  # it had been idle for its group's timeout when Ray last listed it
-    WORKER_NOT_COMPUTING = auto()  # it uses no CPU or GPU, while Spark waits
+    WORKER_NOT_COMPUTING = auto()  # it computes nothing, while Spark waits
+    WORKER_NEEDED = auto()  # Ray has work for it
+    DUE_TO_SPARK = auto()  # it should give its slots to Spark, and still has them
+    DUE_TO_RAY = auto()  # it has work, and waits for slots that Spark should give it
+    WAS_LATE_TO_LEAVE = auto()  # it has computed ever since Spark last had to wait too long for it
+    WAS_OPENED = auto()  # it has started work without slots, and has had none since
+    OPENING_UNUSED = auto()  # it may start work without slots, and has none
     DIAGNOSIS = auto()  # Spark is being asked why it failed
     RETURN_UNANSWERED = auto()  # an idle Spark has not given it its slots; subject: (id, epoch)
 
@@ -69,7 +79,7 @@ class Timer(Enum):
 
 @dataclass(frozen=True)
 class Settings:
-    """What the policies need of the cluster's configuration. It never changes."""
+    """What the policies need of the cluster's configuration, with the user's later changes."""
 
     name: str
     autoscaler: str
@@ -118,6 +128,9 @@ class SparkView:
     task_failures: Mapping[str, Ending] = field(default_factory=dict)  # by node id
     seconds_since_user_activity: float | None = None
     executors: tuple[ExecutorName, ...] | None = None  # the default ones, if asked for
+    session_load: SparkLoad | None = None  # what Spark Connect shows instead of `load`
+    ranked: frozenset[str] = frozenset()  # the jobs of the last `PutFirst` whose tasks wait
+    has_extra_cores: bool = False  # some executor has
 
 
 @dataclass(frozen=True)
@@ -171,6 +184,74 @@ class ClusterState:
     def spark_load(self) -> SparkLoad | None:
         return self._if_recent(self.spark.load)
 
+    @cached_property
+    def load_for_sharing(self) -> SparkLoad | None:
+        """`spark_load`, or over Spark Connect an estimate from this session's queries."""
+        if (seen := self.spark.session_load) is None:
+            return self.spark_load
+        started = self.shared_slots(it for it in self.nodes() if it.attempts)
+        total = max(started, self.slots_held() + seen.running_tasks)
+        return dataclasses.replace(seen, total_slots=total)
+
+    @property
+    def slots_beyond_total(self) -> int:
+        """How many tasks run on extra cores, as `oversubscription` calls them."""
+        cores = sum(self.spark_load.extra_cores_in_use.values()) if self.spark_load else 0
+        return math.ceil(round(cores / self.settings.plan.task_cpus, 6))
+
+    @property
+    def spark_lacks_slots(self) -> bool:
+        """Whether Spark's tasks wait, or compute on extra cores for want of real ones."""
+        spark = self.load_for_sharing
+        is_beyond = self.slots_beyond_total > self.spark_tasks_waiting_for_ray
+        return bool(spark and (spark.waiting_tasks or (is_beyond and spark.running_tasks)))
+
+    @property
+    def spark_tasks_waiting_for_ray(self) -> int:
+        spark = self.load_for_sharing
+        return min(self.registry.waits.spark_tasks, spark.running_tasks) if spark else 0
+
+    @cached_property
+    def oversubscribed_slots(self) -> int:
+        """By how many slots the work that is computing exceeds the slots that there are."""
+        spark, nodes = self.load_for_sharing, self.nodes()
+        parked = sum(self.computing_slots(it) for it in nodes if it.is_parked)
+        if spark is None or not (most := parked + self.slots_beyond_total):
+            return 0
+        sparks = spark.running_tasks - self.spark_tasks_waiting_for_ray
+        excess = sparks + sum(map(self.computing_slots, nodes)) - spark.total_slots
+        return math.ceil(round(max(0, min(most, excess)), 6))
+
+    @cached_property
+    def last_parked_at(self) -> float:
+        return max((it.sharing.since for it in self.nodes() if it.slot is Slot.PARKED), default=0)
+
+    @property
+    def slots_hide_workers(self) -> bool:
+        """Whether a free slot may be on an executor that has no memory for another worker."""
+        is_for_spark = self.spark.has_extra_cores and self._has_any_timer(Timer.DUE_TO_SPARK)
+        is_for_recomputation = self.registry.waits.spark_jobs and self.registry.waits.spark_tasks
+        return bool(is_for_spark or is_for_recomputation) or any(
+            it.is_parked for it in self.nodes()
+        )
+
+    @property
+    def may_share_gpus(self) -> bool:
+        """Whether Ray may use the GPUs of a worker whose Spark task does not hold them.
+
+        If each of Spark's tasks takes a GPU, that is so only while those tasks feed a pool.
+        Otherwise it is the last resort, on a Spark that cannot be given extra cores.
+        """
+        spark = self.load_for_sharing
+        if self.settings.plan.tasks_take_gpus:
+            return self.registry.waits.fed_gpus is not None
+        return not (spark and spark.can_add_cores)
+
+    @property
+    def lends_reservations(self) -> bool:
+        """Whether idle actors and placement groups give up their slots."""
+        return self.settings.ray_share < 1 or self.registry.waits.has_fed_actors
+
     @property
     def is_sharing(self) -> bool:
         return self.settings.lend_to_spark and self.phase is Phase.RUNNING
@@ -178,7 +259,7 @@ class ClusterState:
     @property
     def can_choose_executors(self) -> bool:
         """If not, a task that starts on the wrong executor exits, and another is submitted."""
-        spark = self.spark.load.value
+        spark = self.spark.load.value or self.spark.session_load
         return spark is None or spark.can_choose_executors
 
     @cached_property
@@ -220,6 +301,61 @@ class ClusterState:
             return False
         return not self.settings.plan.groups[node.group].has_own_executors
 
+    def must_keep_gpus(self, node: Node) -> bool:
+        """Whether Ray's work has GPUs there, which Spark would hand out if the worker parked."""
+        ray_node, found = self._ray_node(node), node.sharing.cordon
+        reserved = ray_node.reserved("GPU") if ray_node else 0
+        if not (reserved or (found and found.has_gpus)):
+            return False
+        if not self.settings.plan.tasks_take_gpus:
+            return not self.may_share_gpus
+        of_pools = (self.registry.waits.fed_gpus or {}).get(node.ray_node_id or "", 0)
+        return not of_pools or round(reserved - of_pools, 3) > 0
+
+    def may_park_now(self, node: Node) -> bool:
+        """Whether its cordon is in place, so that it could park whatever is running there."""
+        is_cordoned = node.slot is Slot.LEAVING and node.sharing.cordon is not None
+        return is_cordoned and not self.must_keep_gpus(node)
+
+    def is_computing(self, node: Node) -> bool | None:
+        """Whether its reserved CPUs or GPUs are in use. None when Ray's load is unknown.
+
+        A running task always counts. Actors, placement groups and tasks that wait in `ray.get`
+        count until the node agent has seen that they use no CPU time.
+        """
+        if (ray_node := self._ray_node(node)) is None:
+            return None
+        sharing = node.sharing
+        if not ray_node.has_reservations:
+            return False
+        if sharing.is_busy is not False or not (self.lends_reservations or node.is_parked):
+            return True
+        if sharing.cordon:
+            return sharing.cordon.has_tasks
+        if node.slot is Slot.LEAVING:
+            return sharing.reason is not Reason.IDLE
+        # Beside actors, Ray's load does not show when a task ends, so the cordon must look again.
+        timings = self.timings
+        pause = timings.busy_after_refusal if sharing.kept_by else timings.park_retry_interval
+        return self.now - sharing.task_seen_at < pause
+
+    def computing_slots(self, node: Node) -> float:
+        """The slots' worth of cores that its work has reserved, if that work is computing."""
+        if (ray_node := self._ray_node(node)) is None or not self.is_computing(node):
+            return 0
+        group = self.settings.plan.groups[node.group]
+        return self.shared_slots_of(node) * max(1, ray_node.reserved("CPU")) / group.shape.cpus
+
+    def kept_by(self, node: Node) -> str:
+        """The work that keeps Spark's waiting tasks from the node's slots until it ends."""
+        spark = self.load_for_sharing
+        if node.is_parked or not (spark and spark.waiting_tasks):
+            return ""
+        has_no_way = self.settings.plan.tasks_take_gpus or not spark.can_add_cores
+        if has_no_way and self.must_keep_gpus(node):
+            return node.sharing.kept_by or "work that has a GPU"
+        return "" if self.lends_reservations else node.sharing.kept_by
+
     def is_decommissioning(self, node: Node) -> bool:
         """Whether Spark is decommissioning the node's executor."""
         return bool(node.executor and self.is_executor_decommissioning(node.executor))
@@ -247,6 +383,12 @@ class ClusterState:
     def elapsed(self, timer: Timer, subject: Hashable = None) -> float:
         """The seconds for which that timer has run without a break, or 0 if it is not running."""
         return self.seconds_since(self.memory.timers.get((timer, subject), self.now))
+
+    def _has_any_timer(self, timer: Timer) -> bool:
+        return any(it is timer for it, _ in self.memory.timers)
+
+    def _ray_node(self, node: Node) -> RayNode | None:
+        return self.ray_load.nodes.get(node.ray_node_id or "") if self.ray_load else None
 
     def _if_recent(self, reading: Reading[_Value]) -> _Value | None:
         return reading.value if self.now - reading.at <= self.timings.reading_max_age else None

@@ -42,6 +42,8 @@ class Timings(RegistryTimings):
     spark_read_interval_busy: float = 0.25
     # Spark is read again this soon after a stage has begun whose tasks are not yet queued.
     spark_read_after_new_stage: float = 0.015
+    # Spark is read this often while a job that is to go first is not yet in its queue.
+    spark_read_until_ranked: float = 0.05
     # The executors are listed for this long after a policy last asked for them.
     list_executors_for: float = 3.0
     # A list of executors is reused for this long.
@@ -111,14 +113,11 @@ class Timings(RegistryTimings):
     busy_after_refusal: float = 1.0
     # A worker that refused to park is asked again after this.
     park_retry_interval: float = 5.0
-    # If a cordoned worker has not parked after this, another worker is asked as well.
-    leave_overdue_after: float = 3.0
-    # A cordoned worker waits this long for its running tasks, and twice as long each time. It
-    # cannot wait for ever: its other CPUs are unused, and those tasks may be waiting for them.
-    running_tasks_timeout: float = 30.0
     # If Ray's share is not a whole number of workers, one worker and Spark alternate. This is
     # the length of Ray's turn and Spark's together.
     time_slice_period: float = 12.0
+    # A turn ends this soon after the other engine gets work, if it had none when the turn began.
+    turn_after_new_work: float = 0.75
     # A worker that cannot park is stopped when Spark has waited, and it has idled, this long.
     lend_after_spark_waited: float = 3.0
     lend_after_idle: float = 2.0
@@ -139,6 +138,15 @@ class Timings(RegistryTimings):
     gather_slots_timeout: float = 30.0
     # The tasks of a worker that has parked have this long to end, before their job is cancelled.
     parked_tasks_exit_timeout: float = 1.0
+
+    # --- Oversubscribing the cores
+
+    # An engine that is due slots gets its share anyway once it has waited this long for them.
+    oversubscribe_after: float = 2.5
+    # The same for Ray, while Spark's tasks are known to wait for it.
+    borrow_waiting_slot_after: float = 0.3
+    # A parked worker that was let start work may go on starting it this long after the last.
+    close_unused_opening_after: float = 2.0
 
     # --- Warnings to the user
 

@@ -18,7 +18,7 @@ One `to_ray(df)`, from `to_ray.dataset_from`:
 
 One `to_spark(ds)`, from `to_spark.dataframe_from`:
 
-1. `blocks` executes the Dataset. If Ray then holds every slot, `spark_slots` frees a worker.
+1. `blocks` executes the Dataset. `spark_slots` then waits until Spark can get a slot, or raises.
 2. `schema_scan` reads the blocks on their nodes (`remote.block_tasks`), to find one schema for all
    of them or to check the user's (`declared_schema`).
 3. The result is a lazy `mapInArrow`. Each of its tasks (`remote.reading`) asks the `block_server`
@@ -34,6 +34,7 @@ One `map_in_ray(df, function, schema)`, from `map_in_ray.mapped_frame`:
 4. `leases` closes the pool once no Spark plan uses it.
 
 Two concerns are common to all three. A Spark task that waits for Ray may hold the very slot that
-Ray needs, which `deadlocks` resolves. And no value may change on its way through the user's
-function: `remote.conversion` sees to that, and `remote.exact_dataset` applies it to Ray Data.
+Ray needs: `waits` records that, and the control loop resolves it. And no value may change on its
+way through the user's function: `remote.conversion` sees to that, and `remote.exact_dataset`
+applies it to Ray Data.
 """

@@ -10,6 +10,7 @@ CPU's worth of `ON_WORKER` instead, which limits a worker to one such actor for 
 
 import concurrent.futures
 import contextlib
+import math
 import threading
 import time
 from collections import Counter, deque
@@ -19,7 +20,7 @@ from typing import Any
 
 import ray
 
-from ray_on_spark.autoscaler.request import Request
+from ray_on_spark.autoscaler.request import COMPUTE, Request
 from ray_on_spark.data.coordinator import Coordinator, Session
 from ray_on_spark.data.remote.mapper import FunctionSpec, Mapper, map_until_stopped
 from ray_on_spark.data.remote.protocol import messages
@@ -27,6 +28,7 @@ from ray_on_spark.data.remote.protocol.channel import Channel
 from ray_on_spark.data.remote.protocol.messages import Address
 from ray_on_spark.data.remote_calls import ON_ANY_WORKER, connection, remote_call
 from ray_on_spark.data.transfer import SECONDS_TO_REACH_A_NODE, unreachable
+from ray_on_spark.data.waits import Wait
 from ray_on_spark.errors import ConfigError, TransferError
 from ray_on_spark.reporting.status import ClusterStatus
 from ray_on_spark.sizing.plan import ON_WORKER, ON_WORKER_PER_CPU, ClusterPlan
@@ -58,6 +60,7 @@ class ActorShape:
         self._amounts = {name: it for name, it in amounts.items() if it}
         self.request = Request(tuple(sorted(self._amounts.items())))
         self.borrows_cpu = not self.request.needs_compute
+        self.gpus = self._amounts.get("GPU", 0)
 
     def options(self, is_counted: bool) -> dict[str, Any]:
         """The options for Ray's `.options()`."""
@@ -84,6 +87,18 @@ class ActorShape:
         shapes = (self._plan.groups[it.name].shape for it in status.groups if it.running)
         return not (self.borrows_cpu and any(map(self.request.copies_on_shape, shapes)))
 
+    def has_a_worker(self, status: ClusterStatus) -> bool:
+        """Whether a node is running that could hold an actor."""
+        shapes = [self._plan.groups[it.name].shape for it in status.groups if it.running]
+        with_cpus = (it for it in (*shapes, self._plan.head) if it.cpus)
+        return any(map(self.request.copies_on_shape, with_cpus))
+
+    def actors_displaced_by(self, other: "ActorShape") -> int:
+        """How many actors of this shape must be left out so that one of the other fits."""
+        theirs = dict(other.request.resources)
+        shared = (it for it in COMPUTE if it in self._amounts and it in theirs)
+        return max((math.ceil(theirs[it] / self._amounts[it]) for it in shared), default=0)
+
     def why_no_slot(self) -> str:
         fix = (
             "Give Spark another slot, or leave lend_to_spark on"
@@ -91,6 +106,8 @@ class ActorShape:
             else "Give Spark another slot, start the cluster with narrower workers (cpus=), "
             "or let the actor reserve no CPU or GPU"
         )
+        if self.gpus and self._plan.tasks_take_gpus:
+            fix += ". If Spark's tasks use no GPU, set spark.task.resource.gpu.amount=0"
         return (
             f"the worker of an actor that reserves {self.request} keeps the last Spark slots and "
             f"cannot park, so no task can feed it. {fix}."
@@ -107,6 +124,7 @@ class PoolActor:
         self.build_error: str | None = None  # raised by the user's own code
         self.death: str | None = None  # why it ended, if the pool did not stop it
         self.has_ended = threading.Event()
+        self.is_surplus = False  # it gets no more chunks, so that it can be stopped
         self.chunks = 0  # assigned to it and not yet done
         self.used_at = time.monotonic()
         self._on_built = on_built
@@ -263,7 +281,7 @@ class Pool:
         with self._lock:
             while self.waiting and self.is_refusing:
                 self.waiting.popleft().set_exception(TransferError(f"map_in_ray: {self._refusal}"))
-            while self.waiting and (built := self.built):
+            while self.waiting and (built := [it for it in self.built if not it.is_surplus]):
                 if (actor := min(built, key=lambda it: it.chunks)).chunks >= _CHUNKS_PER_ACTOR:
                     return
                 actor.chunks += 1
@@ -277,6 +295,13 @@ class Pool:
     def add(self, actor: PoolActor) -> None:
         with self._lock:
             self.actors += (actor,)
+
+    def retire(self, surplus: Collection[PoolActor]) -> None:
+        """Gives these actors no more chunks, and all others chunks again."""
+        with self._lock:
+            for actor in self.actors:
+                actor.is_surplus = actor in surplus
+        self.assign()
 
     def remove(self, actors: Collection[PoolActor], *, if_free: bool = False) -> None:
         """Stops these actors. With `if_free`, it spares those that have a chunk."""
@@ -295,8 +320,12 @@ class Dispatcher:
         self._coordinator = coordinator
         self._pool = pool
         self._shape = shape
+        self._until_closed = contextlib.ExitStack()
+        if shape.gpus:
+            self._until_closed.enter_context(coordinator.waits.recording(Wait.GPU_POOL, id(pool)))
 
     def close(self) -> None:
+        self._until_closed.close()
         self._pool.close()
 
     def serve(self, channel: Channel) -> None:

@@ -3,6 +3,7 @@
 It accepts connections on one port, and passes each to the handler that the caller names.
 """
 
+import contextlib
 import secrets
 import threading
 import time
@@ -10,13 +11,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ray_on_spark.data import leases
-from ray_on_spark.data.deadlocks import DeadlockResolver
+from ray_on_spark.data import leases, placement
 from ray_on_spark.data.remote.protocol import messages
 from ray_on_spark.data.remote.protocol.channel import Access, Channel
 from ray_on_spark.data.remote.protocol.credentials import Credentials
 from ray_on_spark.data.remote.protocol.listener import Listener
 from ray_on_spark.data.transfer import LOST_BLOCKS, POLL_SECONDS, WorkerWatch, why_gone
+from ray_on_spark.data.waits import Wait, WaitRecorder
 from ray_on_spark.driver.runtime import Runtime
 from ray_on_spark.errors import TransferError
 from ray_on_spark.node import ports
@@ -28,7 +29,12 @@ _QUERY_BLOCKS_RECOMPUTATION = (
     "and the job that computes them again has sent none while this task waited. It may need this "
     "query's slots, which this Spark can free only by failing it. Run the query again."
 )
-
+_NO_SLOT_FOR_A_WORKER = (
+    "This query needs a Ray worker, and its tasks keep the slots that the worker waits for. This "
+    "Spark can free them only by failing it. Run the query again, or keep min_workers=1. Give "
+    "Spark another slot if it has only one."
+)
+SECONDS_TO_SUSPECT_A_DEADLOCK = 30  # where no task can start while Spark is full
 
 _coordinators_lock = threading.Lock()
 _coordinators: dict[Runtime, "Coordinator"] = {}
@@ -53,7 +59,8 @@ class Coordinator:
 
     def __init__(self, cluster: Runtime) -> None:
         self.cluster = cluster
-        self.deadlocks = DeadlockResolver(cluster)
+        self.waits = WaitRecorder(cluster)
+        self.recomputed_at = float("-inf")  # when a recomputation last began or offered a block
         self._access = Access(
             key=secrets.token_bytes(32),
             tls=cluster.tls_for_rows,
@@ -130,23 +137,34 @@ class Session:
         """Waits on behalf of the Spark task, and raises once the wait cannot succeed.
 
         `until(seconds)` blocks for at most that long, and returns whether the wait is over.
-        `may_need_slot()` says whether the awaited work may be waiting for this task's slot. If so,
-        the task is sent back to Spark's queue after a while.
+        `may_need_slot()` says whether the awaited work may be waiting for a slot. If so, the wait
+        is recorded, and the control loop lets that work use this task's core.
         """
-        coordinator, deadlocks = self._coordinator, self._coordinator.deadlocks
-        began, is_requeued = time.monotonic(), False
+        coordinator, began, is_recorded = self._coordinator, time.monotonic(), False
         watch = WorkerWatch(coordinator.cluster, self._function)
-        while not until(POLL_SECONDS):
-            if self._channel.has_hung_up():
-                raise ConnectionError("the Spark task has ended")
-            watch.check(coordinator.status())
-            is_due = time.monotonic() - began > deadlocks.seconds_before_requeue()
-            if is_due and not is_requeued and may_need_slot():
-                if deadlocks.must_fail(began):
-                    raise TransferError(
-                        f"{self._function}: {LOST_BLOCKS}, {_QUERY_BLOCKS_RECOMPUTATION}"
-                    )
-                is_requeued = deadlocks.requeue(self._task.attempt_id, self._task.stage_id)
+        with contextlib.ExitStack() as stack:
+            while not until(POLL_SECONDS):
+                if self._channel.has_hung_up():
+                    raise ConnectionError("the Spark task has ended")
+                watch.check(coordinator.status())
+                if not may_need_slot():
+                    continue
+                if not is_recorded:
+                    is_recorded, attempt_id = True, self._task.attempt_id
+                    stack.enter_context(coordinator.waits.recording(Wait.SPARK_TASK, attempt_id))
+                self._refuse_deadlock(began)
+
+    def _refuse_deadlock(self, waiting_since: float) -> None:
+        """Without extra cores, only the end of this task can free a slot for what it waits for."""
+        coordinator, cluster = self._coordinator, self._coordinator.cluster
+        silence = time.monotonic() - max(waiting_since, coordinator.recomputed_at)
+        if silence > SECONDS_TO_SUSPECT_A_DEADLOCK and not cluster.can_add_cores():
+            if coordinator.waits.has(Wait.SPARK_JOB):
+                raise TransferError(
+                    f"{self._function}: {LOST_BLOCKS}, {_QUERY_BLOCKS_RECOMPUTATION}"
+                )
+            if placement.has_no_slot_for_a_first_worker(coordinator.status(), cluster.plan):
+                raise TransferError(_NO_SLOT_FOR_A_WORKER)
 
 
 def coordinator_of(cluster: Runtime) -> Coordinator:

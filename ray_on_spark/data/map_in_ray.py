@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ray.cloudpickle
 from pyspark.sql.types import StructType
 
-from ray_on_spark.data import leases, placement
+from ray_on_spark.data import leases
 from ray_on_spark.data.actor_pool import ActorShape, Dispatcher, Pool
 from ray_on_spark.data.coordinator import coordinator_of
 from ray_on_spark.data.declared_schema import declare
@@ -20,7 +20,6 @@ from ray_on_spark.data.remote_calls import for_spark
 from ray_on_spark.data.schemas import arrow_schema, plainly_named
 from ray_on_spark.data.transfer import begin
 from ray_on_spark.errors import ConfigError
-from ray_on_spark_server.spark.jobs import is_connect
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -56,10 +55,9 @@ def mapped_frame(
                 f"map_in_ray: no worker that this cluster may have can hold an actor of "
                 f"{shape.request}. Raise max_workers, or start it with workers that can."
             )
-        # Tasks that cannot be requeued would take every slot, so a first worker must start now.
-        can_wait = is_connect(cluster.spark) or coordinator.deadlocks.can_move_tasks()
-        if not can_wait and not placement.nodes_with_cpus(cluster.last_status()):
-            transfer.wait_for_cpu()
+        # Where no worker can start while Spark's tasks have every slot, a first one starts now.
+        if not shape.has_a_worker(cluster.last_status()) and not cluster.can_add_cores():
+            transfer.wait_for_cpu(num_gpus=shape.gpus if cluster.plan.tasks_take_gpus else 0)
     work = FunctionSpec(
         name, _pickled(name, call), declared.arrow, call.batch_size, call.batch_format
     )

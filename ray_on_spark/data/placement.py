@@ -1,8 +1,8 @@
 """Which Ray nodes a transfer may occupy, so that Spark is still left a slot to run it in.
 
 These are pure functions of `cluster.status()`. A worker that can park gives its slot to Spark
-whatever it holds. Any other worker does so only while it is idle, and a worker with an actor or a
-block on it is not idle.
+whatever it holds, and beside any other worker Spark usually gets extra cores. Where it does not,
+such a worker frees its slot only by ending, which needs it to have no actor and no block.
 """
 
 from collections import Counter
@@ -39,10 +39,6 @@ def idle_workers(status: ClusterStatus) -> list[NodeStatus]:
     return [node for node in workers(status) if node.idle_seconds]
 
 
-def occupied(status: ClusterStatus) -> set[str]:
-    return {ray_id(node) for node in workers(status) if not node.idle_seconds}
-
-
 def worker_is_coming(status: ClusterStatus) -> bool:
     is_any_parked = any(node.parked for node in workers(status))
     return is_any_parked or bool(_in_state(status, "held", "queued", "starting"))
@@ -52,7 +48,8 @@ def spark_has_slot(status: ClusterStatus) -> bool:
     """Whether Spark has a slot, or will soon, even if every running worker becomes occupied."""
     drained = [node for node in _in_state(status, "draining") if node.idle_seconds != 0]
     leaving = drained or _in_state(status, "stopping")
-    will_park = any(node.can_park and not node.kept_by for node in status.nodes)
+    unkept = (it for it in _in_state(status, "running", "draining") if not it.kept_by)
+    will_park = any(it.can_park or status.slots.can_oversubscribe for it in unkept)
     will_lend = status.lend_to_spark and (will_park or _in_state(status, "starting"))
     not_rays = (status.slots.total or 0) - (status.slots.held_by_ray or 0)
     return bool(not_rays > 0 or leaving or will_lend)
@@ -67,6 +64,12 @@ def spark_can_grow(status: ClusterStatus, plan: ClusterPlan) -> bool:
     """Whether Spark may have slots beyond those that Ray holds, or get more."""
     total = status.slots.total  # 0 while lost executors are replaced
     return not total or total < (plan.max_slots or 0)
+
+
+def has_no_slot_for_a_first_worker(status: ClusterStatus, plan: ClusterPlan) -> bool:
+    if nodes_with_cpus(status) or _in_state(status, "starting") or spark_can_grow(status, plan):
+        return False
+    return not status.slots.free and bool(_in_state(status, "held", "queued"))
 
 
 def can_spare_a_worker(status: ClusterStatus) -> bool:
@@ -128,7 +131,7 @@ def why_spark_cannot_run(status: ClusterStatus) -> str:
     if kept := [f"{node.node_id} by {node.kept_by}" for node in status.nodes if node.kept_by]:
         return (
             f"{situation} needs one, but they are kept: {'; '.join(kept)}. End those, "
-            "give actors num_cpus=0, or start the cluster with reserve_for_spark=1."
+            "or leave Spark a slot with cluster.adapt(reserve_for_spark=1)."
         )
     if len(workers(status)) < 2:
         return (

@@ -4,9 +4,10 @@
 defines the terms.
 """
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import ray
@@ -19,19 +20,22 @@ from ray_on_spark.data.coordinator import Coordinator
 from ray_on_spark.data.remote.mapper import FunctionSpec
 from ray_on_spark.data.remote_calls import connection
 from ray_on_spark.data.transfer import NEW_WORKER_SECONDS, POLL_SECONDS, connect
+from ray_on_spark.data.waits import Wait
 from ray_on_spark.errors import TransferError
-from ray_on_spark.reporting.status import ClusterStatus, NodeStatus
+from ray_on_spark.reporting.status import ClusterStatus
 
 # Chunks must have waited this long before more actors are worth their start.
 SECONDS_TO_GROW = 1.0
 SECONDS_TO_SHRINK = 10.0
 # The actors outlast a query, so that the next one need not load the model again.
 SECONDS_TO_RELEASE = 30.0
-_SECONDS_WITHOUT_A_SLOT = 0.5
+# A query counts as feeding the actors for this long after its last task has left.
+_SECONDS_BETWEEN_TASKS = 2.0
+_SECONDS_WITHOUT_A_SLOT = 6.0  # longer than the control loop takes to end any wait that it can
 _SECONDS_TO_REFUSE = 20.0  # longer than Spark takes to try a task four times
 _SECONDS_BETWEEN_REPORTS = 10.0
 
-_active_pools: set[Pool] = set()  # every pool that has actors, since they share the CPUs
+_active_pools: dict[Pool, ActorShape] = {}  # those that have actors, since they share the CPUs
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ def autoscale(coordinator: Coordinator, spec: PoolSpec, pool: Pool) -> None:
     """Runs in the pool's thread until the pool is empty and unused. An error fails its tasks."""
     autoscaler = _Autoscaler(coordinator, spec, pool)
     while True:
-        _active_pools.add(pool)
+        _active_pools[pool] = spec.shape
         try:
             autoscaler.step()
         except Exception as error:
@@ -82,8 +86,10 @@ def autoscale(coordinator: Coordinator, spec: PoolSpec, pool: Pool) -> None:
             pool.remove(pool.actors)
             time.sleep(POLL_SECONDS)
         if not pool.actors:
-            _active_pools.discard(pool)
+            _active_pools.pop(pool, None)
+        autoscaler.record_feeding()
         if pool.stop_if_idle():
+            autoscaler.close()
             return
 
 
@@ -98,11 +104,37 @@ class _Autoscaler:
         self._connection: str | None = None
         self._rows_at_last_removal = self._rows_before_query = pool.rows
         now = time.monotonic()
-        self._placed_at = self._spark_ran_at = self._reported_at = self._checked_at = now
+        self._placed_at = self._gave_way_at = self._reported_at = self._checked_at = now
         self._seconds_waiting = 0.0
         self._most = spec.most
         self._deaths = 0
-        self._has_warned = self._has_borrowed = False
+        self._has_warned = False
+        self._waits: list[tuple[Wait, Hashable]] = []
+        self._recordings = contextlib.ExitStack()
+
+    def record_feeding(self) -> None:
+        """Tells the control loop while actors that reserve a CPU or a GPU wait for Spark's rows."""
+        pool, shape = self._pool, self._spec.shape
+        waits: list[tuple[Wait, Hashable]] = []
+        if pool.actors and self._is_fed() and not shape.borrows_cpu:
+            waits.append((Wait.FED_ACTORS, pool))
+            if shape.gpus:
+                placed = tuple((it.ray_node_id, shape.gpus) for it in pool.placed)
+                waits.append((Wait.FED_GPUS, placed))
+        self._record(waits)
+
+    def close(self) -> None:
+        self._record([])
+
+    def _record(self, waits: list[tuple[Wait, Hashable]]) -> None:
+        if waits != self._waits:
+            with self._recordings.pop_all():  # the old ones end only once the new ones have begun
+                for kind, subject in waits:
+                    self._recordings.enter_context(self._coordinator.waits.recording(kind, subject))
+            self._waits = waits
+
+    def _is_fed(self) -> bool:
+        return self._pool.seconds_unused < _SECONDS_BETWEEN_TASKS or self._spec.is_streaming
 
     def step(self) -> None:
         pool = self._pool
@@ -125,6 +157,8 @@ class _Autoscaler:
 
     def _wanted(self, status: ClusterStatus) -> int:
         pool, spec, now = self._pool, self._spec, time.monotonic()
+        if spec.shape.gpus and self._cluster.plan.tasks_take_gpus and not self._is_fed():
+            return 0  # the next query's tasks may want to use the GPUs themselves
         capacity = spec.shape.capacity(status)
         if capacity < spec.least and not self._has_warned:
             self._has_warned = True
@@ -139,7 +173,7 @@ class _Autoscaler:
         unused = (it for it in pool.actors if now - it.used_at >= SECONDS_TO_SHRINK)
         state = PoolState(
             least=spec.least,
-            most=max(1, min(capacity, self._most or capacity)),
+            most=max(1, min(capacity - self._room_for_other_pools(), self._most or capacity)),
             actors=len(pool.actors),
             built=len(pool.built),
             idle=sum(not it.chunks for it in unused),
@@ -151,12 +185,24 @@ class _Autoscaler:
             state, lambda: spec.is_streaming and self._cluster.spark.streams.active
         )
 
+    def _other_pools(self) -> dict[Pool, ActorShape]:
+        """Those in use that need the same CPUs or GPUs as this one."""
+        others = (it for it in list(_active_pools.items()) if it[0] is not self._pool)
+        displaces = self._spec.shape.actors_displaced_by
+        return {pool: shape for pool, shape in others if pool.is_used and displaces(shape)}
+
+    def _room_for_other_pools(self) -> int:
+        """Each needs one actor, or a query that chains two pools would wait for ever."""
+        return sum(map(self._spec.shape.actors_displaced_by, self._other_pools().values()))
+
     def _resize(self, wanted: int, status: ClusterStatus) -> None:
         pool, spec, shape = self._pool, self._spec, self._spec.shape
         least_useful_first = sorted(
             pool.actors, key=lambda it: (bool(it.chunks), it.is_placed, it.used_at)
         )
-        pool.remove(least_useful_first[: max(0, len(least_useful_first) - wanted)], if_free=True)
+        surplus = least_useful_first[: max(0, len(least_useful_first) - wanted)]
+        pool.remove(surplus, if_free=True)
+        pool.retire(surplus)
         is_blocked_by_other_pools = (
             shape.borrows_cpu
             and not pool.placed
@@ -188,40 +234,25 @@ class _Autoscaler:
             )
 
     def _leave_spark_a_slot(self, status: ClusterStatus) -> None:
-        """Frees a slot if the actors hold them all, since the tasks that feed them need one."""
-        pool, shape, now = self._pool, self._spec.shape, time.monotonic()
+        """Empties a worker if the loop cannot get Spark a slot, since feeding the actors needs one.
 
-        def lends(worker: NodeStatus) -> bool:
-            return worker.can_park and status.lend_to_spark
-
-        hosts = {it.ray_node_id for it in pool.placed}
-        holding = [it for it in placement.workers(status) if it.ray_node_id in hosts]
-        holding = [it for it in holding if not (shape.borrows_cpu and lends(it))]
-        if self._has_borrowed:  # so there is no need to wait and see whether they will park
-            spark_can_run = status.slots.held_by_ray != status.slots.total
-        else:
-            spark_can_run = placement.spark_can_run(status)
-        spark_can_run |= placement.spark_can_grow(status, self._cluster.plan)
-        if pool.is_used or spark_can_run or not (holding and status.slots.waiting_tasks):
-            self._spark_ran_at = now
-        elif now - self._spark_ran_at >= _SECONDS_WITHOUT_A_SLOT:
-            self._spark_ran_at = now
-            if self._coordinator.deadlocks.borrow(holding):
-                self._has_borrowed = True
-            elif not (any(map(lends, holding)) and self._coordinator.deadlocks.can_move_tasks()):
-                self._remove_an_actor_for_spark()
-
-    def _remove_an_actor_for_spark(self) -> None:
-        """Shrinks the pool by one placed actor, and keeps it from growing again.
-
-        If that was the last one, and no row has passed since the previous removal, the query fails.
+        The pool does not grow again. If no actor is left, and no row has passed since the previous
+        time, the query fails.
         """
-        pool = self._pool
-        *staying, _ = pool.placed
+        pool, now = self._pool, time.monotonic()
+        blocked_for = min(self._cluster.spark_blocked_for(), now - self._gave_way_at)
+        holding = {it.ray_node_id for it in placement.workers(status) if not it.parked}
+        hosts = [it.ray_node_id for it in pool.placed if it.ray_node_id in holding]
+        if pool.is_used or not hosts or blocked_for < _SECONDS_WITHOUT_A_SLOT:
+            return
+        if placement.spark_can_grow(status, self._cluster.plan):
+            return
+        staying = [it for it in pool.placed if it.ray_node_id != hosts[-1]]
         pool.remove([it for it in pool.actors if it not in staying])
         if not staying and pool.rows == self._rows_at_last_removal:
             pool.refuse(self._spec.shape.why_no_slot(), _SECONDS_TO_REFUSE)
         self._rows_at_last_removal, self._most = pool.rows, len(staying) or 1
+        self._gave_way_at = now
 
     def _collect_exits(self) -> None:
         """Removes actors that died or could not be built. Its wait sets the pace of the loop."""

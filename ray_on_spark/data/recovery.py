@@ -17,7 +17,6 @@ from typing import Any
 
 from ray_on_spark.config.units import counted
 from ray_on_spark.console.progress import Progress
-from ray_on_spark.data import placement
 from ray_on_spark.data.coordinator import Coordinator
 from ray_on_spark.data.remote.protocol import messages
 from ray_on_spark.data.remote.protocol.channel import Channel
@@ -25,6 +24,7 @@ from ray_on_spark.data.remote.protocol.messages import Address
 from ray_on_spark.data.remote.sending import partition_of
 from ray_on_spark.data.spark_jobs import SECONDS_FOR_A_SLOT_AFTER_A_LOSS, run_watched
 from ray_on_spark.data.transfer import LOST_BLOCKS, Transfer
+from ray_on_spark.data.waits import Wait
 from ray_on_spark.errors import TransferError
 from ray_on_spark_server.spark.jobs import is_connect
 
@@ -86,7 +86,7 @@ class Recomputation:
 
     def destination_of(self, name: str) -> messages.SendToReceiver | messages.Skip:
         """Tells a Spark task what to do with a block that it has computed again."""
-        self._coordinator.deadlocks.recomputed_at = time.monotonic()
+        self._coordinator.recomputed_at = time.monotonic()
         with self._lock:
             if wanting := [it.address for it in self._reruns if name in it.missing]:
                 return messages.SendToReceiver(wanting)
@@ -126,24 +126,16 @@ class Recomputation:
         )
         logging.getLogger("ray_on_spark").warning("%s", text)
         transfer = Transfer("to_ray", cluster, Progress(enabled=False))
-        deadlocks, group = self._coordinator.deadlocks, f"to_ray-again-{uuid.uuid4().hex}"
-        deadlocks.recomputed_at = time.monotonic()
-        deadlocks.recomputations.add(group)
-        try:
+        tag = f"to_ray-again-{uuid.uuid4().hex}"
+        self._coordinator.recomputed_at = time.monotonic()
+        with self._coordinator.waits.recording(Wait.SPARK_JOB, tag):
             if is_connect(spark):  # it must run all partitions; unneeded ones stop at a block
-                run_watched(transfer, spark, sending_frame.collect)
-                return
-            spark.sparkContext.setJobGroup(group, text)
-            # The same physical plan, and so the same partitions, files and shuffle outputs.
-            rows = sending_frame.rdd
-            job = functools.partial(spark.sparkContext.runJob, rows, list, sorted(partitions))
+                job = sending_frame.collect
+            else:
+                spark.sparkContext.setJobGroup(tag, text)
+                # The same physical plan, and so the same partitions, files and shuffle outputs.
+                rows = sending_frame.rdd
+                job = functools.partial(spark.sparkContext.runJob, rows, list, sorted(partitions))
             run_watched(
-                transfer, spark, job, self._borrow_slots_if_needed, SECONDS_FOR_A_SLOT_AFTER_A_LOSS
+                transfer, spark, job, seconds_for_a_slot=SECONDS_FOR_A_SLOT_AFTER_A_LOSS, tag=tag
             )
-        finally:
-            deadlocks.recomputations.discard(group)
-
-    def _borrow_slots_if_needed(self) -> None:
-        """The actors that hold every slot may be the very ones that wait for these blocks."""
-        if not placement.spark_can_run(status := self._coordinator.status()):
-            self._coordinator.deadlocks.borrow(placement.workers(status))

@@ -26,6 +26,7 @@ def run_watched(
     job: Callable[[], _Result],
     check: Callable[[], None] = lambda: None,
     seconds_for_a_slot: float | None = None,
+    tag: str | None = None,
 ) -> _Result:
     """Runs `job` in the caller's thread and job group, while another thread watches it.
 
@@ -53,7 +54,7 @@ def run_watched(
             while not over.wait(POLL_SECONDS):  # Spark ignores a cancel before the job starts
                 cancel()
 
-    with _cancellable(spark, transfer.name) as cancel:
+    with _cancellable(spark, tag or f"{transfer.name}-{uuid.uuid4().hex}") as cancel:
         watcher = threading.Thread(target=watch, args=(cancel,), name=transfer.name, daemon=True)
         watcher.start()
         try:
@@ -83,9 +84,8 @@ def _keep_cancelling(transfer: Transfer, cancel: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def _cancellable(spark: Any, name: str) -> Iterator[Callable[[], None]]:
+def _cancellable(spark: Any, tag: str) -> Iterator[Callable[[], None]]:
     """Tags this thread's jobs, and gives a function that cancels them from any thread."""
-    tag = f"{name}-{uuid.uuid4().hex}"
     with contextlib.ExitStack() as stack:
         if is_connect(spark):
             add, remove, cancel = spark.addTag, spark.removeTag, spark.interruptTag

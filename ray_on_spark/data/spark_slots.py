@@ -1,23 +1,16 @@
-"""Leaves Spark a slot for a transfer, by keeping blocks off a worker or moving them off it.
+"""Waits until Spark can get a slot for a transfer, or says why it cannot.
 
-This matters only where no worker can park. `placement` has the rules, and this module waits and
-acts.
+That takes more than a glance only where no worker can park and Spark cannot be given extra cores.
+`placement` has the rules.
 """
 
 import time
-from collections import Counter
-from collections.abc import Collection
-
-import ray
 
 from ray_on_spark.data import leases, placement
 from ray_on_spark.data.blocks import Block, locate
-from ray_on_spark.data.remote.block_tasks import copy
-from ray_on_spark.data.remote_calls import near, remote_call
 from ray_on_spark.data.transfer import POLL_SECONDS, Transfer
 from ray_on_spark.reporting.status import NodeStatus
 
-_WORKERS_TO_TRY = 2
 _WAITING = "waiting for a Ray worker to fall idle, so that Spark can have its slot"
 
 
@@ -49,56 +42,16 @@ def choose_receiving_nodes(transfer: Transfer) -> list[NodeStatus]:
         time.sleep(POLL_SECONDS)
 
 
-def free_a_slot_for_spark(
-    transfer: Transfer, blocks: list[Block], occupied_before: Collection[str], *, movable: bool
-) -> None:
-    """Returns once Spark can get a slot to read `blocks` in, and raises if it cannot.
-
-    Blocks are `movable` unless the user holds them too, in which case a copy would free nothing.
-    """
+def require_slot_for_spark(transfer: Transfer, blocks: list[Block]) -> None:
+    """Returns once Spark can get a slot to read `blocks` in, and raises if it cannot."""
     if placement.spark_has_slot(transfer.cluster.last_status()):
         return
     if placement.spark_has_slot(status := transfer.cluster.status()):
         return
-    if placement.can_spare_a_worker(status):
-        held = _bytes_by_node(blocks)
-        # A worker that was occupied before the Dataset ran probably still is.
-        candidates = sorted(
-            map(placement.ray_id, placement.workers(status)),
-            key=lambda node_id: (node_id in occupied_before, held[node_id]),
-        )
-        for spare in candidates[: _WORKERS_TO_TRY if movable else 1]:
-            if movable:
-                _move_off(transfer, blocks, spare, [node for node in candidates if node != spare])
-            if _wait_for_lendable_worker(transfer, blocks):
-                return
-    status = transfer.cluster.status()
-    if not transfer.spark_can_grow(status):
-        advice = "" if movable else " to_spark can move the blocks of an unmaterialized Dataset."
-        raise transfer.error(placement.why_spark_cannot_run(status) + advice)
-
-
-def _bytes_by_node(blocks: list[Block]) -> Counter[str]:
-    held: Counter[str] = Counter()
-    for block, nodes in zip(blocks, locate(blocks), strict=True):
-        held.update(dict.fromkeys(nodes, block.size))
-    return held
-
-
-def _move_off(transfer: Transfer, blocks: list[Block], spare: str, targets: list[str]) -> None:
-    """Replaces each block on the node `spare` by a copy on one of `targets`."""
-    leaving = [block for block, at in zip(blocks, locate(blocks), strict=True) if spare in at]
-    held = _bytes_by_node(blocks)
-    # One block for each target at a time, since Ray starts a process for each task without a CPU.
-    for start in range(0, len(leaving), len(targets)):
-        transfer.report(f"freeing a worker for Spark, {start} of {len(leaving)} blocks moved")
-        targets.sort(key=lambda node_id: (not held[node_id], held[node_id]))
-        wave = list(zip(leaving[start : start + len(targets)], targets, strict=False))
-        for block, target in wave:
-            block.reference = remote_call(copy, **near(target)).remote(block.reference)
-            held[target] += block.size
-        copies = [block.reference for block, _ in wave]
-        ray.wait(copies, num_returns=len(copies), fetch_local=False)
+    if placement.can_spare_a_worker(status) and _wait_for_lendable_worker(transfer, blocks):
+        return
+    if not transfer.spark_can_grow(status := transfer.cluster.status()):
+        raise transfer.error(placement.why_spark_cannot_run(status))
 
 
 def _wait_for_lendable_worker(transfer: Transfer, blocks: list[Block]) -> bool:

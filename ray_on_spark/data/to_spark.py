@@ -8,7 +8,7 @@ import ray.data
 from pyspark.sql import functions
 from pyspark.sql.types import StructType
 
-from ray_on_spark.data import leases, placement
+from ray_on_spark.data import leases
 from ray_on_spark.data.block_server import BlockServer
 from ray_on_spark.data.blocks import Block, execute
 from ray_on_spark.data.coordinator import coordinator_of
@@ -29,7 +29,7 @@ from ray_on_spark.data.schemas import (
     with_original_details,
 )
 from ray_on_spark.data.spark_jobs import SECONDS_FOR_A_SLOT_AFTER_A_LOSS, run_watched
-from ray_on_spark.data.spark_slots import free_a_slot_for_spark
+from ray_on_spark.data.spark_slots import require_slot_for_spark
 from ray_on_spark.data.transfer import LOST_BLOCKS, Transfer, begin
 from ray_on_spark.errors import ColumnError, TransferError
 from ray_on_spark_server.spark.jobs import is_connect
@@ -48,7 +48,6 @@ def dataframe_from(dataset: Any, schema: str | StructType | None, detach: bool) 
         declared = None if schema is None else declare("to_spark", spark, schema)
         if detach and is_connect(spark) and spark.version.startswith("3."):
             raise transfer.error("detach needs Spark 4 under Spark Connect. Write a table instead.")
-        occupied_before = placement.occupied(transfer.cluster.last_status())
         blocks: list[Block] = []
         try:
             blocks += execute(transfer, dataset)
@@ -56,8 +55,7 @@ def dataframe_from(dataset: Any, schema: str | StructType | None, detach: bool) 
                 return _empty_frame(spark, declared or _columns_of_empty(dataset, blocks, known))
             # Ray Data gives empty blocks whatever schema it likes.
             blocks[:] = [block for block in blocks if block.rows]
-            movable = not isinstance(dataset, ray.data.dataset.MaterializedDataset)
-            free_a_slot_for_spark(transfer, blocks, occupied_before, movable=movable)
+            require_slot_for_spark(transfer, blocks)
             return _serve(transfer, dataset, blocks, declared, detach)
         except ray.exceptions.RayError as error:
             if blocks or LOST_BLOCKS in str(error):

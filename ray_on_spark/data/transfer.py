@@ -72,9 +72,10 @@ class Transfer:
         if not ray.cluster_resources().get("CPU"):
             self.wait_for_cpu()  # Ray Data would wait forever for a worker that cannot come
 
-    def wait_for_cpu(self) -> str:
+    def wait_for_cpu(self, num_gpus: float = 0) -> str:
         """Runs an empty task, so that Ray scales up if it must. Returns the node that ran it."""
-        probe = ray.remote(num_cpus=1)(lambda: ray.get_runtime_context().get_node_id()).remote()
+        task = ray.remote(lambda: ray.get_runtime_context().get_node_id())
+        probe = task.options(num_cpus=1, num_gpus=num_gpus).remote()
         began = worker_seen_coming_at = time.monotonic()
         try:
             while not ray.wait([probe], timeout=POLL_SECONDS)[0]:

@@ -91,9 +91,8 @@ def _listed(host: dict[str, Any]) -> str:
 
 def check_parking(spark: SparkChecks, trial: TrialCluster) -> Finding:
     """Makes Spark need the worker's slots, and then makes Ray need them back."""
-    if spark.is_connect:
-        why = "Workers do not park over Spark Connect."
-        return Finding("skipped", why, "Leave Spark some slots, with max_workers.")
+    if spark.application.jobs.executors() is None:
+        return Finding("skipped", "A remote Spark Connect server does not show its slots.")
     if not trial.config.lend_to_spark:
         return Finding("skipped", "lend_to_spark is off.")
     if trial.group.has_own_executors:
@@ -121,10 +120,11 @@ def check_parking(spark: SparkChecks, trial: TrialCluster) -> Finding:
 
     ran_on = trial.run_task()["ray_node_id"]
     if ending:
+        fate = "share its cores with Spark" if status.slots.can_oversubscribe else "keep its slots"
         return Finding(
             "warning",
             f"The worker cannot park here, so it ended for {query}. A new one then ran a task.",
-            f"A worker that holds an object or an actor will keep its slots. {_RESERVE}",
+            f"A worker that holds an object or an actor will {fate}. {_RESERVE}",
         )
     if ran_on != worker.ray_node_id:
         lost = f"The worker parked for {query}, but did not come back.\n{cluster.status()}"

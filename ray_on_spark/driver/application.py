@@ -8,7 +8,13 @@ import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ray_on_spark_server.spark.jobs import SparkHasStopped, SparkJobs, UnsupportedSpark, is_connect
+from ray_on_spark_server.spark.jobs import (
+    SparkHasStopped,
+    SparkJobs,
+    UnsupportedSpark,
+    context_of,
+    is_connect,
+)
 
 from ..config.model import ClusterConfig
 from ..errors import ConfigError
@@ -119,13 +125,13 @@ def _active_session() -> Any:
 
 
 def _jobs_of(session: Any) -> SparkJobs:
-    if is_connect(session):
+    if (context := context_of(session)) is None:
         from ray_on_spark_server.spark.connect_jobs import ConnectJobs
 
         return ConnectJobs(session)
     from ray_on_spark_server.spark.classic_jobs import ClassicJobs
 
-    return ClassicJobs(session)
+    return ClassicJobs(context)
 
 
 def _refuse_old_connect(session: Any) -> None:

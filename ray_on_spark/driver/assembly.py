@@ -90,8 +90,8 @@ def assemble(spec: ClusterSpec, lifetime: Lifetime) -> Parts:
     events = _event_log(spec, head)
     node_events = NodeEvents(events, settings.plan)
     handovers = HandoverEvents(events)
-    reporter = Reporter(events, node_events, handovers)
     meter = Meter(settings.name, settings.plan, clock)
+    reporter = Reporter(events, node_events, handovers, meter.oversubscription)
     lifetime.on_close(lambda: record_shutdown_summary(spec, lifetime, events, reporter, meter))
 
     def on_change(node: Node) -> None:
@@ -228,6 +228,7 @@ def record_shutdown_summary(
     spec: ClusterSpec, lifetime: Lifetime, events: EventLog, reporter: Reporter, meter: Meter
 ) -> None:
     """Runs once the workers have gone, and says what the cluster cost and why it ended."""
+    meter.oversubscription.close()
     reporter.flush()
     meter.stop()
     if lifetime.why_closed != DID_NOT_START:

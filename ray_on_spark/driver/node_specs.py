@@ -89,6 +89,7 @@ class NodeSpecs:
             claim.tasks,
             claim.shape,
             None if is_local else claim.executor,
+            goes_first=self._config.lend_to_spark,
         )
 
     def _spec(

@@ -12,10 +12,11 @@ from ray_on_spark_server.registry.bounds import Refused
 from ray_on_spark_server.registry.registry import Registry
 from ray_on_spark_server.wire import Adapt, AskCertificate, Certificate
 
-from ..config.model import WorkerGroup
+from ..config.model import ClusterConfig, WorkerGroup
 from ..control.load import Tallies
 from ..control.loop import Observer
 from ..control.periodic import Repeater
+from ..control.policies.notices import spark_blocked_for
 from ..control.ray_client import InventoryReader
 from ..control.state import HeadView, RayView, Reading, SparkView
 from ..errors import ConfigError, RayOnSparkError
@@ -25,6 +26,7 @@ from ..reporting.reporter import Reporter
 from ..reporting.status import ClusterStatus
 from ..reporting.status_builder import status_of
 from ..reporting.usage import ClusterUsage
+from ..sizing.planner import NO_RESERVE_OVER_CONNECT, reserve_leaves_nothing
 from .auth.security import Security
 from .head import Head
 from .lifetime import Lifetime
@@ -107,18 +109,48 @@ class Operations:
             reader.wait_for(number, deadline - time.monotonic())
         threads.loop.wait_for(threads.loop.wake(), _SECONDS_FOR_A_PASS)
 
-    def adapt(
-        self, group: str | None, minimum: int | None, maximum: int | None, force: bool
-    ) -> None:
+    def adapt(self, call: Adapt) -> None:
+        """Changes nothing unless all of the call can be granted."""
         self.lifetime.require_open()
-        asked = WorkerGroup(min_workers=minimum, max_workers=maximum)
+        settings = call.model_dump(include={"ray_share", "reserve_for_spark"}, exclude_none=True)
+        ClusterConfig(**settings)  # a call over HTTP may be out of range
+        self._check_reserve(call.reserve_for_spark)
+        is_resize = (call.minimum, call.maximum, call.group, call.force) != (
+            None,
+            None,
+            None,
+            False,
+        )
+        if is_resize or not settings:
+            self._resize(call)
+        if settings:
+            self.registry.change_settings(**settings)
+            told = " and ".join(f"{name} is now {value:g}" for name, value in settings.items())
+            self.events.record("sharing", f"{told}.", **settings)
+
+    def _resize(self, call: Adapt) -> None:
+        asked = WorkerGroup(min_workers=call.minimum, max_workers=call.maximum)
         try:
-            name, new = self.registry.resize(group, asked.min_workers, asked.max_workers, force)
+            name, new = self.registry.resize(
+                call.group, asked.min_workers, asked.max_workers, call.force
+            )
         except Refused as refusal:
             raise ConfigError(str(refusal)) from None
         low, high = new.min_nodes, new.max_nodes
         message = f"Group {name!r} may now have {low} to {high} workers."
         self.events.record("bounds", message, group=name, minimum=low, maximum=high)
+
+    def _check_reserve(self, reserved: int | None) -> None:
+        cluster = self.observer.cluster_state()
+        if reserved and not cluster.spark.shows_load:
+            raise ConfigError(NO_RESERVE_OVER_CONNECT)
+        spark = cluster.spark.load.value
+        total = max(spark.total_slots if spark else 0, cluster.settings.plan.max_slots or 0)
+        if reserved and 0 < total <= reserved:
+            raise ConfigError(reserve_leaves_nothing(reserved, total))
+
+    def spark_blocked_for(self) -> float:
+        return spark_blocked_for(self.observer.cluster_state())
 
     def logs(self) -> dict[str, str]:
         registry = self.registry
@@ -174,7 +206,7 @@ class RemoteControl:
 
     def adapt(self, call: Adapt) -> None:
         try:
-            self._operations.adapt(call.group, call.minimum, call.maximum, call.force)
+            self._operations.adapt(call)
         except RayOnSparkError as error:
             raise Refused(str(error)) from None
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ray_on_spark_server.nodes import Slot, State
+from ray_on_spark_server.nodes import State
+from ray_on_spark_server.registry.snapshot import Waits
+from ray_on_spark_server.spark.jobs import SparkJobs
+from ray_on_spark_server.wire import Adapt
 
 from ..config.model import ClusterConfig
 from ..reporting.events import Event
@@ -43,6 +46,7 @@ class Runtime:
     addresses: Addresses
     lifetime: Lifetime
     tls_for_rows: str | None  # for transfers: a key and certificates as PEM, if they are encrypted
+    _jobs: SparkJobs
     _operations: Operations
     _reporter: Reporter
     _waiter: Waiter
@@ -65,18 +69,16 @@ class Runtime:
         """Does not wait: the nodes are current, and each engine's load is its last reading."""
         return self._operations.status()
 
-    def job_groups_without_slots(self) -> list[str]:
-        """The Spark job groups of the workers that have asked for slots, and still lack some."""
-        return [
-            it.spark_job_group_id
-            for it in self._operations.registry.nodes()
-            if it.slot is Slot.RETURNING
-            or (it.state in (State.QUEUED, State.STARTING) and not it.may_boot)
-        ]
+    def record_waits(self, waits: Waits) -> None:
+        self._operations.registry.record_waits(waits)
 
-    def work_without_slots(self, seconds: float) -> None:
-        """Lets the parked workers that Ray needs start tasks for that long, without slots."""
-        self._operations.registry.lift_cordons(seconds)
+    def spark_blocked_for(self) -> float:
+        """The seconds for which Ray's workers have kept Spark from running any task."""
+        return self._operations.spark_blocked_for()
+
+    def can_add_cores(self) -> bool:
+        """Whether the loop can start a task while Spark's own tasks have every slot."""
+        return not self.plan.tasks_take_gpus and self._jobs.can_add_cores()
 
     def running_workers(self) -> int:
         return len(self._operations.registry.nodes(State.RUNNING))
@@ -90,10 +92,8 @@ class Runtime:
     def logs(self) -> dict[str, str]:
         return self._operations.logs()
 
-    def adapt(
-        self, group: str | None, minimum: int | None, maximum: int | None, force: bool
-    ) -> None:
-        self._operations.adapt(group, minimum, maximum, force)
+    def adapt(self, call: Adapt) -> None:
+        self._operations.adapt(call)
 
     def wait_for_workers(self, wanted: int, timeout: float | None, group: str | None) -> None:
         self._waiter.wait_for_workers(wanted, timeout, group)

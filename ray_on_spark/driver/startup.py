@@ -88,6 +88,7 @@ def _start_head(spec: ClusterSpec, lifetime: Lifetime, deadline: float) -> tuple
     lifetime.enter(patches.spark.interrupt_one_jvm_call(application.session))
     application.jobs.set_temporary_conf(spec.settings.plan.spark_settings)
     lifetime.on_close(lambda: application.jobs.set_temporary_conf({}))
+    lifetime.enter(application.jobs.sharing())
     parts = assemble(spec, lifetime)
     folder = parts.operations.head.folder
     address = parts.operations.head.wait_until_ready(deadline)
@@ -167,6 +168,7 @@ def _make_runtime(spec: ClusterSpec, parts: Parts, address: str, waiter: Waiter)
         addresses=addresses,
         lifetime=lifetime,
         tls_for_rows=security.for_rows(),
+        _jobs=spec.application.jobs,
         _operations=operations,
         _reporter=parts.reporter,
         _waiter=waiter,

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from . import checkin, host, logs, processes, tls
+from .cpu_watch import CpuWatch
 from .folder import NodeFolder
 from .owner import NodeProcess
 from .ports import NoFreePort
@@ -61,10 +62,12 @@ class NodeAgent:
 
     - Holding: a slot task (see `slots.py`) occupies each of its Spark slots.
     - Parked: the server has begun a new epoch, so the tasks have ended and Spark has the slots.
-      The raylet keeps its objects, and the head's cordon keeps it from starting work. The node
-      agent reports whether Ray tasks are queued on it.
+      The raylet keeps its objects, and the head's cordon keeps it from starting work, unless the
+      loop opens it. The node agent reports whether Ray tasks are queued on it.
     - Returning: the tasks of a new Spark job are connecting. When all of them have, the node
       agent reports that the worker has its slots, and it is holding again.
+
+    On request, it also reports whether the worker's tasks and actors use CPU time.
 
     With `tasks`, the node agent is a process of its own. Without, it runs inside the worker's
     Spark task, so the worker cannot be parked and ends with that task.
@@ -77,6 +80,7 @@ class NodeAgent:
         self._client = client
         self._tasks = tasks
         self._parked_at: float | None = None
+        self._cpu_watch: CpuWatch | None = None
 
     def run(self, inherited: Mapping[str, str], folder: NodeFolder | None = None) -> dict[str, Any]:
         """Runs the worker, and returns its exit report once nothing of it is left."""
@@ -126,11 +130,20 @@ class NodeAgent:
                 return
             if self._tasks and reply["action"] == "run":
                 self._tasks.begin_epoch(reply["epoch"])
+                self._watch_cpu(reply["cpu_window"])
                 self._parked_at = (self._parked_at or time.time()) if reply["parked"] else None
                 if slots["epoch"] < reply["epoch"]:  # the server knows of this change
                     slots |= {"epoch": reply["epoch"], "has_slots": False, "lost_slot": False}
             if not (send_logs := reply.get("send_logs", False)):
                 self._wait_for_next_check_in(node, reply, slots, spilled)
+
+    def _watch_cpu(self, window: float) -> None:
+        if not window:
+            self._cpu_watch = None
+        elif self._cpu_watch:
+            self._cpu_watch.window = window
+        else:
+            self._cpu_watch = CpuWatch(window)
 
     def _wait_for_next_check_in(
         self,
@@ -149,6 +162,8 @@ class NodeAgent:
         began = polled_at = time.monotonic()
         while (left := began + latest - time.monotonic()) > 0:
             step = _POLL_SECONDS_WHEN_PARKED if self._parked_at else _POLL_SECONDS
+            if self._cpu_watch:
+                step = min(step, self._cpu_watch.seconds_until_due())
             sockets = self._tasks.sockets() if self._tasks else []
             readable(min(left, step), node, self._client, *sockets)
             if node.wait(0, self._client) or self._slot_state(node) != slots:
@@ -167,10 +182,13 @@ class NodeAgent:
             return {"epoch": self._spec.epoch}
         tasks.poll()
         since = self._parked_at
+        if watch := self._cpu_watch:
+            watch.measure_if_due()
         return {
             "epoch": tasks.epoch,
             "slot_socket": str(node.folder.slot_socket),
             "has_slots": tasks.are_all_here,
             "lost_slot": tasks.has_lost_one,
             "has_queue": since is not None and has_queued_tasks(node.folder.ray_logs, since),
+            "is_busy": watch and watch.is_busy,
         }

@@ -19,6 +19,7 @@ from ..control import timings
 from ..control.load import RayNode
 from ..control.state import ClusterState
 from ..sizing.plan import ClusterPlan, GroupPlan
+from .oversubscription import OversubscriptionLog
 from .stay_reasons import Floor, kept_by_floors
 from .usage import ClusterUsage, GroupUsage, format_span
 
@@ -61,6 +62,7 @@ class Meter:
     """Adds up a cluster's `ClusterUsage`. Any thread may call it."""
 
     def __init__(self, name: str, plan: ClusterPlan, clock: Callable[[], float]) -> None:
+        self.oversubscription = OversubscriptionLog()
         self._name = name
         self._groups = plan.groups
         self._clock = clock
@@ -134,6 +136,8 @@ class Meter:
                 name=self._name,
                 state=state,
                 seconds=round(lived, 3),
+                oversubscribed_seconds=round(self.oversubscription.seconds, 3),
+                oversubscribed_slot_seconds=round(self.oversubscription.slot_seconds, 3),
                 groups=groups,
                 advice=[it for it in advice if it],
                 peak_workers=self._peak,
@@ -193,7 +197,7 @@ class Meter:
 
 
 def _use_of(node: RayNode, floor: Floor | None) -> _Use:
-    if node.is_computing:
+    if node.has_reservations:
         cpus, gpus = (
             node.total.get(it, 0) - max(0, node.available.get(it, 0)) for it in ("CPU", "GPU")
         )

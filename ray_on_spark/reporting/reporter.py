@@ -1,7 +1,7 @@
 """Writes a cluster's events, and keeps the samples for the status page's chart.
 
-Events come from three sources: nodes that change state, conditions that last, and slots that pass
-between Ray and Spark. `Reporter` runs all three, in a thread of its own.
+Events come from four sources: nodes that change state, conditions that last, slots that pass
+between Ray and Spark, and oversubscription. `Reporter` writes them all, in a thread of its own.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from ..config.units import counted
 from ..control.state import ClusterState, Phase
 from ..sizing.plan import ClusterPlan, NodeShape
 from .events import Event, EventLog
+from .oversubscription import OversubscriptionLog
 from .status import DEMAND_LIMIT, Demand
 from .status_builder import (
     pending_demand,
@@ -196,13 +197,18 @@ class Reporter:
     """
 
     def __init__(
-        self, events: EventLog, node_events: NodeEvents, handovers: HandoverEvents
+        self,
+        events: EventLog,
+        node_events: NodeEvents,
+        handovers: HandoverEvents,
+        oversubscription: OversubscriptionLog,
     ) -> None:
         # Time, running workers and pending requests, at each change.
         self.samples: deque[tuple[float, int, int]] = deque(maxlen=_SAMPLES)
         self._events = events
         self._node_events = node_events
         self._handovers = handovers
+        self._oversubscription = oversubscription
         self._conditions = ConditionEvents(events)
         self._cluster: ClusterState | None = None
         self._queued: deque[tuple[str, str]] = deque()
@@ -211,6 +217,7 @@ class Reporter:
     def show(self, cluster: ClusterState) -> None:
         """Gives the reporter the state that its next `report` works from."""
         self._cluster = cluster
+        self._oversubscription.note(cluster)
 
     def tell(self, kind: str, message: str) -> None:
         """Queues an event, unless the cluster is closing and such trouble is to be expected."""
@@ -234,6 +241,8 @@ class Reporter:
             while self._queued:
                 self._events.record(*self._queued.popleft())
             self._handovers.flush(self._cluster.now if self._cluster else None)
+            for kind, message, details in self._oversubscription.take_events():
+                self._events.record(kind, message, **details)
         self._node_events.flush()
 
     def events(self) -> list[Event]:

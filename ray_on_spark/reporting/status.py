@@ -63,7 +63,7 @@ class NodeStatus:
         resources: The `used` and `total` amount of each of its resources.
         spilled_bytes: The size of the objects that are spilled to its disk now.
         spill_folder: The folder to which it spills objects.
-        parked: Whether it is running without Spark slots, and so starts no task that needs a CPU.
+        parked: Whether it is running without Spark slots, and so starts tasks only to end a wait.
         can_park: Whether it is able to park.
         kept_by: What keeps it from handing its slots to Spark, when Spark is waiting for them.
         stays_for: What keeps it in the cluster, as text.
@@ -179,19 +179,25 @@ class Demand:
 
 @dataclass(frozen=True)
 class Slots:
-    """Spark's task slots. Every field is None over Spark Connect, which does not show them.
+    """Spark's task slots. Every field is None with a remote Spark Connect server, which hides them.
 
     Attributes:
         total: The slots of all executors.
         held_by_ray: The slots that Ray's workers hold.
         free: The slots that neither engine uses.
         waiting_tasks: The number of Spark's own tasks that wait for a slot.
+        oversubscribed: By how many slots the work that is computing exceeds `total` now.
+        oversubscribed_seconds: For how long it has done so without a break.
+        can_oversubscribe: Whether Spark's tasks can start beside a worker that cannot park.
     """
 
     total: int | None = None
     held_by_ray: int | None = None
     free: int | None = None
     waiting_tasks: int | None = None
+    oversubscribed: int | None = None
+    oversubscribed_seconds: float | None = None
+    can_oversubscribe: bool | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -218,6 +224,8 @@ class ClusterStatus:
             at most 100.
         slots: Spark's task slots.
         lend_to_spark: Whether workers may lend their slots to Spark.
+        ray_share: Ray's present share of the slots while both engines want more.
+        reserve_for_spark: The present number of slots that Ray leaves to Spark.
         lending: Whether any slots are lent to Spark now.
         dashboard_link: The URL of Ray's dashboard, or None.
         spilled_bytes: The size of the objects that are spilled to disk. In a cluster of up to 150
@@ -241,6 +249,8 @@ class ClusterStatus:
     demand_omitted: int
     slots: Slots
     lend_to_spark: bool
+    ray_share: float
+    reserve_for_spark: int
     lending: bool
     dashboard_link: str | None
     spilled_bytes: int
@@ -312,9 +322,13 @@ class ClusterStatus:
         slots = self.slots
         if slots.total is None:
             return "unknown"
+        over = ""
+        if slots.oversubscribed:
+            seconds = slots.oversubscribed_seconds
+            over = f"; oversubscribed by {slots.oversubscribed} for {seconds:.0f} s"
         return (
             f"{slots.total} in all, {slots.held_by_ray} held by Ray, {slots.free} free"
-            f"{'; lent to Spark' if self.lending else ''}"
+            f"{'; lent to Spark' if self.lending else ''}{over}"
         )
 
 

@@ -11,7 +11,7 @@ from ..autoscaler.request import is_synthetic
 from ..config.units import counted
 from ..control.explanations import DemandExplainer, Explanation
 from ..control.load import Load, RayNode, Requests, Tallies
-from ..control.state import ClusterState, Reading
+from ..control.state import ClusterState, Reading, Timer
 from ..sizing.plan import ON_WORKER
 from .status import (
     DEMAND_LIMIT,
@@ -33,7 +33,7 @@ def status_of(cluster: ClusterState, tallies: Tallies | None = None) -> ClusterS
     everyone = [head, *cluster.nodes()] if head else cluster.nodes()
     heard = sorted((it.heartbeat.at, it.node_id) for it in everyone if it.heartbeat.at is not None)
     spark_slots, demand = slots(cluster), pending_demand(cluster)
-    stays = StayExplainer(cluster, tallies or {})
+    spark, stays = cluster.spark, StayExplainer(cluster, tallies or {})
     listed = [kind[:DEMAND_LIMIT] for kind in demand]
     return ClusterStatus(
         name=settings.name,
@@ -50,7 +50,10 @@ def status_of(cluster: ClusterState, tallies: Tallies | None = None) -> ClusterS
         constraints=listed[2],
         demand_omitted=sum(max(0, len(kind) - DEMAND_LIMIT) for kind in demand),
         slots=spark_slots,
-        lend_to_spark=settings.lend_to_spark and cluster.spark.load.value is not None,
+        lend_to_spark=settings.lend_to_spark
+        and (spark.load.value or spark.session_load) is not None,
+        ray_share=settings.ray_share,
+        reserve_for_spark=settings.reserve_for_spark,
         lending=any(it.is_parked for it in everyone) or any(map(cluster.has_lent, cluster.groups)),
         dashboard_link=None,  # the driver knows it, and fills it in
         spilled_bytes=sum(node.heartbeat.spilled_bytes for node in everyone),
@@ -145,7 +148,15 @@ def slots(cluster: ClusterState) -> Slots:
         return Slots()
     held = cluster.slots_held()
     free = max(0, spark.total_slots - held - spark.running_tasks)
-    return Slots(spark.total_slots, held, free, spark.waiting_tasks)
+    return Slots(
+        spark.total_slots,
+        held,
+        free,
+        spark.waiting_tasks,
+        oversubscribed=(over := cluster.oversubscribed_slots),
+        oversubscribed_seconds=cluster.elapsed(Timer.OVERSUBSCRIBED) if over else 0.0,
+        can_oversubscribe=spark.can_add_cores and not cluster.settings.plan.tasks_take_gpus,
+    )
 
 
 def why_in_its_state(node: Node, cluster: ClusterState, spark_slots: Slots) -> str:
@@ -156,11 +167,13 @@ def why_in_its_state(node: Node, cluster: ClusterState, spark_slots: Slots) -> s
         return node.ending.cause.value
     if node.state is State.HELD:
         return node.held_because
+    if node.is_parked and cluster.is_computing(node):
+        return "it computes without its slots, until Spark frees them"
     if node.slot is Slot.RETURNING:
         return "it has asked Spark for its slots"
     if node.slot is Slot.PARKED:
         return node.sharing.reason.value
-    if kept_by := _kept_by(node, cluster):
+    if kept_by := cluster.kept_by(node):
         return f"Spark waits for its slots, which are kept by {kept_by}"
     if node.slot is Slot.LEAVING and node.sharing.reason is Reason.SHARE:
         return "it hands its slots to Spark when its tasks end"
@@ -173,11 +186,6 @@ def why_in_its_state(node: Node, cluster: ClusterState, spark_slots: Slots) -> s
         f"waiting for {counted(needed, 'Spark slot')}: of {spark_slots.total}, Ray holds "
         f"{spark_slots.held_by_ray} and {spark_slots.free} are free"
     )
-
-
-def _kept_by(node: Node, cluster: ClusterState) -> str:
-    """A node's `kept_by` is updated only while Spark waits, so at other times it is stale."""
-    return node.sharing.kept_by if cluster.spark_load and cluster.spark_load.waiting_tasks else ""
 
 
 def _group_status(name: str, cluster: ClusterState) -> GroupStatus:
@@ -207,7 +215,7 @@ def _node_status(
         spill_folder=node.heartbeat.spill_folder,
         parked=node.is_parked,
         can_park=cluster.can_park(node),
-        kept_by=_kept_by(node, cluster),
+        kept_by=cluster.kept_by(node),
         stays_for=stays.stays_for(node),
         holds=stays.holdings(node),
     )

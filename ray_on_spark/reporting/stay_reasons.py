@@ -75,7 +75,7 @@ class StayExplainer:
         if node.is_parked and (node.sharing.has_queue or is_wanted):
             work.append("work that waits for its slots")
         if not ray_node.idle_seconds:
-            if holdings is None and (ray_node.is_computing or not work):
+            if holdings is None and (ray_node.has_reservations or not work):
                 work.insert(0, "tasks, actors or placement groups")
             elif not work:  # between two tasks, or while one's process or arguments are fetched
                 work = ["work that is starting or has just ended"]

@@ -83,6 +83,9 @@ class ClusterUsage(_Figures):
         peak_workers: The most workers that were running or draining at once.
         launches: The number of workers that Spark started or failed to start.
         failures: The number of workers that failed.
+        oversubscribed_seconds: The time in which Spark and Ray together computed in more slots
+            than there are, so that neither had to wait.
+        oversubscribed_slot_seconds: That time, multiplied by the number of slots too many.
         groups: Each group's own figures, by its name. A `GroupUsage` has a `name`, and the fields
             from `worker_seconds` to `failures`.
         advice: What to change, for each group whose workers were mostly unused.
@@ -91,6 +94,8 @@ class ClusterUsage(_Figures):
     name: str
     state: str
     seconds: float
+    oversubscribed_seconds: float = 0.0
+    oversubscribed_slot_seconds: float = 0.0
     groups: dict[str, GroupUsage]
     advice: list[str]
 
@@ -107,6 +112,16 @@ class ClusterUsage(_Figures):
         from ..console.html import card
 
         return card(self._title(), self._sections())
+
+    def _facts(self) -> dict[str, str]:
+        facts = super()._facts()
+        if self.oversubscribed_seconds >= 1:
+            slots = self.oversubscribed_slot_seconds / self.oversubscribed_seconds
+            span = format_span(self.oversubscribed_seconds)
+            facts["Oversubscribed"] = (
+                f"for {span}, by {counted(round(slots, 1), 'slot')} on average"
+            )
+        return facts
 
     def _title(self) -> str:
         how = "has run for" if self.state == "running" else f"{self.state} after"

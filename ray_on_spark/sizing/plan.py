@@ -99,6 +99,8 @@ class ClusterPlan:
     # The limit and what to raise, for when something is killed for memory.
     worker_advice: str = ""
     head_advice: str = ""
+    task_cpus: float = 1.0  # of each of Spark's own tasks, and so of a slot
+    tasks_take_gpus: bool = False
 
     def __str__(self) -> str:
         lines = self._nodes()

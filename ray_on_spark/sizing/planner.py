@@ -24,6 +24,10 @@ DEFAULT_MAXIMUM = 100
 
 
 DEFAULT_IDLE_TIMEOUT = 60.0
+NO_RESERVE_OVER_CONNECT = (
+    "reserve_for_spark cannot work over Spark Connect with a remote server, which does not show "
+    "its slots. Lower max_workers instead."
+)
 _RAYS_ADDRESS_SPACE = 32 * GIB  # mapped by each Ray process, most of it never used
 _Memory = HostMemory | ContainerMemory
 
@@ -104,6 +108,8 @@ class _Planner:
             spark_settings=settings,
             worker_advice=workers.advice,
             head_advice=heads.advice,
+            task_cpus=float(grant.task_cpus),
+            tasks_take_gpus=bool(grant.task_gpus),
         )
 
     def _head(self, is_global: bool) -> NodeShape:
@@ -178,7 +184,7 @@ class _Planner:
             ceiling and workers_that_fit(self._config, grant, ceiling, per_executor, slots),
             footprint=(share, cores / grant.cores, gpus / grant.gpus if gpus and grant.gpus else 0),
             # A later task may be given other GPUs, unless the worker has all of its executor's.
-            outlives_task=grant.executors is not None and gpus in (0, grant.gpus),
+            outlives_task=gpus in (0, grant.gpus),
             narrow_claim=self._narrow_claim(cpus, gpus) if task_shape else None,
             has_own_executors=bool(task_shape and grant.dynamic),
         )
@@ -263,7 +269,7 @@ def worker_bounds(
         return high if low is None else low, high
     if grant.executors is None:
         raise ConfigError(
-            "Spark Connect does not show how many slots Spark has. Pass max_workers=."
+            "A remote Spark Connect server does not show how many slots it has. Pass max_workers=."
         )
     now = workers_that_fit(config, grant, grant.executors, per_executor, slots)
     if grant.max_executors is None:
@@ -284,6 +290,10 @@ def workers_that_fit(
     return max(0, min(executors * per_executor, free // slots))
 
 
+def reserve_leaves_nothing(reserved: int, total: int) -> str:
+    return f"reserve_for_spark={reserved} leaves Ray none of Spark's {total} slots. Lower it."
+
+
 def slots_left_for_spark(
     config: ClusterConfig, grant: Grant, groups: dict[str, GroupPlan]
 ) -> tuple[list[str], list[str]]:
@@ -291,10 +301,7 @@ def slots_left_for_spark(
     reserved = config.reserve_for_spark
     if grant.executors is None:
         if reserved:
-            raise ConfigError(
-                "reserve_for_spark cannot work over Spark Connect, which does not show "
-                "Spark's slots. Lower max_workers instead."
-            )
+            raise ConfigError(NO_RESERVE_OVER_CONNECT)
         return [], []
     if grant.max_executors is None:
         return [
@@ -303,9 +310,7 @@ def slots_left_for_spark(
         ], []
     total = grant.max_executors * (grant.cores // grant.task_cpus)
     if reserved and reserved >= total:
-        raise ConfigError(
-            f"reserve_for_spark={reserved} leaves Ray none of Spark's {total} slots. Lower it."
-        )
+        raise ConfigError(reserve_leaves_nothing(reserved, total))
     least = sum(group.min_workers * group.slots for group in groups.values())
     most = sum(group.max_workers * group.slots for group in groups.values())
     arithmetic = (

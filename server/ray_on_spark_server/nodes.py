@@ -77,11 +77,12 @@ class Slot(_Text):
     """Whether a worker has its Spark slots.
 
     Unless it is HOLDING, the worker is cordoned: the head has reserved its CPUs and GPUs, so
-    that Ray starts no work there that needs them.
+    that Ray starts no work there that needs them, except as far as an `Opening` allows. Its actors
+    and placement groups stay.
     """
 
     HOLDING = "holding"  # it has its slots, or has not yet started
-    LEAVING = "leaving"  # it keeps its slots until its running Ray tasks have ended
+    LEAVING = "leaving"  # it keeps its slots until it computes no more, or Spark has waited long
     PARKED = "parked"  # Spark has its slots, and it keeps its objects and idle processes
     RETURNING = "returning"  # it is still parked, and has asked Spark for its slots
 
@@ -89,12 +90,12 @@ class Slot(_Text):
 SLOT_TRANSITIONS: dict[Slot, set[Slot]] = {
     Slot.HOLDING: {
         Slot.LEAVING,  # the loop wants its slots for Spark
-        Slot.PARKED,  # its Spark task was killed or cancelled from outside
+        Slot.PARKED,  # its Spark task was killed, or only served to start it on a full executor
     },
     Slot.LEAVING: {
         Slot.HOLDING,  # its work cannot be waited for, or the loop no longer wants its slots
         Slot.LEAVING,  # it was asked to leave if idle, and must now leave after its tasks
-        Slot.PARKED,  # nothing computes there any more, or its Spark task was killed
+        Slot.PARKED,  # it computes no more, Spark has waited too long, or its task was killed
     },
     Slot.PARKED: {
         Slot.RETURNING,  # the loop submits a new Spark job for it
@@ -110,9 +111,10 @@ WITHOUT_SLOTS = (Slot.PARKED, Slot.RETURNING)
 class Reason(_Text):
     """Why a worker gives up its slots. The status and the events show the text."""
 
-    IDLE = "it had no task, and Spark had tasks waiting"
+    IDLE = "it computed nothing, and Spark had tasks waiting"
     SHARE = "both engines have work, and Ray had more than its share"
     LOST = "its Spark task was cancelled or killed"
+    NEW = "it started on an executor that had no free slot"
 
 
 class Cause(_Text):
@@ -219,6 +221,22 @@ class Heartbeat:
 
 
 @dataclass(frozen=True)
+class Opening:
+    """What a worker may use for new work, although it is cordoned."""
+
+    cpus: int
+    gpus: bool = False
+
+
+@dataclass(frozen=True)
+class CordonReport:
+    """What the head has found on a cordoned worker, besides its cordon."""
+
+    has_tasks: bool  # some run that are neither in a placement group nor blocked in `ray.get`
+    has_gpus: bool  # a task, an actor or a placement group has some of them
+
+
+@dataclass(frozen=True)
 class Sharing:
     """How one worker shares its slots with Spark. Each method returns the state after a change."""
 
@@ -233,13 +251,18 @@ class Sharing:
     # Giving the slots up
     reason: Reason = Reason.IDLE
     cordon_order: int = 0  # counts the orders to cordon it, so that a late answer is recognised
-    kept_by: str = ""  # the work that kept it from leaving, when it was last asked to
-    kept_at: float = _NEVER
-    times_kept: int = 0  # how often in a row it gave up waiting for a long task
+    cordon: CordonReport | None = None  # None until the head has answered that order
+    kept_by: str = ""  # the actors and placement groups that its last cordon found, in words
+    kept_at: float = _NEVER  # when it last stayed because of its work
+    task_seen_at: float = _NEVER  # when a cordon was last lifted over a running task
+
+    # Ray cannot tell whether an actor computes, so on request the node agent watches the CPU time.
+    is_watched: bool = False
+    is_busy: bool | None = None  # None until it has been measured
 
     # While it is parked
     has_queue: bool = False  # Ray tasks wait at its raylet
-    uncordoned_until: float = _NEVER  # until then it may start work without slots
+    opening: Opening | None = None
     parked_too_soon: bool = False  # the last time that it parked, it was needed again at once
 
     # Asking for slots. The counts start again whenever it has returned.
@@ -249,25 +272,20 @@ class Sharing:
     times_short: int = 0  # how often it gave up waiting for the last of its slots
 
     def leaving(self, now: float, reason: Reason) -> Sharing:
-        return self._moved(Slot.LEAVING, now, reason=reason, cordon_order=self.cordon_order + 1)
+        return self._moved(Slot.LEAVING, now, reason=reason, **self._new_order())
 
-    def staying(self, now: float, kept_by: str) -> Sharing:
-        """The loop has called the handover off. `kept_by` is what it gave up waiting for."""
-        if not kept_by:
-            return self._moved(Slot.HOLDING, now)
-        return replace(self.refusing(now, kept_by), times_kept=self.times_kept + 1)
+    def staying(self, now: float, is_kept: bool) -> Sharing:
+        """The handover is called off. `is_kept` says that this is because of the worker's work."""
+        kept_at = now if is_kept else self.kept_at
+        return self._moved(Slot.HOLDING, now, kept_at=kept_at, **self._lifted_cordon(now))
 
-    def refusing(self, now: float, kept_by: str) -> Sharing:
-        """The head has found work on the worker that keeps its slots."""
-        return self._moved(Slot.HOLDING, now, kept_by=kept_by, kept_at=now)
+    def parked(self, now: float, reason: Reason) -> Sharing:
+        """Its cordon is in place."""
+        return self._parked(now, reason=reason, handover_seconds=now - self.since)
 
-    def parked(self, now: float) -> Sharing:
-        """Its last Ray task has ended."""
-        return self._parked(now, handover_seconds=now - self.since, kept_by="", times_kept=0)
-
-    def lost(self, now: float) -> Sharing:
-        """Its Spark task was killed, so the slots have gone before any cordon was in place."""
-        return self._parked(now, reason=Reason.LOST, cordon_order=self.cordon_order + 1)
+    def lost(self, now: float, reason: Reason = Reason.LOST) -> Sharing:
+        """Its slots have gone before any cordon was in place."""
+        return self._parked(now, reason=reason, **self._new_order())
 
     def returning(self, now: float, too_soon_within: float) -> Sharing:
         too_soon = self.reason is Reason.IDLE and now - self.since < too_soon_within
@@ -289,10 +307,18 @@ class Sharing:
             failed_claims=(),
             misses=0,
             times_short=0,
+            **self._lifted_cordon(now),
         )
 
     def has_returned_since(self, moment: float) -> bool:
         return self.cordon_order > 0 and self.got_slots_at > moment
+
+    def _lifted_cordon(self, now: float) -> dict[str, Any]:
+        seen_at = now if self.cordon and self.cordon.has_tasks else self.task_seen_at
+        return {"cordon": None, "opening": None, "task_seen_at": seen_at}
+
+    def _new_order(self) -> dict[str, Any]:
+        return {"cordon_order": self.cordon_order + 1, "cordon": None}
 
     def _parked(self, now: float, **changes: Any) -> Sharing:
         return self._moved(Slot.PARKED, now, has_queue=False, **changes)

@@ -45,6 +45,8 @@ class Adapt(Request):
     minimum: int | None = None
     maximum: int | None = None
     force: bool = False
+    ray_share: float | None = None
+    reserve_for_spark: int | None = None
 
 
 class CheckIn(Request):
@@ -67,6 +69,7 @@ class CheckIn(Request):
     has_slots: bool = False  # all the tasks of its claim have connected
     lost_slot: bool = False  # one of them has gone without being released
     has_queue: bool = False  # Ray tasks wait at its raylet
+    is_busy: bool | None = None  # whether its tasks and actors use CPU time, if that was asked for
 
 
 class ReportExit(Request):
@@ -116,6 +119,7 @@ class Instruction(BaseModel):
     at_once: bool = False  # with "stop": the head is going too, so do not notify it
     epoch: int = 0  # with "run": tasks of an earlier epoch are to exit
     parked: bool = False
+    cpu_window: float = 0.0  # if not 0, it is to measure `is_busy` over so many seconds at a time
 
 
 class AskCertificate(Request):

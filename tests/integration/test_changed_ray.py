@@ -12,7 +12,6 @@ from tests.support.breaking import changed_ray
 from tests.support.clusters import (
     SMALL,
     Latch,
-    events,
     node_id_task,
     processes_of,
     raylet_of,
@@ -96,7 +95,7 @@ def test_without_its_shortcuts_a_cluster_works_and_says_so_once(spark, tmp_path,
 
 
 @slow
-def test_on_an_untested_release_a_busy_worker_parks_once_it_runs_out_of_tasks(
+def test_on_an_untested_release_spark_runs_beside_a_busy_worker_until_that_parks(
     spark, tmp_path, caplog
 ):
     (metadata := tmp_path / "ray-2.999.0.dist-info/METADATA").parent.mkdir()
@@ -106,7 +105,7 @@ def test_on_an_untested_release_a_busy_worker_parks_once_it_runs_out_of_tasks(
         (node,), work = workers(cluster), [latch.task() for _ in range(6)]
         wait_for(cluster, latch.nodes, "a task to start")
         with spark_tasks(spark, 2, tmp_path) as tasks:
-            wait_for(cluster, lambda: events(cluster, "spark_blocked"), "word that Spark waits")
+            wait_for(cluster, tasks.started, "Spark to get its share")
             latch.open()
             wait_for(cluster, lambda: tasks.started() == 2 and parked(cluster), "a hand-over")
             assert ray.get(work, timeout=60) == [node.ray_node_id] * 6

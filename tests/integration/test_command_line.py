@@ -65,6 +65,9 @@ def look_from_the_shell(cluster):
     assert (usage["state"], usage["peak_workers"], usage["cpu_seconds_used"]) == ("running", 1, 0)
     assert 0 < usage["worker_seconds"] < usage["seconds"]
     assert "raylet.out" in run("ray-on-spark", "logs", "standing", "--node", "worker-1")
+    assert "ray_share=0.25, reserve_for_spark=0" in run("ray-on-spark", "share", "--ray-share=.25")
+    assert "ray_share" in run("ray-on-spark", "share", "--ray-share=2", code=1)
+    assert cluster.status().ray_share == 0.25
     assert "1 to 2 allowed" in run("ray-on-spark", "scale", "standing", "--max", "2")
     assert "1 to 1 allowed" in run("ray-on-spark", "scale", "1")
     assert "Running: standing" in run("ray-on-spark", "status", "other", code=1)

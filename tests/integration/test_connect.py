@@ -1,17 +1,22 @@
 """A cluster in a Spark Connect session, against a real Connect server."""
 
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
 import ray
 
 from ray_on_spark import ConfigError, doctor, map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data import deadlocks, leases
+from ray_on_spark.data import coordinator, leases
 from ray_on_spark.data.block_server import BlockServer
 from ray_on_spark.data.recovery import Recomputation
+from ray_on_spark.sizing import planner
+from ray_on_spark.sizing.plan import GroupPlan
 from tests.support.clusters import (
     ending_of,
+    events,
     node_id_task,
     raylet_of,
     settle,
@@ -23,6 +28,7 @@ from tests.support.daemons import SPARK_HOME
 from tests.support.doctor import assert_healthy
 from tests.support.leaks import nothing_left
 from tests.support.namespaces import BRIDGE_ADDRESS, bridged_hosts
+from tests.support.sharing import take_slots
 from tests.support.sparks import SPARING
 
 pytestmark = pytest.mark.slow
@@ -45,7 +51,7 @@ class TestOnOneLocalServer:
             assert (node.ray_node_id, status.slots.total, status.lend_to_spark) == (
                 ran_on,
                 None,
-                False,
+                True,
             )
             assert to_spark(to_ray(spark.range(0, 3, 1, 1))).collect() == [(0,), (1,), (2,)]
             detached = to_spark(to_ray(spark.range(0, 20_000, 1, 1)), schema="id int", detach=True)
@@ -91,10 +97,8 @@ class TestOnOneLocalServer:
             raylet_of(node.node_id).kill()
             ending_of(cluster, node)
             (node,) = settle(cluster, 1)
-            # The failing query may make Spark restart its Python daemon, which then sends this.
-            supervisor_of(node.node_id).parent().send_signal(signal.SIGHUP)
             with monkeypatch.context() as patch:  # the query gets the one free slot first
-                patch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_DEADLOCK", 1)
+                patch.setattr(coordinator, "SECONDS_TO_SUSPECT_A_DEADLOCK", 1)
                 with pytest.raises(Exception, match=r"were lost .* Run the query again"):
                     df.collect()
             assert [row.id for row in df.collect()] == list(range(60_000))
@@ -110,10 +114,62 @@ class TestOnOneLocalServer:
             query.stop()
             assert sorted(spark.table("doubled").collect()) == [(2,), (4,)]
 
+    def test_idle_workers_lend_every_slot_to_this_sessions_query_and_return(self, spark):
+        interval = "spark.connect.progress.reportInterval"
+        before = spark.conf.get(interval)
+        with small_cluster(spark, max_workers=2) as cluster:
+            nodes = settle(cluster, 2)
+            assert spark.range(0, 100, 1, 4).selectExpr("id % 10").distinct().count() == 10
+            assert events(cluster, "lending")
+            assert [it.node_id for it in take_slots(cluster, 2)] == [it.node_id for it in nodes]
+            with pytest.raises(ConfigError, match="cannot work over Spark Connect"):
+                cluster.adapt(reserve_for_spark=1)
+        assert spark.conf.get(interval) == before
+
+    def test_a_worker_inside_its_task_outlives_a_restart_of_sparks_python_daemon(
+        self, spark, monkeypatch
+    ):
+        def in_its_task(*fields, **named):
+            return GroupPlan(*fields, **named | {"outlives_task": False})
+
+        monkeypatch.setattr(planner, "GroupPlan", in_its_task)
+        with small_cluster(spark, max_workers=1) as cluster:
+            (node,) = settle(cluster, 1)
+            task = supervisor_of(node.node_id).parent()
+            assert "pyspark.daemon" in task.cmdline()
+            task.send_signal(signal.SIGHUP)  # as the daemon does when it stops
+            assert ray.get(node_id_task().remote(), timeout=60) == node.ray_node_id
+            assert task.is_running() and not cluster.status().ended_nodes
+
     def test_the_doctor_finds_all_well_and_skips_parking(self, spark):
         with nothing_left():
             report = doctor(spark, object_store_memory="100m", dashboard=False, progress=False)
         assert_healthy(report, skipped=["parking and return"])
+
+
+IN_THIS_PROCESS = """
+import os, sys
+from pyspark.sql import SparkSession
+from ray_on_spark import map_in_ray, start_cluster
+
+os.environ["PYSPARK_PYTHON"] = sys.executable
+spark = SparkSession.builder.master("local[2]").config("spark.api.mode", "connect").getOrCreate()
+with start_cluster(object_store_memory="100m", dashboard=False) as cluster:
+    slots = cluster.status().slots
+    print(type(spark).__module__, slots.total, slots.held_by_ray, spark.range(9).count())
+    cluster.scale(0, force=True)
+    cluster.adapt(minimum=0, maximum=2)
+    print(map_in_ray(spark.range(0, 8, 1, 4), lambda batch: batch, "id long").count())
+spark.stop()
+"""
+
+
+def test_a_session_whose_server_is_in_this_process_shares_as_a_classic_one(tmp_path):
+    with nothing_left():
+        command = [sys.executable, "-c", IN_THIS_PROCESS]
+        ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+    assert ended.stdout == "pyspark.sql.connect.session 2 2 9\n8\n", ended.stderr
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr
 
 
 def test_a_server_on_another_host_reaches_the_client_or_the_start_says_that_it_cannot():

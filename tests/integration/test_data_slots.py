@@ -77,22 +77,31 @@ def test_transfers_and_queries_run_beside_a_dataset_that_is_kept_on_every_worker
     assert to_spark(kept).count() == 120_000
 
 
-def test_when_actors_keep_every_slot_to_ray_names_them(spark, cluster, monkeypatch):
+def test_to_ray_runs_beside_idle_actors_or_names_them_if_they_may_not_lend(
+    spark, cluster, monkeypatch
+):
     @ray.remote(num_cpus=1)
     class Squatter: ...
 
     hold_both_slots(cluster)
     monkeypatch.setattr(placement, "SECONDS_TO_FALL_IDLE", 1)
     squatters = [Squatter.remote() for _ in range(2)]
-    wait_until(lambda: len(placement.occupied(cluster.status())) == len(squatters), "the actors")
-    with pytest.raises(TransferError, match=r"to_ray: .* worker-\d+ by actor .*Squatter"):
-        to_ray(spark.range(1))
+    wait_until(lambda: cluster.status().resources["CPU"].used == len(squatters), "the actors")
+    cluster.adapt(ray_share=1)
+    try:
+        with pytest.raises(TransferError, match=r"to_ray: .* worker-\d+ by actor .*Squatter"):
+            to_ray(spark.range(1))
+    finally:
+        cluster.adapt(ray_share=0.5)
+    monkeypatch.undo()
+    assert to_ray(spark.range(1)).count() == 1
 
 
 @pytest.mark.slow
-def test_blocks_on_workers_that_cannot_park_are_moved_to_free_a_slot(cluster, monkeypatch):
+def test_spark_reads_blocks_beside_workers_that_cannot_park(cluster, monkeypatch):
     monkeypatch.setattr(ClusterState, "can_park", lambda cluster, node: False)
     hold_both_slots(cluster)
     df = to_spark(ray.data.range(120_000, override_num_blocks=6).map_batches(lambda it: it))
+    before = running(cluster)
     assert df.coalesce(1).count() == 120_000
-    assert cluster.status().ended_nodes[-1].cause == "lent to Spark"
+    assert running(cluster) == before and cluster.status().slots.held_by_ray == 2

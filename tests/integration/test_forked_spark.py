@@ -15,7 +15,7 @@ import ray
 from py4j.java_gateway import JavaObject
 
 from ray_on_spark import ConfigError, map_in_ray, start_cluster, to_ray, to_spark
-from ray_on_spark.data import deadlocks, leases
+from ray_on_spark.data import coordinator, leases
 from ray_on_spark_server.spark.cancels import Cancels
 from ray_on_spark_server.spark.classic_jobs import ClassicJobs
 from ray_on_spark_server.spark.jobs import Job
@@ -43,8 +43,10 @@ EVERY_EXTRA = members_of(*catalog.OPTIONAL) - members_of(catalog.CONTEXT, catalo
 # These are tried by starting the Spark job that runs during the trial.
 TRIED_BY_A_JOB = (catalog.STOP, catalog.BACKGROUND_JOBS, catalog.PROGRESS_BAR, catalog.LOG_FILTER)
 # These need a query, or have an effect. So they are looked up by name, or found at their first use.
-NOT_CALLED_IN_THE_TRIAL = {"killTaskAttempt", "gc", "errorMessage", "QueryExecution", "getMethod"}
+NOT_CALLED_IN_THE_TRIAL = {"gc", "errorMessage", "QueryExecution", "getMethod"}
 NOT_CALLED_IN_THE_TRIAL |= members_of(catalog.PLAN_ORDER) | {"logical", "functionExpr", "func"}
+NOT_CALLED_IN_THE_TRIAL |= members_of(catalog.EXTRA_CORES) - {"ClassBodyEvaluator"}
+NOT_CALLED_IN_THE_TRIAL |= members_of(catalog.FIRST_POOL) - {"taskScheduler"}  # only under FAIR
 GROUP = "held"
 
 
@@ -58,7 +60,7 @@ def spark():
 def jobs(spark):
     with JvmCalls(spark.sparkContext).trial():  # forgets what the last test took away
         pass
-    made = ClassicJobs(spark)
+    made = ClassicJobs(spark.sparkContext)
     made.prepare_for(slots_per_executor=2, shapes=[])
     return made
 
@@ -68,12 +70,12 @@ def warnings(caplog):
 
 
 @contextlib.contextmanager
-def held_job(jobs):
+def held_job(jobs, tasks=1):
     """A job like a worker's, whose task runs until the job is cancelled."""
 
     def run():
         with contextlib.suppress(Exception):
-            jobs.run(Job(GROUP, "Held", lambda facts: time.sleep(600)))
+            jobs.run(Job(GROUP, "Held", lambda facts: time.sleep(600), tasks))
 
     thread = threading.Thread(target=run, name="ray-on-spark held", daemon=True)
     thread.start()
@@ -122,7 +124,7 @@ def test_the_trial_looks_up_by_name_what_it_cannot_call(spark, jobs, caplog, mon
         with JvmCalls(spark.sparkContext).trial():
             try_jvm_calls(spark.sparkContext, GROUP, has_ended=lambda: False)
         (line,) = warnings(caplog)
-    assert all(it in line for it in ("killTaskAttempt", "sparkPlan", "logical"))
+    assert all(it in line for it in ("sparkPlan", "logical"))
 
 
 def a_job_runs_and_is_cancelled(spark, jobs):
@@ -150,14 +152,19 @@ def waiting_tasks_are_counted(spark, jobs):
     wait_until(lambda: not jobs.load().busy, "the job to end")
 
 
-def no_one_waits_for_a_task_to_move(spark, jobs):
-    task_sets = TaskSets(spark.sparkContext)
-    with held_job(jobs):
-        (stage,) = task_sets.active_stage_ids()
+def no_one_waits_for_a_job_to_go_first(spark, jobs):
+    with held_job(jobs, tasks=5):  # one more than there are slots
         wait_until(lambda: jobs.load() and jobs.put_first({GROUP: -1}), "it to be put first")
-        with task_sets.held_back(stage):
-            task_sets.requeue_task(-1, "a test")
-    assert not task_sets.can_move_tasks()
+
+
+def there_is_no_first_pool(spark, jobs):
+    TaskSets(spark.sparkContext).create_first_pool("first")
+    assert spark.sparkContext._jsc.sc().getPoolForName("first").isEmpty()
+
+
+def no_cores_are_added(spark, jobs):
+    jobs.keep_extra_cores({"0": 1})
+    assert not (jobs.can_add_cores() or jobs.load().can_add_cores)
 
 
 def a_task_runs_somewhere(spark, jobs):
@@ -221,9 +228,10 @@ FALLBACKS = {
     catalog.BACKGROUND_JOBS: ("collectAsync jobIds cancelJob get", a_job_runs_and_is_cancelled),
     catalog.STAGE_LIST: ("Arrays", waiting_tasks_are_counted),
     catalog.TASK_COUNTS: ("tasksSuccessful", waiting_tasks_are_counted),
-    catalog.RANKING: ("priority_$eq properties", no_one_waits_for_a_task_to_move),
-    catalog.LOCALITY: ("myLocalityLevels reviveOffers", no_one_waits_for_a_task_to_move),
-    catalog.REQUEUING: ("killTaskAttempt", no_one_waits_for_a_task_to_move),
+    catalog.RANKING: ("priority_$eq properties", no_one_waits_for_a_job_to_go_first),
+    catalog.LOCALITY: ("myLocalityLevels", no_one_waits_for_a_job_to_go_first),
+    catalog.FIRST_POOL: ("rootPool addSchedulable", there_is_no_first_pool),
+    catalog.EXTRA_CORES: ("cook renew", no_cores_are_added),
     catalog.PLACEMENT: ("makeRDD Tuple2", a_task_runs_somewhere),
     catalog.EXECUTORS: ("executorList", executors_are_counted),
     catalog.SLOT_COUNT: ("maxNumConcurrentTasks", slots_are_counted),
@@ -312,7 +320,7 @@ def test_without_any_extra_the_engines_still_share_slots_and_rows(spark, caplog,
         leases.sweep()
         assert sorted(it.id for it in derived.collect()) == list(range(50_000))
     told = " ".join(warnings(caplog))
-    assert [it.benefit for it in catalog.OPTIONAL if it.benefit not in told] == []
+    assert [it for it in catalog.OPTIONAL if it.benefit not in told] == [catalog.FIRST_POOL]
 
 
 @pytest.mark.slow
@@ -340,7 +348,7 @@ def test_without_any_extra_map_in_ray_runs_from_no_worker_and_with_actors_on_eve
 
 @pytest.mark.slow
 def test_a_query_that_keeps_the_slots_from_a_worker_fails_and_then_runs(spark, monkeypatch):
-    monkeypatch.setattr(deadlocks, "SECONDS_TO_SUSPECT_A_DEADLOCK", 3)
+    monkeypatch.setattr(coordinator, "SECONDS_TO_SUSPECT_A_DEADLOCK", 3)
     with refusing(EVERY_EXTRA), small_cluster(spark, max_workers=1) as cluster:
         df = map_in_ray(spark.range(0, 800, 1, 8), lambda batch: batch, "id long")
         cluster.scale(0, force=True)

@@ -3,10 +3,14 @@
 import os
 
 import pytest
+import ray
+from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 
 from ray_on_spark import map_in_ray
-from tests.support.clusters import small_cluster
+from tests.support.clusters import events, small_cluster, wait_for
+from tests.support.sharing import spark_tasks
 from tests.support.sparks import spark_session
+from tests.support.timings import changed_timings
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +45,26 @@ def test_a_worker_with_the_whole_executor_lends_its_slots_to_the_tasks_that_feed
             assert [it.id for it in rows] == list(range(12))
         assert {it.gpu for it in rows} <= {"0", "1"}, "each actor sees one"
         assert not cluster.status().ended_nodes
+
+
+def test_a_gpu_that_an_idle_actor_holds_is_not_given_to_a_spark_task(spark, tmp_path):
+    with (
+        changed_timings(oversubscribe_after=0.5, warn_spark_waiting_after=4),
+        small_cluster(spark, cpus=2, gpus=2, max_workers=1) as cluster,
+    ):
+        actor = ray.remote(num_gpus=1)(type("Model", (), {})).remote()
+        ray.get(actor.__ray_ready__.remote())
+        with spark_tasks(spark, 1, tmp_path) as tasks:
+            try:
+                (told,) = wait_for(cluster, lambda: events(cluster, "spark_blocked"), "a warning")
+                assert not tasks.started() and "spark.task.resource.gpu.amount=0" in told.message
+                # A task that asks for no GPU needs only a core.
+                no_gpu = ResourceProfileBuilder().require(TaskResourceRequests().cpus(1)).build
+                assert spark.sparkContext.parallelize([1], 1).withResources(no_gpu).sum() == 1
+                assert not tasks.started()
+            finally:
+                ray.kill(actor)
+            wait_for(cluster, tasks.started, "the GPU to be free")
 
 
 def test_workers_that_cannot_park_leave_spark_one_of_their_slots(spark):

@@ -9,6 +9,7 @@ import ray
 import requests
 from ray.util.placement_group import placement_group, remove_placement_group
 
+from ray_on_spark import ConfigError
 from ray_on_spark.control import timings
 from tests.support.breaking import changed_ray
 from tests.support.clusters import (
@@ -38,8 +39,9 @@ from tests.support.timings import changed_timings
 
 
 @pytest.fixture(autouse=True)
-def warn_sooner():
-    with changed_timings(warn_spark_waiting_after=1):
+def without_oversubscription():
+    """test_waits.py has the tests in which an engine waits long enough to oversubscribe."""
+    with changed_timings(oversubscribe_after=300):
         yield
 
 
@@ -90,7 +92,7 @@ class TestWhenRayHoldsBothSlots:
             assert (ray.get(actor.add.remote()), ray.get(made).sum()) == (2, 1 << 20)
             assert ray.cluster_resources() == resources
             wait_for(cluster, lambda: not cluster.status().resources["CPU"].used, "no load")
-            status, why = cluster.status(), "it had no task, and Spark had tasks waiting"
+            status, why = cluster.status(), "it computed nothing, and Spark had tasks waiting"
             assert [(it.state, it.reason) for it in parked(cluster)] == [("running", why)] * 2
             assert (status.slots.held_by_ray, status.lending, status.groups[0].parked) == (
                 0,
@@ -143,7 +145,7 @@ class TestWhenRayHoldsBothSlots:
         assert_both_got_on(contest(spark, tmp_path, enough=15), slots=2)
         assert len(events(cluster, "lending")) + len(events(cluster, "returning")) == 3
 
-    def test_a_task_that_waits_for_another_keeps_its_slot(self, spark, cluster, tmp_path):
+    def test_a_task_that_waits_for_another_lends_its_slot(self, spark, cluster, tmp_path):
         first, _ = take_slots(cluster, 2)
         latch = Latch(tmp_path)
         awaited = latch.task(num_cpus=0)
@@ -151,29 +153,36 @@ class TestWhenRayHoldsBothSlots:
         result = waiting.remote([awaited])
         wait_for(cluster, lambda: processes_of(first.node_id, "ray::<lambda>"), "the task")
         with spark_tasks(spark, 2, tmp_path) as tasks:
-            told = "a task that waits for other tasks"
-            wait_for(cluster, lambda: workers(cluster)[0].kept_by == told, "it to be named")
-            assert tasks.started() <= 1
+            wait_for(cluster, lambda: tasks.started() == 2, "Spark to get both slots")
             latch.open()
             assert ray.get(result) == ray.get(awaited)
-            wait_for(cluster, lambda: tasks.started() == 2, "the slot")
 
-    def test_an_actor_and_a_placement_group_keep_their_slots_and_are_named_once(
-        self, spark, cluster, tmp_path
+    def test_with_a_share_of_one_what_keeps_the_slots_is_named_once(
+        self, spark, cluster, tmp_path, request
     ):
+        cluster.adapt(ray_share=1)
+        request.addfinalizer(lambda: cluster.adapt(ray_share=0.5))
         take_slots(cluster, 2)
+        earlier = len(events(cluster, "spark_blocked"))
+
+        def warnings():
+            return events(cluster, "spark_blocked")[earlier:]
+
         actor = new_actor(num_cpus=1, name="tally")
         group = placement_group([{"CPU": 1}], name="trial")
         assert group.wait(60)
-        with spark_tasks(spark, 1, tmp_path) as tasks:
+        with (
+            changed_timings(warn_spark_waiting_after=3, park_retry_interval=0.5),
+            spark_tasks(spark, 1, tmp_path) as tasks,
+        ):
             try:
-                (told,) = wait_for(cluster, lambda: events(cluster, "spark_blocked"), "a warning")
+                (told,) = wait_for(cluster, warnings, "a warning")
                 assert (tasks.started(), ray.get(actor.add.remote())) == (0, 2)
             finally:
                 remove_placement_group(group)
             wait_for(cluster, tasks.started, "the group's slot")
         assert "Counter ('tally')" in told.message and "placement group 'trial'" in told.message
-        assert (ray.get(actor.add.remote()), len(events(cluster, "spark_blocked"))) == (3, 1)
+        assert (ray.get(actor.add.remote()), len(warnings())) == (3, 1)
 
     def test_a_placement_group_that_needs_more_than_rays_share_starts(
         self, spark, cluster, tmp_path
@@ -206,10 +215,14 @@ class TestWhenRayHoldsBothSlots:
         assert ray.get(made).sum() == 1 << 20
         assert "cancelled or killed" in events(cluster, "lending")[-1].message
 
-    def test_a_preempted_task_and_its_retry_cost_the_worker_nothing(self, spark, cluster, tmp_path):
+    def test_a_preempted_task_and_its_retry_cost_the_worker_nothing(
+        self, spark, cluster, tmp_path, request
+    ):
         node, other = take_slots(cluster, 2)
         made, actor = new_object(node), new_actor(num_cpus=1, **on(node))
         keeps_the_other = new_actor(num_cpus=1, **on(other))
+        cluster.adapt(ray_share=1)  # so that only the preemption frees a slot
+        request.addfinalizer(lambda: cluster.adapt(ray_share=0.5))
 
         def preempt():
             ((job, task),) = wait_for(cluster, lambda: running_tasks(spark, node), "its task")
@@ -287,6 +300,17 @@ class TestWhenRayHoldsBothSlots:
             assert ending_of(cluster, holder).cause == "asked for"
             wait_for(cluster, lambda: not processes_of(holder.node_id), "its processes to go")
         cluster.scale(2)
+        settle(cluster, 2)
+
+    def test_the_reserve_can_be_raised_and_lowered(self, cluster):
+        take_slots(cluster, 2)
+        with pytest.raises(ConfigError, match="leaves Ray none of Spark's 2 slots"):
+            cluster.adapt(reserve_for_spark=2)
+        cluster.adapt(reserve_for_spark=1)
+        wait_for(cluster, lambda: workers(cluster, "held"), "a worker to go, and not come back")
+        status = cluster.status()
+        assert (status.reserve_for_spark, status.slots.held_by_ray) == (1, 1)
+        cluster.adapt(reserve_for_spark=0)
         settle(cluster, 2)
 
 

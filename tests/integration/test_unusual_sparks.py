@@ -8,6 +8,8 @@ import ray
 
 from ray_on_spark import ConfigError, map_in_ray, start_cluster, to_ray, to_spark
 from ray_on_spark.control.state import ClusterState
+from ray_on_spark.data import coordinator
+from ray_on_spark_server.spark.jvm import ExtraCores
 from tests.support.clusters import Latch, events, small_cluster, wait_for, workers
 from tests.support.drivers import script
 from tests.support.leaks import active_job_groups, nothing_left
@@ -100,14 +102,19 @@ def test_with_one_slot_data_goes_both_ways_and_the_engines_take_turns(tmp_path):
 
 
 @pytest.mark.slow
-def test_with_one_slot_and_no_parking_map_in_ray_fails_and_says_what_to_change():
+def test_with_one_slot_and_no_parking_map_in_ray_needs_extra_cores_or_says_what_to_change():
     with (
         spark_session("local[1]") as spark,
         small_cluster(spark, min_workers=0, max_workers=1) as cluster,
         mock.patch.object(ClusterState, "can_park", lambda cluster, node: False),
     ):
         df = map_in_ray(spark.range(0, 3, 1, 1), lambda it: it, "id long", num_cpus=1)
-        with pytest.raises(Exception, match=r"cannot park, so no task can feed it\. Give Spark"):
+        assert df.collect() == [(0,), (1,), (2,)]
+        with (
+            mock.patch.object(coordinator, "SECONDS_TO_SUSPECT_A_DEADLOCK", 1),
+            mock.patch.object(ExtraCores, "may_work", lambda cores: False),
+            pytest.raises(Exception, match="Give Spark another slot"),
+        ):
             df.collect()
         assert cluster.status().state == "running"
 

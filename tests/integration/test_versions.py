@@ -9,6 +9,7 @@ import pytest
 import ray
 
 from ray_on_spark import ClusterClosedError, map_in_ray, to_ray, to_spark
+from ray_on_spark.control.state import ClusterState
 from tests.support.clusters import (
     Latch,
     ending_of,
@@ -22,14 +23,16 @@ from tests.support.clusters import (
 )
 from tests.support.drivers import script
 from tests.support.sharing import (
+    RayTasks,
     all_parked,
     assert_both_got_on,
     contest,
     on,
-    spark_tasks,
+    take_slots,
 )
 from tests.support.sparks import spark_session
 from tests.support.staying import assert_all_that_keeps_it_is_named
+from tests.support.timings import changed_timings
 
 pytestmark = pytest.mark.slow
 
@@ -85,15 +88,16 @@ class TestOneCluster:
         made = ray.remote(lambda: bytes(1 << 20)).options(max_retries=0, **on(nodes[0])).remote()
         ray.wait([made], fetch_local=False)
         warm = ray.get(process_id.remote())
-        with all_parked(spark, cluster, tmp_path) as tasks:
-            tied = process_id.remote()
-            assert not ray.wait([tied], timeout=2)[0]
-            tasks.let_go(0)
-            assert (ray.get(tied, timeout=20), len(ray.get(made))) == (warm, 1 << 20)
-        assert_both_got_on(contest(spark, tmp_path, enough=15), slots=2)
+        with changed_timings(oversubscribe_after=300):
+            with all_parked(spark, cluster, tmp_path) as tasks:
+                tied = process_id.remote()
+                assert not ray.wait([tied], timeout=2)[0]
+                tasks.let_go(0)
+                assert (ray.get(tied, timeout=20), len(ray.get(made))) == (warm, 1 << 20)
+            assert_both_got_on(contest(spark, tmp_path, enough=15), slots=2)
         assert len(cluster.status().ended_nodes) == ended
 
-    def test_an_actor_keeps_its_slot_also_through_cancel_all_jobs(self, spark, cluster, tmp_path):
+    def test_an_actor_outlives_cancel_all_jobs_and_lends_its_slot(self, spark, cluster, tmp_path):
         @ray.remote(num_cpus=1)
         class Model:
             def process_id(self):
@@ -104,10 +108,20 @@ class TestOneCluster:
         spark.sparkContext.cancelAllJobs()
         wait_for(cluster, lambda: "cancelled" in events(cluster, "lending")[-1].message, "a loss")
         wait_for(cluster, lambda: cluster.status().slots.held_by_ray == 2, "new tasks")
-        with spark_tasks(spark, 2, tmp_path):
-            told = wait_for(cluster, lambda: events(cluster, "slots_kept"), "word of the actor")
-        assert f"Model (pid {process_id})" in told[0].message
-        assert ray.get(actor.process_id.remote()) == process_id
+        with all_parked(spark, cluster, tmp_path):
+            assert ray.get(actor.process_id.remote()) == process_id
+            assert ray.get(ray.remote(lambda: 1).remote(), timeout=60) == 1, "it needs no slot"
+
+    def test_spark_runs_beside_busy_workers_that_keep_their_slots(
+        self, spark, cluster, tmp_path, monkeypatch
+    ):
+        """As if no worker could park, so that this Spark's extra cores are tried."""
+        nodes = take_slots(cluster, 2)
+        monkeypatch.setattr(ClusterState, "can_park", lambda cluster, node: False)
+        with RayTasks(tmp_path, 2) as rays:
+            wait_for(cluster, lambda: rays.started() == 2, "Ray's tasks")
+            assert spark.range(10).count() == 10
+            assert take_slots(cluster, 2)[0].node_id == nodes[0].node_id
 
     def test_a_worker_spills_into_its_own_folder(self, cluster):
         cluster.scale(1)

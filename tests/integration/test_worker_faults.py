@@ -158,7 +158,7 @@ def test_the_users_groups_tags_and_pools_do_not_mix_with_ours(spark, cluster):
     job = latest_job(spark, node)
     (stage,) = context.statusTracker().getJobInfo(job).stageIds
     store = context._jsc.sc().statusStore()
-    assert store.lastStageAttempt(stage).schedulingPool() == "default"
+    assert store.lastStageAttempt(stage).schedulingPool() == "ray-on-spark"
     assert store.job(job).jobTags().isEmpty()
 
     def users_job():

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from random import Random
 
 from tests.simulation.invariants import Violation
-from tests.simulation.world import NODE_FAULTS, OUTAGES, TRAPS, Setup, World
+from tests.simulation.world import NODE_FAULTS, OUTAGES, RAYS_WORK, SPARKS_WORK, TRAPS, Setup, World
 
 SLOT_STATES = ("leaving", "parked", "returning")
 STATES = ("queued", "starting", "running", "draining", "stopping", *SLOT_STATES)
 _AIMS = list(itertools.product(NODE_FAULTS, STATES))
+_STANDOFFS = list(itertools.product(RAYS_WORK, SPARKS_WORK, (True, False)))
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ def history_from(seed):
         can_park=(can_park := random.random() < 0.8),
         ends_in_a_contest=can_park and random.random() < 0.08,
         in_containers=random.random() < 0.5,
+        is_fair=random.random() < 0.5,
+        can_add_cores=random.random() < 0.8,
+        standoff=_STANDOFFS[seed // 5 % len(_STANDOFFS)] if can_park and seed % 5 == 0 else None,
     )
     steps = [_step(random, groups) for _ in range(random.randint(3, 12))]
     # Chance alone would seldom drain a busy worker, or strike one in a state that is soon over.
@@ -66,11 +70,15 @@ def history_from(seed):
 
 def _step(random, groups):
     group, least = random.choice(groups), random.randint(0, 3)
+    kind = random.choice(["actor", "placement group"])
     choices = {
         ("resize", group, least, random.randint(least, 3), random.random() < 0.25): 6,
         ("set_work", group, random.randint(0, 4), random.random() < 0.5): 4,
         ("keep_objects", random.random() < 0.7): 1,
         ("run_spark_job", random.randint(1, 6), random.choice([1, 5, 15])): 3,
+        ("reserve", group, kind, random.randint(0, 3), random.random() < 0.5): 2,
+        ("run_barrier_stage", random.randint(1, 2), random.choice([1, 15])): 0.5,
+        ("run_job_that_waits_for_ray", random.randint(1, 6), group, random.random() < 0.5): 1,
         ("strike", random.choice(NODE_FAULTS), random.choice(STATES)): 12,
         ("outage", random.choice(OUTAGES), random.choice([3, 9, 9, 20, 20, 40, 150])): 5,
         ("set_trap", random.choice(TRAPS)): 0.2,

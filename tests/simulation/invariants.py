@@ -10,6 +10,9 @@ _SECONDS_FOR_A_RESIZE = 5
 _SLACK = LATEST + 10 + 10
 _SILENCE_STARTING, _SILENCE_JOINED = 64, 310
 _BOOT, _MISSING_FROM_RAY, _STOPPING = 330, 15, 120
+# From docs/sharing.md: new work starts in 5 s, and work that takes turns waits for one turn too.
+_FIRST_WAIT, _LATER_WAIT, _NEW_WORKER = 5, 5 + 12, 12
+_WAIT_THAT_OVERSUBSCRIBES = 2.0
 
 
 class Violation(AssertionError):
@@ -30,6 +33,8 @@ class Invariants:
         self._stopping_since = {}
         self._overfull = set()
         self._violation = None
+        self._waiting_since = {}  # by engine
+        self._may_oversubscribe, self._spark_seen_at = False, 0.0
 
     # What the model tells
 
@@ -60,7 +65,8 @@ class Invariants:
         node = self._world.registry.find(raylet.node_id)
         is_excused = node.failed or node.node_id in self._forced or not node.ray_node_id
         is_excused = is_excused or node.ending.cause is Cause.CANCELLED
-        if (raylet.is_busy or raylet.has_objects) and not is_excused and not self._world.is_closing:
+        has_work = raylet.is_busy or raylet.has_objects or raylet.reserved_by
+        if has_work and not is_excused and not self._world.is_closing:
             self._fail("only force ends work", f"{node.node_id}: {node.ending.cause}")
 
     def require_reader(self, engine):
@@ -88,6 +94,7 @@ class Invariants:
         snapshot = world.registry.snapshot()
         self._check_bounds(snapshot)
         self._check_slots(snapshot)
+        self._note_waits()
         self._check_executors(snapshot)
         if not world.frozen_driver.is_on:
             for node in snapshot.nodes:
@@ -101,6 +108,48 @@ class Invariants:
         if slots["Spark"] < total / 4 or (can_start and slots["Ray"] < total / 4):
             raise Violation("neither engine starves", f"of {total} slots they had {slots}")
         world.seen["contest", group] += 1
+
+    def watch_waits(self, size, newcomer):
+        """Returns a check to call regularly. `newcomer` is the engine whose work has just come."""
+        world, since, is_first = self._world, {}, {newcomer}
+        spark, total = world.spark, sum(it.slots for it in world.spark.hosts)
+        slack = 3 * world.setup.pace
+
+        def check():
+            now, raylets = (
+                world.timeline.now,
+                [it for it in world.ray.raylets.values() if it.is_alive],
+            )
+            rays = sum(it.slots for it in raylets if it.is_computing)
+            stands_still = {
+                "Spark": spark.users_waiting_tasks() and not spark.users_tasks(),
+                "Ray": world.ray.has_waiting_work() and not rays,
+            }
+            for engine, is_waiting in stands_still.items():
+                if not is_waiting:
+                    since.pop(engine, None), is_first.discard(engine)
+                    continue
+                bound = (_FIRST_WAIT if engine in is_first else _LATER_WAIT) + slack
+                began = since.setdefault(engine, now)
+                # A placement group may need one round of new workers after another.
+                booted = sum(it.booted_at >= began - _NEW_WORKER for it in raylets)
+                bound += (_NEW_WORKER + slack) * max(
+                    booted, engine == "Ray" and world.lacks_a_worker()
+                )
+                if now - began > bound:
+                    detail = f"{engine} has had nothing for {bound} s"
+                    raise Violation("no engine waits longer than its bound", detail)
+            excess = rays + spark.users_tasks() - spark.tasks_waiting_for_ray() - total
+            rays_work, sparks_work, _ = world.setup.standoff
+            is_all_or_nothing = "group" in rays_work or sparks_work == "barrier"
+            # A share is rounded up to whole workers. Busy actors may wait for work on one more.
+            if (
+                excess >= total / 2 + size * (1 + (rays_work == "busy actors"))
+                and not is_all_or_nothing
+            ):
+                raise Violation("by no more than a share", f"{excess} over {total} slots")
+
+        return check
 
     def why_not_at_rest(self):
         """Nothing, once a cluster without work has its minimum, or all that Spark has room for."""
@@ -151,6 +200,22 @@ class Invariants:
         if orphans := spark.jobs.keys() - with_job - spark.cancelling:
             raise Violation("no slot without a node", f"the job of {sorted(orphans)}")
 
+    def _note_waits(self):
+        """Once an engine has waited, the cores may be oversubscribed until Spark is done."""
+        world, now, spark = self._world, self._world.timeline.now, self._world.spark
+        if spark.has_users_jobs() or not world.is_calm():
+            self._spark_seen_at = now
+        elif now - self._spark_seen_at > _SLACK:
+            self._may_oversubscribe = False
+        if self._may_oversubscribe or not spark.has_users_jobs():
+            self._waiting_since = {}
+            return
+        waits = {"Spark": spark.users_waiting_tasks(), "Ray": world.ray.has_waiting_work()}
+        self._waiting_since = {n: self._waiting_since.get(n, now) for n, it in waits.items() if it}
+        longest = now - min(self._waiting_since.values(), default=now)
+        is_lent = spark.tasks_waiting_for_ray() or not world.is_calm()  # or the loop cannot tell
+        self._may_oversubscribe = longest >= _WAIT_THAT_OVERSUBSCRIBES or bool(is_lent)
+
     def _check_executors(self, snapshot):
         """A task that is killed from outside takes the slot from under whatever is running."""
         world = self._world
@@ -160,9 +225,9 @@ class Invariants:
             here = [it for it in agents if it.executor is executor and it.raylet.is_alive]
             rays = sum(it.raylet.slots for it in here if it.raylet.is_busy and not it.lost_a_slot)
             sparks = sum(it.node_id is None for it in executor.tasks)
-            if rays + sparks > executor.slots:
+            if rays + sparks > executor.slots and not self._may_oversubscribe:
                 detail = f"Ray computes in {rays} and Spark in {sparks} of {executor.slots}"
-                raise Violation("never more computing than slots", detail)
+                raise Violation("cores are oversubscribed only to end a wait", detail)
             # Until the driver hears of a killed task, Spark may give its slot to a new worker.
             if any(it.lost_a_slot for it in here):
                 self._overfull.add(executor)

@@ -23,15 +23,39 @@ class Raylet:
         self.ray_node_id = f"ray-{agent.node_id}"
         self.is_alive = True
         self.has_joined = self.is_busy = self.has_objects = False
+        self.reserved_by = None  # "actor" or "placement group"
+        self.then = None  # called when its task has ended
         self.slots = world.plan.groups[self.group].slots
         self.order = self.answer = None  # of its cordon
         self.is_cordoned = False
-        self.idle_since = 0.0
+        self.idle_since, self.booted_at = 0.0, world.timeline.now
         self.drain = None
         self.death = self.dead_since = None  # as the GCS has it
         self.suspension = Outage(world.timeline)
         self._world = world
         self.agent = agent
+
+    @property
+    def is_computing(self):
+        return self.is_busy or self.computes_in_reservation
+
+    @property
+    def uses_cpu_time(self):
+        return self.is_computing and not self._world.ray.do_tasks_sleep
+
+    @property
+    def computes_in_reservation(self):
+        return bool(self.is_alive and self.reserved_by and self._world.ray.are_actors_busy)
+
+    @property
+    def can_take_work(self):
+        is_up = self.is_alive and not self.suspension.is_on
+        return is_up and not (self.is_busy or self.reserved_by or self.drain or self.is_cordoned)
+
+    def release(self):
+        self.reserved_by, self.idle_since = None, self._world.timeline.now
+        self._answer_if_clear()
+        self.leave_if_drained()
 
     def join(self):
         if self.is_alive:
@@ -84,6 +108,9 @@ class Raylet:
     def end_task(self):
         if self.is_busy:
             self.is_busy, self.idle_since = False, self._world.timeline.now
+            then, self.then = self.then, None
+            if then:
+                then()
             self._answer_if_clear()
             self.leave_if_drained()
 
@@ -100,21 +127,32 @@ class Raylet:
             self.leave_if_drained()
             self._world.ray.place_work()
         elif self.is_busy and self.order[1] == cordons.IF_IDLE:
-            self.answer = (self.order[0], cordons.REFUSED, "")
+            self.answer = (self.order[0], cordons.REFUSED, "", False)
         else:
-            self.is_cordoned, self.answer = True, (self.order[0], cordons.CLOSING, "")
+            self.is_cordoned = not self.order[2]
+            self.answer = (self.order[0], cordons.CLOSING, "", False)
             self._answer_if_clear()
-            if self.is_busy and self._world.ray.has_short_tasks:
+            self._world.ray.place_work()
+            if self.is_busy and self.is_cordoned and self._world.ray.has_short_tasks:
                 self._world.timeline.after(self._world.random.random(), self.end_task)
 
     def _answer_if_clear(self):
         if self.is_cordoned and self.order and not self.is_busy:
-            self.answer = (self.order[0], cordons.CLEAR, "")
-            if self.order[1] == cordons.REGARDLESS:  # any other may be about to be taken back
+            state = cordons.RESERVED if self.reserved_by else cordons.CLEAR
+            self.answer = (self.order[0], state, self.reserved_by or "", False)
+            node = self._world.registry.find(self.node_id)
+            if node and node.is_parked:  # any other cordon may be about to be taken back
                 self.agent.lost_a_slot = False
 
+    def latest_answer(self):
+        """An open cordon gives no final answer, and goes on saying what is there."""
+        if self.answer and self.order and self.order[2] and not self.is_cordoned:
+            state = cordons.RESERVED if self.reserved_by and not self.is_busy else cordons.CLOSING
+            return self.order[0], state, self.reserved_by or "", False
+        return self.answer
+
     def _is_idle_to_ray(self):
-        return not (self.is_busy or self.has_objects or self.is_cordoned)
+        return not (self.is_busy or self.has_objects or self.reserved_by or self.is_cordoned)
 
     def _exit(self, death):
         if self.is_alive:
@@ -138,6 +176,9 @@ class Ray:
         self.bounds = {}
         self.work = dict.fromkeys(world.plan.groups, 0)  # tasks that run until told otherwise
         self.has_short_tasks = False  # each is followed at once by another
+        self.are_actors_busy = self.do_tasks_sleep = False  # also the tasks in placement groups
+        self._reservations = {}  # by group: their kind, and how many are wanted
+        self._calls = []  # for each task that a Spark task waits for: its group, and what follows
         self.raylets = {}
         self._last_cordon_call = -1
         self._world = world
@@ -180,7 +221,7 @@ class Ray:
         if self.unreadable_load.is_on:
             return facts | {"deaths": deaths, "load": None, "error": "No load."}
         self._follow(*cordon_call)
-        facts["cordon_answers"] = {it.ray_node_id: it.answer for it in self._members() if it.answer}
+        facts["cordon_answers"] = {it.ray_node_id: it.latest_answer() for it in self._members()}
         return facts | {"deaths": deaths, "load": self._load(), "error": ""}
 
     # What happens in it
@@ -201,21 +242,62 @@ class Ray:
             if it.has_joined and not it.death and group in (None, it.group)
         ]
 
+    def reserve(self, group, kind, count):
+        """Each actor or bundle takes a whole worker. Those of one placement group come at once."""
+        self._reservations[group] = kind, count
+        for raylet in [it for it in self._members(group) if it.reserved_by][count:]:
+            raylet.release()
+
+    def call(self, group, then):
+        self._calls.append((group, then))
+        self.place_work()
+
+    def end_all_work(self):
+        self.work, self._calls = dict.fromkeys(self.work, 0), []
+        self.are_actors_busy = self.do_tasks_sleep = False
+        for group in self.work:
+            self.reserve(group, None, 0)
+
+    def has_waiting_work(self):
+        return any(self._pending(it) or self._pending_bundles(it) for it in self.work)
+
+    def _unreserved(self, group, kind):
+        wanted_kind, count = self._reservations.get(group, (None, 0))
+        there = sum(bool(it.reserved_by) for it in self._members(group))
+        return max(0, count - there) if kind == wanted_kind else 0
+
+    def _pending_bundles(self, group):
+        return self._unreserved(group, "placement group")
+
     def _pending(self, group):
-        return max(0, self.work[group] - sum(it.is_busy for it in self._members(group)))
+        running = sum(it.is_busy and not it.then for it in self._members(group))
+        calls = sum(it == group for it, _ in self._calls)
+        return max(0, self.work[group] - running) + calls + self._unreserved(group, "actor")
 
     def place_work(self):
         for group, wanted in self.work.items():
             members = self._members(group)
-            missing = wanted - sum(it.is_busy for it in members)
+            self._place_reservations_and_calls(group, members)
+            missing = wanted - sum(it.is_busy and not it.then for it in members)
             for raylet in members:
                 if not missing or not raylet.is_alive or raylet.suspension.is_on:
                     continue
-                if missing > 0 and not (raylet.is_busy or raylet.drain or raylet.is_cordoned):
+                if missing > 0 and raylet.can_take_work:
                     raylet.is_busy, missing = True, missing - 1
-                elif missing < 0 and raylet.is_busy:
+                elif missing < 0 and raylet.is_busy and not raylet.then:
                     missing += 1
                     raylet.end_task()
+
+    def _place_reservations_and_calls(self, group, members):
+        free = [it for it in members if it.can_take_work]
+        for kind in ("actor", "placement group"):
+            count = self._unreserved(group, kind)
+            for _ in range(min(count, len(free)) if kind == "actor" or count <= len(free) else 0):
+                free.pop().reserved_by = kind
+        for call, raylet in zip([it for it in self._calls if it[0] == group], free, strict=False):
+            self._calls.remove(call)
+            raylet.is_busy, raylet.then = True, call[1]
+            self._world.timeline.after(0.3, lambda it=raylet: it.then and it.end_task())
 
     def keep_objects(self, keep):
         """On every worker that is there now, or on none."""
@@ -231,23 +313,24 @@ class Ray:
                 raylet.follow(orders.get(raylet.ray_node_id))
 
     def _idle_seconds(self, raylet):
-        is_in_use = raylet.is_busy or raylet.has_objects
+        is_in_use = raylet.is_busy or raylet.has_objects or raylet.reserved_by
         return 0.0 if is_in_use else self._world.timeline.now - raylet.idle_since
 
     def _load(self):
         def node(raylet):
             total = {raylet.group: 1, "CPU": 1}
-            free = {} if raylet.is_busy else total
+            free = {} if raylet.is_busy or raylet.reserved_by else total
             idle = self._idle_seconds(raylet)
             return {"total": total, "available": free, "idle_seconds": idle, "labels": {}}
 
-        pending = ((group, self._pending(group)) for group, wanted in self.work.items() if wanted)
+        def requests(group, count):
+            return [{"resources": {group: 1, "CPU": 1}, "count": count, "labels": []}] * bool(count)
+
+        bundles = (requests(it, self._pending_bundles(it)) for it in self.work)
         return {
             "nodes": {it.ray_node_id: node(it) for it in self._members()},
-            "requests": [
-                {"resources": {it: 1, "CPU": 1}, "count": n, "labels": []} for it, n in pending if n
-            ],
-            "placement_groups": [],
+            "requests": [it for group in self.work for it in requests(group, self._pending(group))],
+            "placement_groups": [{"strategy": "PACK", "bundles": it} for it in bundles if it],
             "constraints": [],
         }
 
@@ -270,7 +353,8 @@ class Ray:
                 self._call(node_id, lambda it=node_id: registry.remove(it))
         joined = [it for it in self._members(group) if it.node_id in listed and not it.drain]
         coming = sum(it not in raylets or not raylets[it].has_joined for it in listed)
-        wanted = min(most, max(least, len(listed) + self._pending(group) - coming))
+        pending = self._pending(group) + self._pending_bundles(group)
+        wanted = min(most, max(least, len(listed) + pending - coming))
         if (count := wanted - len(listed)) > 0:
             request_id = str(next(self._requests))
             self._call(group, lambda: registry.create(group, count, request_id))

@@ -1,9 +1,11 @@
-"""Spark: slots on executors, one queue, and four tries for each task."""
+"""Spark: slots on executors, a FIFO or FAIR queue, and four tries for each task."""
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ray_on_spark_server.nodes import Cause, Claim, Ending
+from ray_on_spark_server.registry.snapshot import Waits
 from ray_on_spark_server.spark.errors import read_spark_error
 from ray_on_spark_server.spark.jobs import Executor as ExecutorFacts
 from ray_on_spark_server.spark.jobs import SparkLoad
@@ -11,6 +13,7 @@ from ray_on_spark_server.spark.launcher import read_job_result
 from tests.simulation.timeline import Outage
 from tests.simulation.worker import Task
 
+FIRST_POOL = "below its minimum share"
 _TRIES = 4
 _SECONDS_OF_LOCALITY = 3
 _SECONDS_OF_GRACE = 30
@@ -29,6 +32,10 @@ class Job:
     queued_at: float = 0.0
     text: str = ""
     errors: dict = field(default_factory=dict)  # by task id
+    pool: str = "default"
+    is_barrier: bool = False
+    waits_for: str | None = None  # each task waits for a Ray task on a worker of that group
+    says_so: bool = False  # as the tasks of a transfer do
 
 
 @dataclass(eq=False)
@@ -38,10 +45,20 @@ class Executor:
     tasks: list = field(default_factory=list)
     is_lost: bool = False
     is_leaving: bool = False
+    extra: int = 0
+
+    @property
+    def room(self):
+        return 0 if self.is_lost or self.is_leaving else self.slots + self.extra - len(self.tasks)
 
 
 class Spark:
-    def __init__(self, world, executors, slots_each):
+    POOL_OF_WORKERS = FIRST_POOL
+
+    def __init__(self, world, setup):
+        executors, slots_each = setup.executors, setup.slots_each
+        self._is_fair, self._can_add_cores = setup.is_fair, setup.can_add_cores
+        self._waiting_for_ray = []  # a job for each such task
         self.pause = Outage(world.timeline)
         self._names = (("host", str(it)) for it in itertools.count())
         self.hosts = [Executor(slots_each, next(self._names)) for _ in range(executors)]
@@ -64,6 +81,7 @@ class Spark:
             "claim": node.job.claim,
             "epoch": node.epoch,
             "is_return": bool(node.sharing.socket),
+            "pool": self.POOL_OF_WORKERS,
         }
         self.jobs[node.node_id] = job = Job(node.node_id, node.job.claim.tasks, **facts)
         self._later(lambda: self._enqueue(job, job.unfinished))
@@ -81,7 +99,8 @@ class Spark:
 
     def load(self):
         self._world.invariants.require_reader("Spark")
-        waiting = sum(job.node_id is None for job in self._queue)
+        waiting = self.users_waiting_tasks()
+        barriers = Counter(job for job in self._queue if job.is_barrier)
         if waiting:
             self.user_waited_at = self._world.timeline.now
         return SparkLoad(
@@ -91,7 +110,18 @@ class Spark:
             bool(self._users_jobs),
             leaving_executors=frozenset(it.name[1] for it in self.hosts if it.is_leaving),
             executor_ids=frozenset(it.name[1] for it in self.hosts),
+            barrier_tasks=max(barriers.values(), default=0),
+            can_add_cores=self._can_add_cores,
+            extra_cores_in_use={
+                it.name[1]: n for it in self.hosts if (n := len(it.tasks) - it.slots) > 0
+            },
         )
+
+    def keep_extra_cores(self, wanted):
+        self._world.invariants.require_reader("Spark")
+        for executor in self.hosts:
+            executor.extra = wanted.get(executor.name[1], 0)
+        self._schedule()
 
     def task_failure(self, group_id, task_id):
         self._world.invariants.require_reader("Spark")
@@ -107,16 +137,16 @@ class Spark:
 
     def put_first(self, ranks):
         self._world.invariants.require_reader("Spark")
-        ranks = {group.removeprefix("ray-on-spark-id-"): it for group, it in ranks.items()}
-        found = [job for name in ranks if (job := self.jobs.get(name)) and job.queued_at]
-        for job in found:
-            job.rank = ranks[job.node_id]
-        return len(found) == len(ranks)
+        jobs = {group: self.jobs.get(group.removeprefix("ray-on-spark-id-")) for group in ranks}
+        found = {group: job for group, job in jobs.items() if job and job.queued_at}
+        for group, job in found.items():
+            job.rank = ranks[group]
+        return frozenset(group for group, job in found.items() if job in self._queue)
 
     # What happens in it
 
-    def run_users_job(self, tasks, seconds):
-        self._users_jobs.append(job := Job(None, tasks, seconds))
+    def run_users_job(self, tasks, seconds, **facts):
+        self._users_jobs.append(job := Job(None, tasks, seconds, **facts))
         self._enqueue(job, tasks)
 
     def cancel_users_jobs(self):
@@ -201,6 +231,15 @@ class Spark:
     def users_tasks(self):
         return sum(isinstance(it, Job) for executor in self.hosts for it in executor.tasks)
 
+    def users_waiting_tasks(self):
+        return sum(job.node_id is None for job in self._queue)
+
+    def tasks_waiting_for_ray(self):
+        return len(self._waiting_for_ray)
+
+    def has_users_jobs(self):
+        return bool(self._users_jobs)
+
     def free_slots(self):
         return sum(it.slots - len(it.tasks) for it in self.hosts)
 
@@ -217,17 +256,27 @@ class Spark:
                 self._later(self._schedule, _SECONDS_OF_LOCALITY + 0.01)
 
     def _schedule(self):
-        self._queue.sort(key=lambda job: job.rank)
         for executor in self.hosts:
-            while len(executor.tasks) < executor.slots and not (
-                executor.is_lost or executor.is_leaving
-            ):
-                if not (
-                    job := next((it for it in self._queue if self._may_run(it, executor)), None)
-                ):
-                    break
-                self._queue.remove(job)
-                self._start(job, executor)
+            while executor.room > 0 and (job := self._next_for(executor)):
+                # A barrier stage starts all its tasks at once, wherever there is room.
+                for _ in range(self._queue.count(job) if job.is_barrier else 1):
+                    self._queue.remove(job)
+                    self._start(job, next(it for it in (executor, *self.hosts) if it.room > 0))
+
+    def _next_for(self, executor):
+        """Under FAIR, the pool with the fewest running tasks goes first. Ranks count within it."""
+        running = Counter(getattr(it, "job", it).pool for host in self.hosts for it in host.tasks)
+        room = sum(max(0, it.room) for it in self.hosts)
+
+        def place(job):
+            is_behind = self._is_fair and job.pool != FIRST_POOL
+            return (running[job.pool], job.pool) if is_behind else (-1, ""), job.rank
+
+        def fits(job):
+            return not job.is_barrier or self._queue.count(job) <= room
+
+        jobs = (it for it in dict.fromkeys(self._queue) if self._may_run(it, executor) and fits(it))
+        return min(jobs, key=place, default=None)
 
     def _may_run(self, job, executor):
         """A job that was put first waits for its executor, if that is still there."""
@@ -252,8 +301,26 @@ class Spark:
                     self.on_stage_event()
                 self._schedule()
 
+        def go_on():
+            if job in self._waiting_for_ray:
+                self._waiting_for_ray.remove(job)
+                self._record_waits()
+            self._later(finish, job.seconds)
+
         executor.tasks.append(job)
-        self._later(finish, job.seconds)
+        if job.waits_for:
+            self._waiting_for_ray.append(job)
+            self._record_waits()
+            self._world.ray.call(job.waits_for, go_on)
+        else:
+            go_on()
+
+    def _record_waits(self):
+        def record():
+            count = sum(it.says_so for it in self._waiting_for_ray)
+            self._world.registry.record_waits(Waits(spark_tasks=count))
+
+        self._world.timeline.after(0.2, record, self._world.frozen_driver)
 
     def _free(self, task):
         if held := task in task.executor.tasks:
@@ -263,6 +330,9 @@ class Spark:
     def _drop(self, job):
         self._queue = [it for it in self._queue if it is not job]
         self._users_jobs = [it for it in self._users_jobs if it is not job]
+        if job in self._waiting_for_ray:
+            self._waiting_for_ray = [it for it in self._waiting_for_ray if it is not job]
+            self._record_waits()
         for task in [it for executor in self.hosts for it in executor.tasks]:
             if isinstance(task, Task) and task.job is job and self._free(task):
                 task.die(None)

@@ -114,7 +114,8 @@ class Agent(Caller):
         self.lost_a_slot = False  # and Ray has not yet stopped computing there
         self._outlives_task = world.plan.groups[task.node_id.partition("-")[0]].outlives_task
         self._epoch, self._needed = task.job.epoch, 1
-        self._is_ready = self._has_lost_one = False
+        self._is_ready = self._has_lost_one = self._is_watching = False
+        self._is_busy = None
         world.agents[self.node_id] = self
         self.raylet = world.ray.boot(self)
         world.timeline.after(0.05, self._check_in)
@@ -172,7 +173,17 @@ class Agent(Caller):
         if self._outlives_task:
             is_whole = self.has_slots and not self._has_lost_one
             facts |= {"slot_socket": "it", "has_slots": is_whole, "lost_slot": self._has_lost_one}
-        return facts | {"epoch": self._epoch}
+        return facts | {"epoch": self._epoch, "is_busy": self._is_busy}
+
+    def measure_soon(self):
+        def measure():
+            is_busy = self.raylet.uses_cpu_time if self._is_watching else None
+            if is_busy != self._is_busy:
+                self._is_busy = is_busy
+                self.wake()
+
+        if self._is_watching:
+            self._world.timeline.after(0.2, measure)
 
     def _obey(self, reply):
         if reply.action == "stop":
@@ -181,6 +192,9 @@ class Agent(Caller):
             self._end_raylet(lambda: self._report(None, self._exit))
         elif reply.action == "run":
             self._begin_epoch(reply.epoch)
+            self._is_watching = bool(reply.cpu_window)
+            self._is_busy = self._is_busy if self._is_watching else None
+            self.measure_soon()
         return reply.action == "stop"
 
     def _begin_epoch(self, epoch):

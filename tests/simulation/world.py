@@ -10,7 +10,7 @@ from ray_on_spark.control.ray_client import RayReader
 from ray_on_spark.control.spark_client import SparkReader
 from ray_on_spark.control.state import Phase, Settings
 from ray_on_spark.sizing.plan import ClusterPlan, GroupPlan, NodeShape, first_bounds
-from ray_on_spark_server.nodes import Cause
+from ray_on_spark_server.nodes import WAITING, Cause, State
 from ray_on_spark_server.registry.registry import Registry
 from tests.simulation.invariants import Invariants, Violation
 from tests.simulation.network import LATEST, Network
@@ -39,6 +39,11 @@ _SECONDS_OF_A_FAILED_CALL = 8
 _SECONDS_TO_COME_TO_REST = 1500
 _SECONDS_TO_CLOSE = 30
 _SECONDS_OF_A_CONTEST = 40
+_FOR_EVER = 9999
+RAYS_WORK = ("idle actors", "busy actors", "empty group", "busy group", "long tasks", "one task")
+RAYS_WORK += ("sleeping tasks",)
+SPARKS_WORK = ("query", "long tasks", "barrier", "waits for Ray", "waits for Ray and says so")
+SPARKS_WORK += ("one long task",)
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,9 @@ class Setup:
     can_park: bool
     ends_in_a_contest: bool
     in_containers: bool
+    is_fair: bool
+    can_add_cores: bool
+    standoff: tuple[str, str, bool] | None  # Ray's work, Spark's, and whether Ray's comes first
 
 
 class Thread:
@@ -96,13 +104,14 @@ class World:
 
     An *outage* stops one part for a time. A *strike* is a fault aimed at a node in a chosen state.
     A *trap* makes the next task or boot hang. In a *contest*, both engines want all slots.
+    In a *standoff*, one engine has work that does not end when the other's comes.
     """
 
     def __init__(self, setup, random, seen):
         self.random, self.seen = random, seen
         self.is_closing = False
         self.agents = {}  # by node id
-        self._ends_in_a_contest = setup.ends_in_a_contest
+        self.setup = setup
         self.plan = _plan(setup)
         self.settings = Settings(
             "name", setup.autoscaler, self.plan, reserve_for_spark=setup.reserve_for_spark
@@ -111,7 +120,7 @@ class World:
         self.frozen_driver = Outage(clock)
         self.network = Network(clock, random, self.frozen_driver, seen)
         self.invariants = Invariants(self)
-        self.spark, self.ray = Spark(self, setup.executors, setup.slots_each), Ray(self)
+        self.spark, self.ray = Spark(self, setup), Ray(self)
         self._pace, self._strikes, self._traps = setup.pace, [], []
 
         loop_thread = Thread(self, lambda: self.loop.step(), setup.pace + 0.25)
@@ -158,8 +167,10 @@ class World:
             self._run_until(
                 "it reaches its bounds", self._why_not_at_rest, _SECONDS_TO_COME_TO_REST
             )
-        if self._ends_in_a_contest and not self.is_closing:
+        if self.setup.ends_in_a_contest and not self.is_closing:
             self._hold_a_contest()
+        elif self.setup.standoff and not self.is_closing:
+            self._hold_a_standoff(*self.setup.standoff)
         self._close()
         self._run_until("close leaves nothing", self.invariants.what_is_left, _SECONDS_TO_CLOSE)
 
@@ -182,8 +193,20 @@ class World:
     def keep_objects(self, keep):
         self.ray.keep_objects(keep)
 
-    def run_spark_job(self, tasks, seconds):
-        self.spark.run_users_job(tasks, seconds)
+    def reserve(self, group, kind, count, is_busy):
+        self.ray.reserve(group, kind, count)
+        self.ray.are_actors_busy = is_busy
+        for agent in self.agents.values():
+            agent.measure_soon()
+
+    def run_spark_job(self, tasks, seconds, pool="default"):
+        self.spark.run_users_job(tasks, seconds, pool=pool)
+
+    def run_barrier_stage(self, tasks, seconds):
+        self.spark.run_users_job(tasks, seconds, is_barrier=True)
+
+    def run_job_that_waits_for_ray(self, tasks, group, says_so):
+        self.spark.run_users_job(tasks, 0.1, waits_for=group, says_so=says_so)
 
     def strike(self, fault, state):
         """Aims the fault at the first node that is in that state, now or later."""
@@ -203,6 +226,13 @@ class World:
         if is_set := trap in self._traps:
             self._traps.remove(trap)
         return is_set
+
+    def is_calm(self):
+        return not any(it.is_on for it in self._outages().values())
+
+    def lacks_a_worker(self):
+        """Whether Ray's work needs more workers than there are."""
+        return any(it.state in (*WAITING, State.STARTING) for it in self.registry.nodes())
 
     def rays_idle_timeout(self, group):
         groups = self.plan.groups if self.settings.autoscaler == "v1" else [group]
@@ -291,30 +321,78 @@ class World:
         if self.network.trouble.until:
             calm = max(calm, self.network.trouble.until + LATEST)
         self._run_for(calm - self.timeline.now)
-        self.ray.work = dict.fromkeys(self.ray.work, 0)
-        self.ray.keep_objects(False)
         self.spark.cancel_users_jobs()
+        self.ray.end_all_work()
+        self.ray.keep_objects(False)
 
     def _hold_a_contest(self):
         """Both engines get long queues of one-second tasks, and either may come first."""
-        group = self.random.choice(list(self.plan.groups))
-        for name in self.plan.groups:
-            self.resize(name, 0, 3 * (name == group), False)
-        while any(it.is_lost or it.is_leaving for it in self.spark.hosts):
-            self._run_for(5)
-        self._run_for(20)
-        starts = [lambda: self.set_work(group, 99, True), lambda: self.run_spark_job(999, 1)]
+        group = self._keep_one_group(least=0)
+        starts = [
+            lambda: self.set_work(group, 99, True),
+            lambda: self.run_spark_job(999, 1, pool="a notebook's"),
+        ]
         for start in self.random.sample(starts, 2):
             start()
             self._run_for(15)
         times = Counter()
         for _ in range(_SECONDS_OF_A_CONTEST):
             self._run_for(1)
-            times["Ray"] += sum(it.slots for it in self.ray.raylets.values() if it.is_busy)
+            busy = (it for it in self.ray.raylets.values() if it.is_busy)
+            times["Ray"] += sum(it.slots for it in busy if it.agent.has_slots)
             times["Spark"] += self.spark.users_tasks()
         self.invariants.check_contest(
             {n: it / _SECONDS_OF_A_CONTEST for n, it in times.items()}, group
         )
+
+    def _hold_a_standoff(self, rays_work, sparks_work, is_ray_first):
+        group = self._keep_one_group(least=self.random.choice([0, 3]))
+        slots = sum(it.slots for it in self.spark.hosts)
+        size = self.plan.groups[group].slots
+        if not (workers := min(3, (slots - self.settings.reserve_for_spark) // size)):
+            return
+        if not self.setup.can_add_cores:  # no worker can then start while Spark is full
+            self.resize(group, 3, 3, False)
+            self._run_for(40)
+
+        def start_ray():
+            if "task" in rays_work:
+                self.ray.do_tasks_sleep = "sleeping" in rays_work
+                self.set_work(group, 1 if rays_work == "one task" else 99)
+            else:
+                kind = "actor" if "actors" in rays_work else "placement group"
+                # Where Spark's tasks wait for Ray's, one worker is left for those.
+                self.reserve(group, kind, workers - ("waits" in sparks_work), "busy" in rays_work)
+
+        def start_spark():
+            if sparks_work == "barrier":
+                self.run_barrier_stage(slots, _FOR_EVER)
+            elif sparks_work == "one long task":
+                self.run_spark_job(1, _FOR_EVER, "mine")
+            elif "waits" in sparks_work:
+                self.run_job_that_waits_for_ray(99 * slots, group, "says so" in sparks_work)
+            else:
+                self.run_spark_job(*(99, 1) if sparks_work == "query" else (99, _FOR_EVER), "mine")
+
+        first, second = (start_ray, start_spark) if is_ray_first else (start_spark, start_ray)
+        first()
+        self._run_for(self.random.uniform(25, 40))
+        second()
+        watch = self.invariants.watch_waits(size, "Spark" if is_ray_first else "Ray")
+        for _ in range(4 * _SECONDS_OF_A_CONTEST):
+            self._run_for(0.25)
+            watch()
+        self.seen["standoff", rays_work] += 1
+        self.seen["standoff", sparks_work] += 1
+
+    def _keep_one_group(self, least):
+        group = self.random.choice(list(self.plan.groups))
+        for name in self.plan.groups:
+            self.resize(name, least * (name == group), 3 * (name == group), False)
+        while any(it.is_lost or it.is_leaving for it in self.spark.hosts):
+            self._run_for(5)
+        self._run_for(40 if least else 20)
+        return group
 
     def _why_not_at_rest(self):
         return not self.is_closing and self.invariants.why_not_at_rest()

@@ -1,7 +1,9 @@
 """Work for both engines that shows when and where it ran."""
 
 import contextlib
+import hashlib
 import itertools
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +12,44 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tests.support.clusters import wait_for, workers
+
+POOL = "spark.scheduler.pool"
+
+
+def _trainer():
+    """Made here, so that it is pickled by value: the workers cannot import the tests."""
+
+    class Trainer:
+        """It computes in a thread of its own, as Ray Train's workers do, so Ray sees no call."""
+
+        def __init__(self):
+            self._steps, self._digest, self._stop = 0, b"", threading.Event()
+            self._thread = threading.Thread(target=self._train, daemon=True)
+
+        def start(self):
+            self._thread.start()
+
+        def steps(self):
+            return self._steps
+
+        def stop_and_check(self):
+            """Whether it has worked, and got what an undisturbed run of as many steps gets."""
+            self._stop.set()
+            self._thread.join()
+            again = b""
+            for _ in range(self._steps):
+                again = hashlib.sha256(again).digest()
+            return self._steps > 0 and again == self._digest
+
+        def _train(self):
+            while not self._stop.is_set():
+                sum(range(20_000))
+                self._steps, self._digest = self._steps + 1, hashlib.sha256(self._digest).digest()
+
+    return Trainer
+
+
+Trainer = _trainer()
 
 
 def on(node):
@@ -43,16 +83,38 @@ class SparkTasks:
         (self._folder / f"go-{number}").touch()
 
 
-@contextlib.contextmanager
-def spark_tasks(spark, count, folder):
-    folder = Path(folder, f"spark-{time.monotonic_ns()}")
-    folder.mkdir()
+class RayTasks(SparkTasks):
+    """Each holds a CPU until it is let go. They may not be retried."""
 
+    def __init__(self, folder, count):
+        super().__init__(Path(folder, f"ray-{time.monotonic_ns()}"))
+        self._folder.mkdir()
+        task = ray.remote(max_retries=0)(_holding(self._folder))
+        self._results = [task.remote(it) for it in range(count)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.let_go()
+        if not any(error):
+            ray.get(self._results, timeout=120)
+
+
+def _holding(folder):
     def hold(number):
         (folder / f"started-{number}").touch()
         while not any((folder / f"go-{it}").exists() for it in (number, "all")):
             time.sleep(0.02)
 
+    return hold
+
+
+@contextlib.contextmanager
+def spark_tasks(spark, count, folder):
+    folder = Path(folder, f"spark-{time.monotonic_ns()}")
+    folder.mkdir()
+    hold = _holding(folder)
     with ThreadPoolExecutor() as pool:
         job = pool.submit(spark.sparkContext.parallelize(range(count), count).foreach, hold)
         try:

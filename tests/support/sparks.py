@@ -67,3 +67,12 @@ def running_tasks(spark, node):
         tasks = map(listed.apply, range(listed.size()))
         found += [(job, it.taskId()) for it in tasks if it.status() == "RUNNING"]
     return found
+
+
+def killed_tasks(spark):
+    """Of the user's jobs. A worker's job may be cancelled while it waits for its slots."""
+    context = spark.sparkContext._jsc.sc()
+    context.listenerBus().waitUntilEmpty()
+    listed = context.statusStore().jobsList(None)
+    jobs = map(listed.apply, range(listed.size()))
+    return sum(it.numKilledTasks() for it in jobs if "ray-on-spark-" not in str(it.jobGroup()))

@@ -14,7 +14,8 @@ from tests.support.waiting import wait_until
 class CountingRaylet:
     """Two CPUs. `breaks_at` is the number of a call that takes effect, but whose reply is lost."""
 
-    def __init__(self, tasks=0, actors=0, breaks_at=None):
+    def __init__(self, tasks=0, actors=0, blocked=0, breaks_at=None):
+        self.blocked = blocked
         self.tasks, self.actors, self.reserved = tasks, actors, {}
         self.most_free, self._calls, self._breaks_at = 0, 0, breaks_at
 
@@ -36,7 +37,8 @@ class CountingRaylet:
         self._answer()
 
     def compute_usage(self):
-        return ComputeUsage(+Counter(CPU=self.tasks), +Counter(CPU=self.actors), [], [])
+        tasks, actors = +Counter(CPU=self.tasks + self.blocked), +Counter(CPU=self.actors)
+        return ComputeUsage(tasks, actors, [], [], free_cpus=max(0, self.free))
 
     def close(self):
         pass
@@ -63,10 +65,10 @@ def test_whichever_reply_is_lost_a_raylet_gets_back_just_what_it_had(breaks_at, 
     monkeypatch.setattr(cordons, "_SECONDS_AFTER_AN_ERROR", 0)
     raylet = CountingRaylet(tasks=2, breaks_at=breaks_at)
     cordon = cordon_of(raylet)
-    answer_to(cordon, cordons.AFTER_TASKS, cordons.CLOSING)
+    answer_to(cordon, cordons.REGARDLESS, cordons.CLOSING)
     wait_until(lambda: raylet.free == -2, "the debt", timeout=10)
     raylet.tasks = 0
-    answer_to(cordon, cordons.AFTER_TASKS, cordons.CLEAR)
+    answer_to(cordon, cordons.REGARDLESS, cordons.CLEAR)
     assert raylet.free == 0
     cordon.follow(None)
     wait_until(lambda: cordon.is_lifted, "it to be lifted", timeout=10)
@@ -74,20 +76,36 @@ def test_whichever_reply_is_lost_a_raylet_gets_back_just_what_it_had(breaks_at, 
 
 
 @pytest.mark.parametrize(
-    ("mode", "actors", "state"),
+    ("mode", "work", "state", "kept_by"),
     [
-        (cordons.IF_IDLE, 2, cordons.REFUSED),
-        (cordons.AFTER_TASKS, 1, cordons.REFUSED),
-        (cordons.AFTER_TASKS, 2, cordons.CLOSING),
-        (cordons.REGARDLESS, 1, cordons.CLOSING),
+        (cordons.IF_IDLE, {"actors": 2}, cordons.RESERVED, "actor A"),
+        (cordons.IF_IDLE, {"actors": 1}, cordons.RESERVED, "actor A"),
+        (cordons.IF_IDLE, {"blocked": 1}, cordons.RESERVED, "a task that waits for other tasks"),
+        (cordons.IF_IDLE, {"actors": 1, "blocked": 1}, cordons.RESERVED, "actor A"),
+        (cordons.IF_IDLE, {"actors": 1, "tasks": 1}, cordons.REFUSED, "actor A"),
+        (cordons.REGARDLESS, {"actors": 1, "tasks": 1}, cordons.CLOSING, "actor A"),
     ],
 )
-def test_a_cordon_does_not_idle_the_cpus_beside_an_actor_unless_the_slots_are_lost(
-    mode, actors, state
-):
-    cordon = cordon_of(CountingRaylet(actors=actors))
-    assert answer_to(cordon, mode, state).kept_by == "actor A"
+def test_only_a_running_task_keeps_a_cordon_from_closing(mode, work, state, kept_by):
+    raylet = CountingRaylet(**work)
+    cordon = cordon_of(raylet)
+    assert answer_to(cordon, mode, state).kept_by == kept_by
+    assert raylet.free <= 0
     cordon.follow(None)
+
+
+def test_a_cordon_opens_as_many_cpus_as_it_is_told_and_closes_over_their_tasks():
+    raylet = CountingRaylet()
+    cordon = cordon_of(raylet)
+    answer_to(cordon, cordons.REGARDLESS, cordons.CLEAR)
+    cordon.follow(cordons.Order(1, cordons.REGARDLESS, open_cpus=1))
+    wait_until(lambda: raylet.free == 1, "one CPU", timeout=10)
+    raylet.tasks = 1
+    cordon.follow(cordons.Order(1, cordons.REGARDLESS))
+    wait_until(lambda: raylet.free == -1, "the debt", timeout=10)
+    raylet.tasks = 0
+    wait_until(lambda: cordon.answer.state == cordons.CLEAR, "it to be clear", timeout=10)
+    assert (raylet.free, raylet.most_free) == (0, 1)
 
 
 def test_beyond_the_tested_releases_a_cordon_takes_no_credit_and_closes_once_idle(monkeypatch):
@@ -96,13 +114,13 @@ def test_beyond_the_tested_releases_a_cordon_takes_no_credit_and_closes_once_idl
     raylet = CountingRaylet(tasks=2)
     raylet.reservation = mock.Mock(wraps=raylet.reservation)
     cordon = cordon_of(raylet)
-    answer_to(cordon, cordons.AFTER_TASKS, cordons.CLOSING)
+    answer_to(cordon, cordons.REGARDLESS, cordons.CLOSING)
     wait_until(lambda: raylet.reservation.call_count > 2, "more tries", timeout=10)
     raylet.tasks = 0
-    answer_to(cordon, cordons.AFTER_TASKS, cordons.CLEAR)
+    answer_to(cordon, cordons.REGARDLESS, cordons.CLEAR)
     assert raylet.free == 0
     cordon.follow(None)
-    assert {it.args[0]["CPU"] for it in raylet.reservation.call_args_list} == {2}
+    assert {it.args[0]["CPU"] for it in raylet.reservation.call_args_list} == {1}
 
 
 def test_a_call_that_was_overtaken_lifts_no_cordon(monkeypatch):

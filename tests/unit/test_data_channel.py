@@ -45,7 +45,7 @@ def read_request(channel):
 
 
 def read_first_block(serve, monkeypatch):
-    monkeypatch.setattr(Credentials, "spark_task", lambda _: messages.SparkTask(0, 0, 0))
+    monkeypatch.setattr(Credentials, "spark_task", lambda _: messages.SparkTask(0, 0))
     credentials = Credentials("to_spark", listen("127.0.0.1", KEY, serve), KEY, "handler", "")
     return list(reading.read_blocks(credentials, [pa.RecordBatch.from_pydict({"id": [0]})]))
 

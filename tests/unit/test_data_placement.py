@@ -21,10 +21,12 @@ def node(name, idle=True, host="h", state="running", group="worker", **parking):
     return SimpleNamespace(**facts, **parking, idle_seconds=5.0 if idle else 0.0)
 
 
-def status(*workers, free=0, lend=True):
+def status(*workers, free=0, lend=True, can_oversubscribe=False):
     return SimpleNamespace(
         nodes=[node("head", group="head"), *workers],
-        slots=SimpleNamespace(total=len(workers) + free, held_by_ray=len(workers)),
+        slots=SimpleNamespace(
+            total=len(workers) + free, held_by_ray=len(workers), can_oversubscribe=can_oversubscribe
+        ),
         lend_to_spark=lend,
     )
 
@@ -60,6 +62,10 @@ def test_a_worker_that_is_arriving_or_leaving_is_sparks_slot(state):
 
 def test_a_worker_that_can_park_receives_though_it_has_the_only_slot():
     assert receivers(status(node("a", idle=False, can_park=True))) == ["a"]
+
+
+def test_every_worker_receives_where_spark_can_run_beside_them():
+    assert receivers(status(node("a"), node("b"), can_oversubscribe=True)) == ["a", "b"]
 
 
 def test_the_idle_worker_is_the_one_left_for_spark():

@@ -20,7 +20,7 @@ from tests.support.forks import OUR_FOLDER, members_of
 OF_PYTHON = (builtins, str, dict, list, set, re, re.Pattern, json, time, threading, logging.Logger)
 OF_PYTHON += (logging, collections, concurrent.futures, contextlib, functools, weakref)
 OF_PYTHON += (collections.deque,)
-OF_PY4J = {"get_thread_connection"}
+OF_PY4J = {"get_thread_connection", "new_array"}
 OF_PYSPARK = {"parallelize", "runJob", "getConf", "getJobIdsForGroup", "getJobInfo", "loads"}
 
 
@@ -38,7 +38,7 @@ def test_each_call_into_the_jvm_is_in_the_catalog():
     ours = set(re.findall(r"def (\w+)", source + beside))
     classes = set(re.findall(r'java_class\(.*?, f?"(?:[^"]*\.)?([^".]+)"', source))
     used = (methods_called(source) | classes) - ours - OF_PYSPARK - OF_PY4J
-    assert {"killTaskAttempt", "Tuple2"} <= used
+    assert {"reviveOffers", "Tuple2"} <= used
     assert used - members_of(*catalog.NEEDED, *catalog.OPTIONAL) == set()
 
 

@@ -169,12 +169,12 @@ def test_nodes_with_nothing_to_report_check_in_less_often(nodes, seconds):
     assert max(reply.interval, reply.idle_interval) == seconds
 
 
-@pytest.mark.parametrize(("executor", "failed_claims"), [(None, 3), (("host", "1"), 0)])
-def test_a_task_that_could_go_anywhere_may_miss_its_executor_only_so_often(executor, failed_claims):
+@pytest.mark.parametrize(("executor", "misses"), [(None, 30), (("host", "1"), 0)])
+def test_a_task_that_could_go_anywhere_may_miss_its_executor_without_failing(executor, misses):
     registry = registry_of(1)
     node_id = running(registry)
     registry.leave(node_id, Reason.IDLE)
-    registry.cordon_answered(node_id, registry.find(node_id).sharing.cordon_order, True, "")
+    registry.cordon_answered(node_id, registry.find(node_id).sharing.cordon_order, None, "", False)
     call = {"node_id": node_id, "host": "host", "host_cores": 2, "wakeup_port": 1}
     registry.check_in(CheckIn(**call, attempt="first", slot_socket="it"), "127.0.0.1")
     for attempt in range(30):
@@ -182,4 +182,5 @@ def test_a_task_that_could_go_anywhere_may_miss_its_executor_only_so_often(execu
         epoch = registry.reclaim(node_id, Claim(executor=executor)).epoch
         elsewhere = CheckIn(**call, attempt=str(attempt), epoch=epoch)
         assert registry.check_in(elsewhere, "127.0.0.1").action == "stop"
-    assert len(registry.find(node_id).sharing.failed_claims) == failed_claims
+    sharing = registry.find(node_id).sharing
+    assert (sharing.misses, sharing.failed_claims) == (misses, ())

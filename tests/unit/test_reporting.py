@@ -15,6 +15,7 @@ from ray_on_spark.control.state import Phase
 from ray_on_spark.driver.records import find_records
 from ray_on_spark.node.folder import NodeFolder
 from ray_on_spark.reporting.events import EventLog
+from ray_on_spark.reporting.oversubscription import OversubscriptionLog
 from ray_on_spark.reporting.reporter import HandoverEvents, NodeEvents, Reporter
 from ray_on_spark.reporting.status import DEMAND_LIMIT
 from ray_on_spark.reporting.status_builder import status_of
@@ -113,7 +114,7 @@ def test_events_go_to_memory_logging_and_a_json_lines_file(tmp_path, caplog):
 
 def test_the_loop_only_hands_events_over_and_has_none_while_closing():
     log = EventLog("name", [])
-    reporter = Reporter(log, NodeEvents(log, PLAN), HandoverEvents(log))
+    reporter = Reporter(log, NodeEvents(log, PLAN), HandoverEvents(log), OversubscriptionLog())
     for phase in (Phase.RUNNING, Phase.CLOSING):
         reporter.show(state_of(load=Load(), phase=phase))
         reporter.tell("autoscaler_restarted", phase.name)

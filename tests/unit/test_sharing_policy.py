@@ -7,52 +7,16 @@ import pytest
 
 from ray_on_spark.autoscaler.request import Request
 from ray_on_spark.control import actions
-from ray_on_spark.control.load import Load, PlacementGroup, RayNode
-from ray_on_spark.control.policies import decide
+from ray_on_spark.control.load import PlacementGroup, RayNode
 from ray_on_spark.control.policies.shares import Shares
 from ray_on_spark.control.state import Reading, SparkView, Timer
 from ray_on_spark.reporting.events import EventLog
 from ray_on_spark.reporting.reporter import HandoverEvents
-from ray_on_spark_server.nodes import Claim, NodeJob, Reason, Slot, State, TaskShape
+from ray_on_spark_server.nodes import Claim, Reason, Slot, State, TaskShape
 from ray_on_spark_server.spark.jobs import SparkLoad
-from tests.support.cluster_states import NOW, state_of, worker
+from tests.support.cluster_states import NOW, worker
 from tests.support.plans import plan_for
-
-NARROW = plan_for(min_workers=0, max_workers=8, cpus=1)
-WIDE = plan_for(min_workers=0, max_workers=2, cpus=4)
-ONE_CPU = Request((("CPU", 1),))
-
-
-def node(number, slot=Slot.HOLDING, executor=("host", "1"), claim=None, **sharing):
-    facts, usual = {"job": NodeJob(claim or Claim(), 0)}, {"socket": "it", "slot": slot}
-    if slot is Slot.PARKED:
-        facts = {"epoch": 1, "job": NodeJob()}
-        usual |= {"got_epoch": 0, "cordon_order": 1}
-    return worker(State.RUNNING, number, executor=executor, sharing=usual | sharing, **facts)
-
-
-def situation(*nodes, busy=(), empty=(), spark=(4, 0, 0), demand=0, groups=(), plan=NARROW, **rest):
-    """`spark` is its slots, running and waiting tasks. Workers hold objects unless `empty`."""
-    cpus = plan.groups["worker"].shape.cpus
-    ray_nodes = {
-        f"ray-{n}": RayNode({"CPU": cpus}, {"CPU": cpus * (n not in busy)}, 99 * (n in empty), {})
-        for n in range(1, len(nodes) + 1)
-    }
-    load = Load(ray_nodes, {ONE_CPU: demand} if demand else {}, list(groups))
-    view = SparkView(Reading(SparkLoad(*spark, busy=any(spark[1:])), NOW))
-    timers = {(Timer.WORKER_NOT_COMPUTING, it.node_id): 0.0 for it in nodes} | rest.pop(
-        "timers", {}
-    )
-    return state_of(*nodes, load=load, spark=view, plan=plan, timers=timers, **rest)
-
-
-def decided(kind, cluster):
-    return [it for it in decide(cluster) if isinstance(it, kind)]
-
-
-def count(kind, cluster):
-    return len(decided(kind, cluster))
-
+from tests.support.situations import NARROW, ONE_CPU, WIDE, count, decided, node, situation
 
 FOUR = [node(n) for n in (1, 2, 3, 4)]
 FOUR_PARKED = [node(n, Slot.PARKED) for n in (1, 2, 3, 4)]
@@ -105,7 +69,7 @@ def test_ray_has_what_spark_leaves_and_only_the_workers_that_its_work_needs():
     assert count(actions.Reclaim, situation(node(1), node(2, Slot.PARKED), demand=1)) == 0
 
 
-@pytest.mark.parametrize(("overrun", "turn"), [(0, 6), (30, 36)])
+@pytest.mark.parametrize(("overrun", "turn"), [(0, 6), (2, 8), (30, 8.5)])
 def test_a_worker_as_wide_as_spark_takes_turns_and_an_overrun_is_made_up_for(overrun, turn):
     both = {"demand": 99, "plan": WIDE}
 
@@ -130,7 +94,9 @@ def test_a_queue_that_only_a_new_worker_can_serve_calls_no_parked_one_back(
 ):
     nodes = [node(1, Slot.PARKED, has_queue=True), *[worker(State.HELD, 2)] * is_new_one_waiting]
     cluster = situation(*nodes, spark=(2, 2, 20))
-    cluster.ray_load.nodes["ray-1"] = RayNode({"CPU": 1, "disk": 1}, {"disk": left}, 0, {})
+    cluster.ray_load.nodes["ray-1"] = RayNode(
+        {"CPU": 1, "disk": 1}, {"CPU": 1, "disk": left}, 0, {}
+    )
     cluster.ray_load.requests[Request((("disk", 1),))] = 1
     assert count(actions.Reclaim, cluster) == returns
 
@@ -187,19 +153,11 @@ def test_a_wide_worker_does_not_sit_for_ever_on_some_of_its_cores(times_short, p
 def test_another_worker_is_asked_when_the_first_has_a_long_task():
     def asked(waited):
         first = node(1, Slot.LEAVING, reason=Reason.SHARE, since=NOW - waited)
-        return count(actions.Leave, situation(first, node(2), busy=(1, 2), spark=(2, 0, 9)))
+        timers = {(Timer.DUE_TO_SPARK, "worker-1"): NOW - waited}
+        cluster = situation(first, node(2), busy=(1, 2), spark=(2, 0, 9), timers=timers)
+        return count(actions.Leave, cluster)
 
     assert (asked(1), asked(3)) == (0, 1)
-
-
-@pytest.mark.parametrize(("times_kept", "patience"), [(0, 30), (2, 120)])
-def test_a_wide_worker_stops_idling_its_cores_for_a_long_task(times_kept, patience):
-    def gives_up(waited):
-        facts = {"reason": Reason.SHARE, "since": NOW - waited, "times_kept": times_kept}
-        cluster = situation(node(1, Slot.LEAVING, **facts), busy=[1], spark=(4, 0, 9), plan=WIDE)
-        return [it.kept_by for it in decided(actions.Stay, cluster)]
-
-    assert (gives_up(patience - 1), gives_up(patience)) == ([], ["a long task"])
 
 
 def test_once_spark_is_idle_a_worker_returns_unless_it_is_only_waiting_to_end():
@@ -274,10 +232,17 @@ def test_what_keeps_a_slot_is_told_once_however_many_queries_wait(running, kind)
             else {Timer.SPARK_IDLE: 0.0}
         )
         spark = (1 + running, running, 1) if is_waiting else (1, 0, 0)
-        cluster = situation(kept, busy=[1], spark=spark, timers=timers)
+        cluster = situation(kept, busy=[1], spark=spark, timers=timers, ray_share=1)
         told += decided(actions.RecordEvent, cluster)
         timers = {(it.timer, it.subject): 0.0 for it in decided(actions.KeepTimer, cluster)}
     assert [(it.kind, "worker-1 (actor Model)" in it.message) for it in told] == [(kind, True)]
+
+
+@pytest.mark.parametrize(("blocked", "warnings"), [(11, 0), (20, 1)])
+def test_rays_turn_on_a_wide_worker_is_no_cause_for_a_warning(blocked, warnings):
+    timers = dict.fromkeys((Timer.SPARK_WAITING, Timer.SPARK_BLOCKED), NOW - blocked)
+    cluster = situation(node(1), busy=[1], spark=(4, 0, 9), plan=WIDE, timers=timers)
+    assert count(actions.RecordEvent, cluster) == warnings
 
 
 def test_an_hour_of_hand_overs_every_second_makes_eighteen_events():

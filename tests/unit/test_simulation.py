@@ -6,16 +6,19 @@ from collections import Counter
 import pytest
 
 from ray_on_spark.control import policies
-from ray_on_spark.control.policies import admission, deadlines, sharing
+from ray_on_spark.control.policies import admission, deadlines, oversubscription, sharing
 from ray_on_spark.control.policies.shares import Shares
-from ray_on_spark_server.nodes import Cause
+from ray_on_spark.control.state import ClusterState
+from ray_on_spark_server.nodes import Cause, Sharing
 from ray_on_spark_server.registry import rules
 from ray_on_spark_server.registry.registry import Registry
 from tests.simulation.histories import STATES, first_failure, history_from
-from tests.simulation.world import NODE_FAULTS, OUTAGES, World
+from tests.simulation.spark import Spark
+from tests.simulation.world import NODE_FAULTS, OUTAGES, RAYS_WORK, SPARKS_WORK, World
 
-# No history among the first 400 ends in a contest in which Ray's workers could keep every slot.
-SEEDS = [*range(400), 450, 612]
+# In 635 a worker's task starts on an extra core of an executor that has no room for it. In 790,
+# tasks that use no CPU time hold every slot. No history among the first 420 has either.
+SEEDS = [*range(420), 635, 790]
 
 
 def test_no_history_breaks_a_rule_and_every_fault_meets_every_state():
@@ -26,6 +29,7 @@ def test_no_history_breaks_a_rule_and_every_fault_meets_every_state():
     expected = [
         *itertools.product(NODE_FAULTS, STATES),
         *(("outage", it) for it in OUTAGES),
+        *(("standoff", it) for it in (*RAYS_WORK, *SPARKS_WORK)),
         *(("request", it) for it in ("late", "twice", "never", "unanswered")),
         *(("ending", it.value) for it in endings - {Cause.OUT_OF_MEMORY, Cause.TERMINATED}),
     ]
@@ -65,8 +69,26 @@ def a_worker_parks_while_its_task_runs(patch):
     patch.setattr(
         Registry,
         "cordon_answered",
-        lambda it, n, order, _, kept: answered(it, n, order, True, kept),
+        lambda it, n, order, *_: answered(it, n, order, None, "", False),
     )
+
+
+def actors_and_placement_groups_keep_their_slots(patch):
+    patch.setattr(ClusterState, "lends_reservations", False)
+    patch.setattr(oversubscription, "give_spark_its_share", lambda *_: [])
+
+
+def a_sleeping_task_passes_for_an_idle_actor_again_and_again(patch):
+    patch.setattr(Sharing, "_lifted_cordon", lambda *_: {"cordon": None, "opening": None})
+    patch.setattr(ClusterState, "last_parked_at", property(lambda cluster: cluster.now))
+
+
+def workers_queue_in_a_fair_pool_like_any_other(patch):
+    patch.setattr(Spark, "POOL_OF_WORKERS", "default")
+
+
+def ray_waits_for_the_spark_tasks_that_wait_for_it(patch):
+    patch.setattr(oversubscription, "give_ray_its_share", lambda *_: [])
 
 
 def a_parked_workers_room_counts_as_free(patch):
@@ -80,15 +102,15 @@ def a_parked_workers_room_counts_as_free(patch):
     [
         (no_deadline_for_a_silent_task, "no node outstays its deadline", 170),
         (scale_calls_ray_itself, "only its reader waits on an engine", 0),
-        (a_drain_counts_only_once_the_raylet_answers, "no more workers than the maximum", 0),
-        (a_returning_worker_waits_its_turn_in_sparks_queue, "neither engine starves", 4),
-        (busy_workers_never_leave, "neither engine starves", 612),
-        (a_worker_parks_while_its_task_runs, "never more computing than slots", 0),
-        (
-            a_parked_workers_room_counts_as_free,
-            "no more workers than an executor has room for",
-            290,
-        ),
+        (a_drain_counts_only_once_the_raylet_answers, "no more workers than the maximum", 1),
+        (a_returning_worker_waits_its_turn_in_sparks_queue, "neither engine starves", 29),
+        (busy_workers_never_leave, "neither engine starves", 20),
+        (a_worker_parks_while_its_task_runs, "cores are oversubscribed only to end a wait", 20),
+        (actors_and_placement_groups_keep_their_slots, "Spark has had nothing", 80),
+        (a_sleeping_task_passes_for_an_idle_actor_again_and_again, "Spark has had nothing", 790),
+        (workers_queue_in_a_fair_pool_like_any_other, "neither engine starves", 88),
+        (ray_waits_for_the_spark_tasks_that_wait_for_it, "Ray has had nothing", 35),
+        (a_parked_workers_room_counts_as_free, "no more workers than an executor has room for", 6),
     ],
 )
 def test_a_fault_that_is_put_back_is_caught_and_its_history_shrunk(

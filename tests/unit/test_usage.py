@@ -66,7 +66,7 @@ class Cluster:
     def park(self, node_id):
         self.registry.leave(node_id, Reason.IDLE)
         self.registry.cordon_answered(
-            node_id, self.registry.find(node_id).sharing.cordon_order, True, ""
+            node_id, self.registry.find(node_id).sharing.cordon_order, None, "", False
         )
         self.registry.job_ended(node_id, Ending(Cause.LAUNCH_FAILED))
 
@@ -132,6 +132,7 @@ def test_a_workers_life_is_counted_to_the_second():
     figures |= {"gpu_seconds_held": 0, "gpu_seconds_used": 0}
     figures |= {"peak_workers": 1, "launches": 1, "failures": 0}
     whole = {"name": "name", "state": "running", "seconds": 100, "advice": []}
+    whole |= {"oversubscribed_seconds": 0, "oversubscribed_slot_seconds": 0}
     groups = {"worker": figures | {"name": "worker"}}
     assert cluster.usage().to_dict() == figures | whole | {"groups": groups}
     assert str(cluster.usage()).splitlines() == [

@@ -3,7 +3,8 @@
 No policy reads a clock, takes a lock or calls Spark or Ray. Each says what should happen given
 how things are now, so an action that is carried out late, twice or never is simply decided again.
 
-`needs` and `shares` hold no policy. They compute what several policies use.
+`needs` and `shares` hold no policy. They compute what several policies use. `oversubscription` is
+part of the policy in `sharing`.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ WHILE_CLOSING = (
 WHILE_OPEN = (
     resizing.publish_bounds,
     resizing.apply_resizes,
+    resizing.apply_reserve,
     deadlines.fail_silent_nodes,
     deadlines.fail_slow_boots,
     deadlines.fail_nodes_that_ray_lost,

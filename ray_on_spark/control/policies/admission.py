@@ -12,7 +12,7 @@ from ray_on_spark_server.registry.bounds import Footprint, fit_on_one_executor
 from ..actions import Action, AskAboutExecutors, Hold, KeepBacklog, ReleaseUnusedExecutors, Submit
 from ..state import ClusterState
 from .claims import claim_for, gathering_claim
-from .needs import is_pausing
+from .needs import is_pausing, needed_workers
 from .shares import Shares
 
 _SLOT_IS_LENT = "its slot is lent to Spark"
@@ -30,8 +30,9 @@ def submit_held_nodes(cluster: ClusterState) -> Iterator[Action]:
         if it.state is not State.HELD and not cluster.is_decommissioning(it)
     ]
     slots_placed = sum(groups[it.group].slots for it in placed)
-    taken = shares.taken(with_queued=True)
-    chooser = _ExecutorChooser(cluster, placed)
+    idle = shares.idle_holders(needed_workers(cluster))
+    taken = shares.taken(with_queued=True, but=idle) + shares.used_without_slots()
+    chooser = ExecutorChooser(cluster, placed)
     if any(chooser.must_choose_for(it) for it in held):
         yield AskAboutExecutors()
     for node in held:
@@ -67,13 +68,13 @@ def _why_held(cluster: ClusterState, node: Node, slots_placed: int) -> str:
     return ""
 
 
-class _ExecutorChooser:
+class ExecutorChooser:
     """Finds an executor that has room for another worker. Parked workers take up room too."""
 
     def __init__(self, cluster: ClusterState, placed: list[Node]) -> None:
         self._cluster = cluster
         self._groups = cluster.settings.plan.groups
-        self._is_any_parked = any(it.is_parked for it in placed)
+        self._slots_hide_workers = cluster.slots_hide_workers
         self._taken: dict[str, list[Footprint]] = defaultdict(list)  # by executor id
         self._untried: dict[str, deque[ExecutorName]] = {}  # by group
         for node in placed:
@@ -84,7 +85,7 @@ class _ExecutorChooser:
         """Spark's own choice could be a parked worker's slot, or spread a wide worker's tasks."""
         if self._groups[node.group].has_own_executors or not self._cluster.can_choose_executors:
             return False
-        return self._is_any_parked or gathering_claim(self._cluster, node) is not None
+        return self._slots_hide_workers or gathering_claim(self._cluster, node) is not None
 
     def choose_for(self, node: Node) -> ExecutorName | None:
         footprint = self._groups[node.group].footprint

@@ -24,7 +24,7 @@ def lend_slots(cluster: ClusterState) -> Iterator[Action]:
 
 def workers_to_lend(cluster: ClusterState) -> list[Node]:
     """As many as Spark's waiting tasks need, beginning with the one that has idled longest."""
-    spark = cluster.spark_load
+    spark = cluster.load_for_sharing
     if not (spark and spark.waiting_tasks and cluster.is_sharing):
         return []
     load, groups = cluster.ray_load or Load(), cluster.settings.plan.groups
@@ -35,6 +35,8 @@ def workers_to_lend(cluster: ClusterState) -> list[Node]:
         for it in cluster.nodes(State.RUNNING)
         if not (cluster.can_park(it) or it.is_parked or awaits_drain_answer(cluster, it))
     ]
+    if cluster.registry.waits.has_gpu_pools and cluster.settings.plan.tasks_take_gpus:
+        candidates = _without_the_last_gpu_worker(cluster, candidates, spark.total_slots)
     chosen = []
     for node in sorted(candidates, key=lambda it: -load.idle_seconds(it.ray_node_id)):
         if wanted <= 0 or load.idle_seconds(node.ray_node_id) < cluster.timings.lend_after_idle:
@@ -42,6 +44,19 @@ def workers_to_lend(cluster: ClusterState) -> list[Node]:
         chosen.append(node)
         wanted -= groups[node.group].slots
     return chosen
+
+
+def _without_the_last_gpu_worker(
+    cluster: ClusterState, candidates: list[Node], total_slots: int
+) -> list[Node]:
+    """Spark's tasks would take its GPUs too, and then wait for an actor that needs one."""
+    groups = cluster.settings.plan.groups
+    with_gpus = [it for it in cluster.nodes(State.RUNNING) if groups[it.group].shape.gpus]
+    if not with_gpus or groups[with_gpus[0].group].slots >= total_slots:
+        return candidates
+    is_any_staying = any(not (it in candidates or it.drain_request) for it in with_gpus)
+    kept = None if is_any_staying else next((it for it in with_gpus if it in candidates), None)
+    return [it for it in candidates if it is not kept]
 
 
 def is_being_lent(cluster: ClusterState, node: Node) -> bool:

@@ -46,7 +46,7 @@ def needed_workers(cluster: ClusterState) -> set[str]:
             _Bin(it.node_id, _free_on(cluster, it, ray_node), ray_node.labels)
             for it in running
             if it.node_id not in left_out
-            and not is_pausing(cluster, it)
+            and not _is_out_of_reach(cluster, it)
             and (ray_node := load.nodes.get(it.ray_node_id or ""))
         ]
         for request, count in load.requests.items():
@@ -72,10 +72,13 @@ def workers_for_largest_placement_group(cluster: ClusterState) -> list[Node]:
 def parked_can_serve(cluster: ClusterState, request: Request, parked: Iterable[Node]) -> bool:
     """Whether one of those workers could run the request if it had its slots back."""
     load = cluster.ray_load or Load()
-    ray_nodes = (load.nodes.get(it.ray_node_id or "") for it in parked)
-    return request.needs_compute and any(
-        request.copies_on(it.available | _compute_of(it), it.labels) for it in ray_nodes if it
-    )
+    for node in parked if request.needs_compute else ():
+        if ray_node := load.nodes.get(node.ray_node_id or ""):
+            # Tasks will end, whereas actors and placement groups may stay.
+            coming_free = {} if node.sharing.kept_by else _compute_of(ray_node)
+            if request.copies_on(ray_node.available | coming_free, ray_node.labels):
+                return True
+    return False
 
 
 def is_overdue(cluster: ClusterState, node: Node) -> bool:
@@ -94,6 +97,14 @@ def is_overdue(cluster: ClusterState, node: Node) -> bool:
 def is_pausing(cluster: ClusterState, node: Node) -> bool:
     """Whether its last request for slots has failed, and it may not make another yet."""
     return cluster.now < node.sharing.may_ask_at
+
+
+def _is_out_of_reach(cluster: ClusterState, node: Node) -> bool:
+    """Whether it pauses after a real failure. One that only had bad luck can still be opened."""
+    sharing = node.sharing
+    return is_pausing(cluster, node) and not (
+        sharing.opening or sharing.times_short or sharing.misses
+    )
 
 
 def _queue_needs_a_new_worker(cluster: ClusterState, load: Load, node: Node) -> bool:

@@ -22,14 +22,14 @@ _CPUS_OF_A_GROUP = re.compile(r"CPU_group_[0-9a-f]{36}")
 
 
 def warn_of_kept_slots(cluster: ClusterState) -> Iterator[Action]:
-    """Names the Ray work that keeps Spark waiting.
+    """Names the Ray work that keeps Spark waiting, because of a setting or a GPU.
 
     If Spark has no task running, that is a warning, given once until Spark is done. If it is only
     slowed down, that is a notice, which names each actor or placement group once.
     """
     if cluster.phase is not Phase.RUNNING:
         return
-    spark, timings = cluster.spark_load, cluster.timings
+    spark, timings = cluster.load_for_sharing, cluster.timings
     holders = [it for it in cluster.nodes(*JOINED) if not it.is_parked]
     kept = {it.node_id: (it.node_id, it.sharing.kept_by) for it in holders if it.sharing.kept_by}
     named = {name: it for name, it in kept.items() if cluster.has_timer(Timer.NAMED_TO_USER, it)}
@@ -45,20 +45,33 @@ def warn_of_kept_slots(cluster: ClusterState) -> Iterator[Action]:
         return
     untold = [it for it in holders if it.node_id not in named]
     if spark.running_tasks:
-        untold = [it for it in untold if it.sharing.kept_by and not is_recent]
+        untold = [it for it in untold if cluster.kept_by(it) and not is_recent]
         is_due = cluster.elapsed(Timer.SPARK_WAITING) >= timings.warn_spark_waiting_after
     else:
         yield KeepTimer(Timer.SPARK_BLOCKED)
-        is_overdue = cluster.elapsed(Timer.SPARK_BLOCKED) >= timings.warn_spark_waiting_after
-        is_due = is_overdue and not was_warned and not _a_slot_is_coming(cluster)
+        is_due = spark_blocked_for(cluster) >= timings.warn_spark_waiting_after and not was_warned
     if untold and is_due:
         yield from (KeepTimer(Timer.NAMED_TO_USER, it) for it in kept.values())
         yield KeepTimer(Timer.NOTIFIED_OF_KEPT_SLOTS)
         if spark.running_tasks:
-            yield RecordEvent("slots_kept", _kept_slots_notice(spark, untold))
+            yield RecordEvent("slots_kept", _kept_slots_notice(cluster, spark, untold))
         else:
             yield KeepTimer(Timer.WARNED_OF_BLOCKED_SPARK)
             yield RecordEvent("spark_blocked", _blocked_warning(cluster, spark, holders))
+
+
+def spark_blocked_for(cluster: ClusterState) -> float:
+    """The seconds for which Spark has run nothing, with no slot about to come its way."""
+    if _a_slot_is_coming(cluster):
+        return 0
+    turn = cluster.timings.time_slice_period if _may_be_rays_turn(cluster) else 0
+    return max(0, cluster.elapsed(Timer.SPARK_BLOCKED) - turn)
+
+
+def _may_be_rays_turn(cluster: ClusterState) -> bool:
+    holders = (it for it in cluster.nodes(*JOINED) if not it.is_parked)
+    is_any_willing = any(cluster.can_park(it) and not cluster.must_keep_gpus(it) for it in holders)
+    return is_any_willing and cluster.is_sharing and cluster.settings.ray_share < 1
 
 
 def _a_slot_is_coming(cluster: ClusterState) -> bool:
@@ -67,21 +80,30 @@ def _a_slot_is_coming(cluster: ClusterState) -> bool:
     )
 
 
-def _kept_slots_notice(spark: SparkLoad, holders: list[Node]) -> str:
+def _kept_slots_notice(cluster: ClusterState, spark: SparkLoad, holders: list[Node]) -> str:
     return (
         f"Spark has {counted(spark.waiting_tasks, 'task')} waiting, and these Ray workers cannot "
-        f"hand it their slots: {_listed(holders, None)}. An actor with num_cpus=0 keeps no slot."
+        f"hand it their slots: {_listed(holders, None)}. To leave Spark more, use"
+        f"{_setting_to_change(cluster)} reserve_for_spark or fewer workers."
     )
 
 
 def _blocked_warning(cluster: ClusterState, spark: SparkLoad, holders: list[Node]) -> str:
-    switch = "" if cluster.settings.lend_to_spark else " lend_to_spark=True,"
     return (
         f"Spark has {counted(spark.waiting_tasks, 'task')} waiting and none running, while "
         f"Ray workers hold its slots: {_listed(holders, cluster.ray_load)}. Let that work finish, "
         "end it or call cluster.scale(n, force=True); or start the cluster with"
-        f"{switch} reserve_for_spark=1 or fewer workers."
+        f"{_setting_to_change(cluster)} reserve_for_spark=1 or fewer workers."
     )
+
+
+def _setting_to_change(cluster: ClusterState) -> str:
+    settings = cluster.settings
+    if not settings.lend_to_spark:
+        return " lend_to_spark=True,"
+    if settings.ray_share == 1:
+        return " a ray_share below 1,"
+    return " spark.task.resource.gpu.amount=0," if settings.plan.tasks_take_gpus else ""
 
 
 def _listed(holders: list[Node], load: Load | None) -> str:
@@ -98,7 +120,7 @@ def _work(node: Node, load: Load | None) -> str:
         return "its work is unknown"
     if ray_node.idle_seconds:
         return "idle"
-    return "tasks or actors" if ray_node.is_computing else "objects or actors"
+    return "tasks or actors" if ray_node.has_reservations else "objects or actors"
 
 
 def warn_of_starved_tasks(cluster: ClusterState) -> Iterator[Action]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from ray_on_spark_server.nodes import LISTED, Cause, Ending, Node, Reason, Slot, State
 
-from ..actions import Action, Drain, PublishBounds, ReadRayNow, ResizesApplied, Stop
+from ..actions import Action, Drain, KeepTimer, PublishBounds, ReadRayNow, ResizesApplied, Stop
 from ..load import Load
-from ..state import ClusterState
+from ..state import ClusterState, Timer
 from .needs import is_pausing, parked_can_serve
 from .removals import least_workers
 
@@ -68,10 +68,7 @@ def apply_resizes(cluster: ClusterState) -> Iterator[Action]:
     if _needs_newer_load(cluster):
         yield ReadRayNow()
         return
-    load = cluster.ray_load or Load()
-    staying, draining = cluster.nodes(*LISTED), cluster.nodes(State.DRAINING)
-    # Nodes that have not started go first, and then those that have been idle longest.
-    staying.sort(key=lambda it: (LISTED.index(it.state), -load.idle_seconds(it.ray_node_id)))
+    staying, draining = _first_to_go(cluster, cluster.nodes(*LISTED)), cluster.nodes(State.DRAINING)
     for resize in resizes:
         members = [
             it for it in staying if it.group == resize.group and it.created_at <= resize.asked_at
@@ -88,6 +85,35 @@ def apply_resizes(cluster: ClusterState) -> Iterator[Action]:
             else:
                 yield Stop(node, Ending(Cause.ASKED_FOR))
     yield ResizesApplied(len(resizes))
+
+
+def apply_reserve(cluster: ClusterState) -> Iterator[Action]:
+    """Drains the workers that a raised `reserve_for_spark` has no room for, once per change."""
+    reserve, spark = cluster.registry.changed_settings.get("reserve_for_spark"), cluster.spark_load
+    if not reserve:
+        return
+    if cluster.has_timer(Timer.RESERVE_APPLIED, reserve):
+        yield KeepTimer(Timer.RESERVE_APPLIED, reserve)
+    elif spark:
+        yield KeepTimer(Timer.RESERVE_APPLIED, reserve)
+        placed = [it for it in cluster.nodes(*LISTED) if it.state is not State.HELD]
+        limit = max(spark.total_slots, cluster.settings.plan.max_slots or 0) - reserve
+        surplus = cluster.shared_slots(placed) - limit
+        for node in _first_to_go(cluster, placed):
+            if surplus > 0 and (slots := cluster.shared_slots_of(node)):
+                surplus -= slots
+                if node.ray_node_id:
+                    yield Drain(node, Cause.ASKED_FOR, only_if_idle=False)
+                else:
+                    yield Stop(node, Ending(Cause.ASKED_FOR))
+
+
+def _first_to_go(cluster: ClusterState, nodes: list[Node]) -> list[Node]:
+    """Nodes that have not started go first, and then those that have been idle longest."""
+    load = cluster.ray_load or Load()
+    return sorted(
+        nodes, key=lambda it: (LISTED.index(it.state), -load.idle_seconds(it.ray_node_id))
+    )
 
 
 def _needs_newer_load(cluster: ClusterState) -> bool:

@@ -84,11 +84,6 @@ def granularities(blocks: NodeBlocks, columns: Target) -> dict[Path, int]:
     return found
 
 
-def copy(block: Any) -> Any:
-    """As a Ray task, this stores the block again on the task's node."""
-    return block
-
-
 def describe(block: Any) -> tuple[pa.Schema, dict[str, str]]:
     """The block's schema in wire types, and for each column that has none, the reason."""
     try:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from ray_on_spark_server.spark.jobs import is_connect
+from ray_on_spark_server.spark.jobs import context_of, is_connect
 
 from .patching import Patch, wrapped
 
@@ -36,7 +36,7 @@ def interrupt_one_jvm_call(session: Any) -> Patch:
     calls that wait for the workers' jobs would fail, and every thread would lose its job group.
     Last seen in Py4J 0.10.9.9.
     """
-    if is_connect(session):
+    if context_of(session) is None:
         return contextlib.nullcontext()
     from py4j.clientserver import ClientServerConnection  # a Connect client may have no Py4J
     from py4j.protocol import Py4JNetworkError

@@ -9,19 +9,20 @@ from __future__ import annotations
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..ray_compat.raylet import COMPUTE, CREDIT, ComputeUsage, Raylet, is_only_compute
 
 # The modes of an order
-IF_IDLE = "if idle"  # refuse if any CPU or GPU is in use
-AFTER_TASKS = "after its tasks"  # wait for running tasks, but refuse if the wait may be endless
-REGARDLESS = "regardless"  # never refuse: the worker no longer has its slots
+IF_IDLE = "if idle"  # refuse if a task is running
+REGARDLESS = "regardless"
 
 # The states in an answer
-CLOSING = "closing"  # some work still holds a CPU or a GPU
-CLEAR = "clear"  # no work holds one, and none can start
+CLOSING = "closing"  # a task is running, or can still start
+RESERVED = "reserved"  # only actors, placement groups and blocked tasks hold CPUs or GPUs
+CLEAR = "clear"  # nothing holds one, and nothing can start
 REFUSED = "refused"  # the order's mode does not allow waiting for what is running
 
 _WAITING_TASK = "a task that waits for other tasks"
@@ -36,6 +37,8 @@ class Order(NamedTuple):
 
     number: int  # repeated in the answer, so that the driver can ignore a stale one
     mode: str
+    open_cpus: int = 0  # so many are left for Ray to use
+    open_gpus: bool = False
 
 
 _IN_PROGRESS = Order(-1, "")  # equals no real order, so half-done work is finished or undone
@@ -46,15 +49,16 @@ class Answer(NamedTuple):
 
     number: int
     state: str
-    kept_by: str = ""  # what holds the CPUs or GPUs, in words for the user
+    kept_by: str = ""  # what has reserved CPUs or GPUs, in words for the user
+    has_gpus: bool = False  # the cordon could not reserve them all
 
 
 class Cordon:
     """The cordon of one worker. It works by reserving all of the raylet's CPUs and GPUs.
 
-    A thread carries out the latest order, and keeps `answer` up to date. The answer is CLOSING
-    while work is still running, and ends as CLEAR or REFUSED. Even after a refusal, the
-    reservations stay until the driver withdraws the order, or the raylet starts draining.
+    A thread carries out the latest order, and keeps `answer` up to date. Only CLEAR and REFUSED
+    are final. Even after a refusal, the reservations stay until the driver withdraws the order, or
+    the raylet starts draining. Each CPU has a reservation of its own, so that some can be opened.
 
     A raylet refuses to reserve CPUs that are in use, so those are reserved on credit. One call
     reserves a negative amount and then the real amount, and the negative one is then cancelled.
@@ -75,9 +79,11 @@ class Cordon:
         self._empty_since: float | None = time.monotonic() - node["idle_seconds"]
         self._order: Order | None = None  # the latest
         self._done: Order | None = None  # the last one that was carried out in full
-        self._held: dict[str, Any] = {}  # reservations, by resource
+        self._held: dict[str, list[Any]] = {name: [] for name in self._total}  # reservations
+        self._blocked_cpus = 0.0  # of tasks that wait in `ray.get`
+        self._names: tuple[object, str] = (None, "")  # the ids last looked up, and their names
         self._to_cancel: list[Any] = []  # reservations that may exist, in cancelling order
-        self._in_use: Mapping[str, float] = self._total
+        self._in_use: Mapping[str, float] = Counter(self._total)
         self._is_working = self._is_dropped = self._may_owe = False
         self._lock = threading.Lock()
 
@@ -101,7 +107,7 @@ class Cordon:
 
     def hide_from(self, node: dict[str, Any]) -> None:
         """Corrects the GCS's view of the node, in which the reservations look like work."""
-        if not (held := list(self._held)):
+        if not (held := [name for name, it in self._held.items() if it]):
             return
         for name in held:
             node["available"][name] = max(0, self._total[name] - self._in_use.get(name, 0))
@@ -133,85 +139,111 @@ class Cordon:
                 time.sleep(_SECONDS_AFTER_AN_ERROR)
 
     def _lift(self) -> None:
-        self._to_cancel += self._held.values()
-        self._held, self._may_owe = {}, False
-        self._cancel_pending()
+        for name in self._held:
+            self._release_all_but(name, 0)
 
     def _apply(self, order: Order) -> bool:
         """Reserves, and waits for a final answer. Returns False if the order changes first."""
         began, answered_at = time.monotonic(), float("-inf")
+        cpus = max(0, round(self._total["CPU"]) - order.open_cpus)
+        self._release_all_but("CPU", cpus)
+        if order.open_gpus and "GPU" in self._held:
+            self._release_all_but("GPU", 0)
         while self._order == order:
-            if "CPU" not in self._held:
-                self._take("CPU")
-            has_all = "CPU" in self._held and self._has_no_debt() and self._take_gpus()
+            has_cpus = self._take_cpus(cpus)
+            is_all_free = has_cpus and self._has_no_debt() and self._take_gpus(order)
             now = time.monotonic()
-            if has_all or now - answered_at >= _SECONDS_BETWEEN_ANSWERS:
-                answered_at, self.answer = now, self._answer(order, has_all)
-                if self.answer.state != CLOSING:
+            may_be_clear = is_all_free and not (order.open_cpus or self._blocked_cpus)
+            if may_be_clear or now - answered_at >= _SECONDS_BETWEEN_ANSWERS:
+                answered_at, self.answer = now, self._answer(order, cpus)
+                if self.answer.state in (CLEAR, REFUSED):
                     return True
-            if "CPU" not in self._held and CREDIT.is_available():
-                self._take("CPU", on_credit=True)
+            if not has_cpus and self._take_cpus_in_use(cpus):
+                answered_at = float("-inf")
             time.sleep(min(0.25, max(0.01, (now - began) / 50)))
         return False
 
-    def _answer(self, order: Order, has_all: bool) -> Answer:
-        """`has_all` says that every CPU and GPU is reserved, with no debt."""
+    def _answer(self, order: Order, cpus: int) -> Answer:
+        """`cpus` is how many the cordon is to hold."""
+        held = len(self._held["CPU"])
+        is_in_debt = not self._has_no_debt()
         usage = self._raylet.compute_usage()
         self._in_use = usage.tasks + usage.lasting
         if usage.is_draining:
             self._lift()
-        if not self._in_use and (has_all or (usage.is_draining and usage.is_all_free)):
+        # Ray frees the CPUs of a task that waits in `ray.get`, but still lists them as the task's.
+        taken = self._total["CPU"] - usage.free_cpus - held - usage.lasting["CPU"]
+        blocked = self._blocked_cpus if is_in_debt else usage.tasks["CPU"] - max(0.0, taken)
+        self._blocked_cpus = max(0.0, min(blocked, usage.tasks["CPU"]))
+        has_tasks = usage.tasks["CPU"] - self._blocked_cpus > _TINY_AMOUNT or usage.tasks["GPU"]
+        is_reserved = usage.lasting or self._blocked_cpus > _TINY_AMOUNT
+        is_closed = held >= cpus or usage.free_cpus < 1
+        has_gpus = bool(self._in_use["GPU"]) or not (usage.is_draining or self._take_gpus(order))
+        if usage.is_draining:
+            is_closed, is_clear = True, usage.is_all_free
+        else:
+            is_clear = held >= cpus and not (is_in_debt or has_gpus or order.open_cpus)
+        if is_clear and not self._in_use:
             return Answer(order.number, CLEAR)
-        kept_by = self._describe(usage)
-        is_waiting = self._has_a_waiting_task(usage)
-        # The cordon would leave the other CPUs idle for as long as the actor lives.
-        has_spare_cpus = usage.lasting and usage.lasting["CPU"] < self._total["CPU"]
-        if order.mode != REGARDLESS and (is_waiting or has_spare_cpus or order.mode == IF_IDLE):
-            return Answer(order.number, REFUSED, kept_by or (_WAITING_TASK if is_waiting else ""))
-        return Answer(order.number, CLOSING, kept_by)
+        if order.mode == IF_IDLE and (has_tasks or not is_reserved):
+            state = REFUSED
+        else:
+            state = RESERVED if is_reserved and is_closed and not has_tasks else CLOSING
+        return Answer(order.number, state, self._describe(usage), has_gpus)
 
-    def _has_a_waiting_task(self, usage: ComputeUsage) -> bool:
-        """Whether a task is blocked in `ray.get`: it is listed with a CPU, yet there is no debt.
+    def _take_cpus(self, count: int, on_credit: bool = False) -> bool:
+        """Tries to have so many reserved, and returns whether they are."""
+        if (missing := count - len(self._held["CPU"])) > 0:
+            self._held["CPU"] += self._reserve("CPU", [1] * missing, on_credit)
+        return len(self._held["CPU"]) >= count
 
-        Ray frees such a task's CPU while it waits, and gives it back in spite of the cordon.
-        """
-        if not (usage.tasks["CPU"] and "CPU" in self._held and self._has_no_debt()):
-            return False
-        return bool(self._raylet.compute_usage().tasks["CPU"])  # unless it has ended since
+    def _take_cpus_in_use(self, count: int) -> bool:
+        """Without credit, it takes those that actors leave free. Returns whether it got any."""
+        before = len(self._held["CPU"])
+        if CREDIT.is_available():
+            self._take_cpus(count, on_credit=True)
+        elif self.answer and self.answer.kept_by:
+            while (more := len(self._held["CPU"]) + 1) <= count and self._take_cpus(more):
+                pass
+        return len(self._held["CPU"]) > before
 
-    def _take(self, name: str, on_credit: bool = False) -> None:
-        """Tries to reserve the whole of one resource."""
-        if whole := self._reserve(name, self._total[name], on_credit):
-            self._held[name] = whole
-            self._may_owe |= on_credit
-            self._to_cancel.remove(whole)
-        self._cancel_pending()
+    def _take_gpus(self, order: Order) -> bool:
+        """Tries to reserve the GPUs, if there are any to be reserved. Returns whether they are."""
+        if "GPU" not in self._total or order.open_gpus:
+            return True
+        if not self._held["GPU"]:
+            self._held["GPU"] = self._reserve("GPU", [self._total["GPU"]], on_credit=False)
+        return bool(self._held["GPU"])
 
     def _has_no_debt(self) -> bool:
         """The raylet never reports less than zero free, but in debt it refuses any reservation."""
-        if self._may_owe and self._reserve("CPU", _TINY_AMOUNT, on_credit=True):
+        if self._may_owe and (probe := self._reserve("CPU", [_TINY_AMOUNT], on_credit=True)):
             self._may_owe = False
+            self._to_cancel += probe
             self._cancel_pending()
         return not self._may_owe
 
-    def _take_gpus(self) -> bool:
-        """Tries to reserve the GPUs, if there are any. Returns whether everything is reserved."""
-        if "GPU" in self._total and "GPU" not in self._held:
-            self._take("GPU")
-        return self._held.keys() == self._total.keys()
+    def _reserve(self, name: str, amounts: list[float], on_credit: bool) -> list[Any]:
+        """Returns the reservations, or none if the raylet refuses.
 
-    def _reserve(self, name: str, amount: float, on_credit: bool) -> Any:
-        """Returns the reservation, or None if the raylet refuses.
-
-        It is listed for cancelling before the call, so that it is undone if the reply is lost.
+        They are listed for cancelling until the end, so that they are undone if a reply is lost.
         """
+        made = [self._raylet.reservation({name: it}) for it in amounts]
         # The negative one is always cancelled first: a raylet aborts if more is free than it has.
-        amounts = (-amount, amount) if on_credit else (amount,)
-        self._to_cancel = [self._raylet.reservation({name: it}) for it in amounts]
-        if self._raylet.reserve(*self._to_cancel):
-            return self._to_cancel[-1]
+        credit = [self._raylet.reservation({name: -sum(amounts)})] if on_credit else []
+        self._to_cancel = credit + made
+        is_made = self._raylet.reserve(*self._to_cancel)
+        if is_made and credit:
+            self._may_owe = True
+            self._raylet.cancel(credit[0])
         self._to_cancel = []
-        return None
+        return made if is_made else []
+
+    def _release_all_but(self, name: str, count: int) -> None:
+        held = self._held[name]
+        self._held[name] = held[:count]
+        self._to_cancel += held[count:]
+        self._cancel_pending()
 
     def _cancel_pending(self) -> None:
         while self._to_cancel:
@@ -220,7 +252,13 @@ class Cordon:
 
     def _describe(self, usage: ComputeUsage) -> str:
         if not usage.lasting:
-            return ""
+            return _WAITING_TASK if self._blocked_cpus > _TINY_AMOUNT else ""
+        ids = frozenset([*usage.actor_ids, *usage.group_ids])
+        if ids != self._names[0]:
+            self._names = ids, self._look_up(usage)
+        return self._names[1]
+
+    def _look_up(self, usage: ComputeUsage) -> str:
         try:
             names = self._names_of(usage)
         except Exception:

@@ -39,8 +39,10 @@ CALL, REPLY = b"call", b"reply"
 
 # Our node id, Ray's node id, whether to drain only if it is idle, and the reason.
 DrainCall = tuple[str, str, bool, str]
-# The call's number, and the fields of each cordon's `Order` by Ray's node id.
-CordonCall = tuple[int, dict[str, tuple[int, str]]]
+# The fields of a cordon's `Order`.
+CordonOrder = tuple[int, str, int, bool]
+# The call's number, and each cordon's order by Ray's node id.
+CordonCall = tuple[int, dict[str, CordonOrder]]
 
 
 class HeadProxy:

@@ -35,7 +35,7 @@ RESERVATIONS = OptionalFeature(
 )
 # Ray does not promise to accept a negative amount. A raylet that asserted otherwise would abort.
 CREDIT = OptionalFeature(
-    "hand-overs by busy workers, which keep their slots until they run out of tasks",
+    "hand-overs by busy workers, which go on starting tasks beside Spark's",
     Behaviour("a reservation of a negative amount"),
 )
 _PROCESS = "ray.core.generated.common_pb2:CoreWorkerStats"
@@ -79,6 +79,7 @@ class ComputeUsage:
     group_ids: list[bytes]
     is_draining: bool = False  # the raylet then starts nothing, and refuses every reservation
     is_all_free: bool = False
+    free_cpus: float = 0.0  # never below zero. A blocked task's CPUs are free.
 
 
 class Raylet:
@@ -125,7 +126,9 @@ class Raylet:
         state, workers = self._resources_and_workers()
         totals, free = dict(state.resources_total), dict(state.resources_available)
         is_all_free = all(free.get(it, 0) >= totals.get(it, 0) for it in COMPUTE)
-        found = ComputeUsage(Counter(), Counter(), [], [], state.is_draining, is_all_free)
+        found = ComputeUsage(
+            Counter(), Counter(), [], [], state.is_draining, is_all_free, free.get("CPU", 0.0)
+        )
         for name, amount in totals.items():
             if match := _GROUP_COMPUTE.fullmatch(name):
                 found.lasting.update({match[1]: amount})

@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -18,11 +18,13 @@ from ..nodes import (
     TRANSITIONS,
     Cause,
     Claim,
+    CordonReport,
     DrainRequest,
     Ending,
     Heartbeat,
     Node,
     NodeJob,
+    Opening,
     Reason,
     Sharing,
     Slot,
@@ -33,14 +35,11 @@ from ..wire import CheckIn, Instruction, ReportExit
 from . import rules
 from .backoff import Backoff
 from .bounds import Bounds, GroupLimits, Refused, Resize
-from .snapshot import Snapshot
+from .snapshot import Snapshot, Waits
 from .timings import RegistryTimings
 
 _HISTORY_LIMIT = 200
 _REMEMBERED_REQUESTS = 1000
-# Where a task cannot be sent to a chosen executor, it gets there by chance, or perhaps never.
-_MISSES_THAT_FAIL_A_CLAIM = 10
-_ALWAYS_ELSEWHERE = "Spark keeps starting its task on other executors."
 
 _log = logging.getLogger("ray_on_spark.server")
 
@@ -90,6 +89,9 @@ class Registry:
         self._created: OrderedDict[str, list[str]] = OrderedDict()  # node ids, by request id
         self._resizes: tuple[Resize, ...] = ()
         self._backoff = {group: Backoff(timings) for group in bounds.groups}
+        self._waits = Waits()
+        self._extra_cores_at: dict[str, float] = {}  # when each executor last had some, by id
+        self._changed_settings: dict[str, Any] = {}
         self._closed = self._stops_at_once = False
 
     # --- Reading
@@ -102,6 +104,8 @@ class Registry:
                 self._bounds,
                 self._resizes,
                 {group: backoff.until for group, backoff in self._backoff.items()},
+                self._waits,
+                self._changed_settings,
             )
 
     def nodes(self, *states: State, group: str | None = None) -> list[Node]:
@@ -209,13 +213,23 @@ class Registry:
                     self._update(node, wants_logs=True)
                     self._wake_task(node.attempts[node.owner])
 
-    def lift_cordons(self, seconds: float) -> None:
-        """Lets returning workers start work without their slots, to resolve a deadlock."""
+    def change_settings(self, **settings: Any) -> None:
         with self._lock:
-            for node in self.nodes():
-                if node.slot is Slot.RETURNING:
-                    self._update(node.with_sharing(uncordoned_until=self._clock() + seconds))
+            self._changed_settings = self._changed_settings | settings
             self._wake_loop()
+
+    def note_extra_cores(self, executor_ids: Iterable[str]) -> None:
+        """Call it before Spark has them. A task that starts on one may check in much later."""
+        with self._lock:
+            now, limit = self._clock(), self._timings().check_in_after_extra_cores
+            recent = {name: at for name, at in self._extra_cores_at.items() if now - at < limit}
+            self._extra_cores_at = recent | dict.fromkeys(executor_ids, now)
+
+    def record_waits(self, waits: Waits) -> None:
+        with self._lock:
+            if waits != self._waits:
+                self._waits = waits
+                self._wake_loop()
 
     # --- Facts from the nodes
 
@@ -247,6 +261,7 @@ class Registry:
                 send_logs=is_owner and node.wants_logs,
                 epoch=node.epoch,
                 parked=node.is_parked,
+                cpu_window=self._cpu_window() if node.sharing.is_watched else 0.0,
             )
 
     def report_exit(self, report: ReportExit) -> None:
@@ -303,20 +318,23 @@ class Registry:
                 elif node.state in JOINED:
                     self._update(node, drain_request=None)
 
-    def cordon_answered(self, node_id: str, order: int, clear: bool | None, kept_by: str) -> None:
-        """`clear` is True if the worker may park, None while tasks run, False if it must stay."""
+    def cordon_answered(
+        self, node_id: str, order: int, found: CordonReport | None, kept_by: str, refused: bool
+    ) -> None:
+        """A leaving worker parks at once if nothing is `found`. If not, the loop decides."""
         with self._lock:
             node = self._live.get(node_id)
             if not node or node.state not in JOINED:
                 return
-            if node.slot is not Slot.LEAVING or node.sharing.cordon_order != order:
+            if node.slot is Slot.HOLDING or node.sharing.cordon_order != order:
                 return
-            if clear:
-                self._park(node, node.sharing.parked(self._clock()))
-            elif clear is None:
-                self._update(node.with_sharing(kept_by=kept_by))
-            else:
-                self._hand_over(node, node.sharing.refusing(self._clock(), kept_by))
+            report = found or CordonReport(has_tasks=False, has_gpus=False)
+            if (report, kept_by) != (node.sharing.cordon, node.sharing.kept_by):
+                node = self._update(node.with_sharing(cordon=report, kept_by=kept_by))
+            if node.slot is Slot.LEAVING and refused:
+                self._hand_over(node, node.sharing.staying(self._clock(), is_kept=True))
+            elif node.slot is Slot.LEAVING and found is None:
+                self._park(node, node.sharing.parked(self._clock(), node.sharing.reason))
 
     # --- Decisions of the loop: starting nodes and sharing slots
 
@@ -340,17 +358,39 @@ class Registry:
             return None
 
     def leave(self, node_id: str, reason: Reason) -> None:
-        """Has the worker cordoned. It keeps its slots until `cordon_answered` finds it clear."""
+        """Has the worker cordoned. It keeps its slots until it is found clear, or until `park`."""
         with self._lock:
             node = self._live.get(node_id)
             if node and node.state in JOINED and node.slot in (Slot.HOLDING, Slot.LEAVING):
                 self._hand_over(node, node.sharing.leaving(self._clock(), reason))
 
-    def stay(self, node_id: str, kept_by: str = "") -> None:
-        """Undoes `leave`. `kept_by` is the work that the loop gave up waiting for, if any."""
+    def stay(self, node_id: str, is_kept: bool = False) -> None:
+        """Undoes `leave`. `is_kept` says that this is because of the worker's work."""
         with self._lock:
             if (node := self._live.get(node_id)) and node.slot is Slot.LEAVING:
-                self._hand_over(node, node.sharing.staying(self._clock(), kept_by))
+                self._hand_over(node, node.sharing.staying(self._clock(), is_kept))
+
+    def park(self, node_id: str, reason: Reason) -> None:
+        """Gives Spark the slots of a cordoned worker, or of a booting one, whatever runs there."""
+        with self._lock:
+            if (node := self._live.get(node_id)) is None:
+                return
+            if node.state in JOINED and node.slot is Slot.LEAVING and node.sharing.cordon:
+                self._park(node, node.sharing.parked(self._clock(), reason))
+            elif node.state is State.STARTING and node.slot is Slot.HOLDING and node.sharing.socket:
+                self._park(node, node.sharing.lost(self._clock(), reason))
+
+    def open(self, node_id: str, opening: Opening | None) -> None:
+        """Lets a cordoned worker start some work all the same. None ends that."""
+        with self._lock:
+            if (node := self._live.get(node_id)) and node.slot is not Slot.HOLDING:
+                self._update(node.with_sharing(opening=opening))
+
+    def watch_cpu(self, node_id: str, is_watched: bool) -> None:
+        with self._lock:
+            if (node := self._live.get(node_id)) and node.owner:
+                self._update(node.with_sharing(is_watched=is_watched, is_busy=None))
+                self._wake_task(node.attempts[node.owner])
 
     def reclaim(self, node_id: str, claim: Claim) -> Node | None:
         """Returns the parked node if the caller is now to submit a new Spark job for it."""
@@ -433,17 +473,14 @@ class Registry:
             return True
         if call.epoch != node.epoch:
             return False
-        problem = ""
         # On the right executor, a returning worker's task goes to the agent and never checks in.
         if node.slot is not Slot.RETURNING:
-            live = self._live.values()
-            if node.may_boot or rules.may_start_on(call.executor, node, live, self._bounds):
+            facts = self._live.values(), self._bounds, self._extra_cores_at
+            if node.may_boot or rules.may_start_on(call.executor, node, *facts):
                 return True
         elif not node.job.claim.executor:
             node = node.with_sharing(misses=node.sharing.misses + 1)
-            if node.sharing.misses % _MISSES_THAT_FAIL_A_CLAIM == 0:
-                problem = _ALWAYS_ELSEWHERE
-        self._withdraw(node, problem, self._timings().pause_after_failed_claim)
+        self._withdraw(node, "", self._timings().pause_after_failed_claim)
         return False
 
     def _record_check_in(self, node: Node, call: CheckIn, interval: float) -> None:
@@ -461,12 +498,16 @@ class Registry:
         elif call.ray_node_id and node.may_boot and node.state is State.STARTING:
             node = node.with_sharing(got_slots_at=now)
             node = self._move(node, State.RUNNING, ray_node_id=call.ray_node_id)
+        if node.sharing.is_watched and call.is_busy != node.sharing.is_busy:
+            node = self._update(node.with_sharing(is_busy=call.is_busy))
+            self._wake_loop()
         if call.slot_socket:
             self._record_slots(node, call)
 
     def _record_slots(self, node: Node, call: CheckIn) -> None:
         if node.sharing.socket != call.slot_socket:
             node = self._update(node.with_sharing(socket=call.slot_socket))
+            self._wake_loop()
         if call.epoch != node.epoch:
             return
         if call.lost_slot:
@@ -476,6 +517,10 @@ class Registry:
         elif node.is_parked and call.has_queue != node.sharing.has_queue:
             self._update(node.with_sharing(has_queue=call.has_queue))
             self._wake_loop()
+
+    def _cpu_window(self) -> float:
+        timings = self._timings()
+        return max(timings.cpu_window, len(self._live) / timings.cpu_reports_per_second)
 
     def _start_boots(self) -> None:
         for node in rules.next_to_boot(self.nodes(State.STARTING)):

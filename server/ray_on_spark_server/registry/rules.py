@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from ..nodes import GUESSES, Cause, Ending, ExecutorName, Node, Slot, State
 from .bounds import Bounds, fit_on_one_executor
 
 
 def may_start_on(
-    executor: ExecutorName | None, node: Node, live: Iterable[Node], bounds: Bounds
+    executor: ExecutorName | None,
+    node: Node,
+    live: Iterable[Node],
+    bounds: Bounds,
+    with_extra_cores: Container[str],
 ) -> bool:
     """Whether a node that has not booted can use a task on that executor.
 
-    Spark's slots limit an executor's workers only while all of them hold their slots. A parked
-    worker has none and still uses memory, so then the room is checked here.
+    Spark's slots limit an executor's workers only while all of them hold real slots. If one is
+    parked, or the executor's id is among those `with_extra_cores`, the room is checked here.
     """
     if node.executor:
         return executor == node.executor or node.job.claim.tasks == 1
     there = [it for it in live if it.executor and it.executor == executor]
-    return all(it.slot is Slot.HOLDING for it in there) or fit_on_one_executor(
-        bounds.groups[it.group].footprint for it in (node, *there)
+    has_extra_cores = executor is not None and executor[1] in with_extra_cores
+    has_real_slots = not has_extra_cores and all(it.slot is Slot.HOLDING for it in there)
+    return (
+        has_real_slots
+        or not there
+        or fit_on_one_executor(bounds.groups[it.group].footprint for it in (node, *there))
     )
 
 

@@ -20,10 +20,17 @@ class RegistryTimings:
     idle_check_ins_per_second: float = 1.0
     longest_idle_check_in_interval: float = 30.0
 
+    # A node measures over this long whether its work uses CPU time. It checks in when the answer
+    # changes, so the time grows if all nodes together could exceed the rate.
+    cpu_window: float = 0.2
+    cpu_reports_per_second: float = 100
+
     # A node whose Spark task failed, or ran on the wrong executor, waits this long to ask again.
     pause_after_failed_claim: float = 1.0
     # An idle worker that is needed again within this time of parking was parked too soon.
     parked_too_soon_within: float = 1.0
+    # A task that checks in this soon after its executor had extra cores may have started on one.
+    check_in_after_extra_cores: float = 60.0
 
     # After failures in a group, its next worker waits 0, 2, 4, ... seconds, up to this.
     longest_backoff: float = 60.0

@@ -17,6 +17,7 @@ from .errors import read_executor_loss, read_spark_error
 from .jobs import Executor, Job, SparkLoad, StageListener
 from .jvm import (
     Console,
+    ExtraCores,
     Jvm,
     JvmCalls,
     JvmStageListener,
@@ -31,6 +32,9 @@ from .profiles import profile_for
 
 _STAGE_NAME = "ray-on-spark"
 _BACKLOG_NAME = "ray-on-spark backlog"
+_POOL_NAME = "ray-on-spark"
+# A stage's id and attempt.
+_Stage = tuple[int, int]
 
 _submitting = threading.Lock()
 
@@ -44,8 +48,8 @@ class _Run:
 class ClassicJobs:
     """Our stages are told from the user's by their names, which are set as the call site."""
 
-    def __init__(self, spark: Any) -> None:
-        self._context = spark.sparkContext
+    def __init__(self, context: Any) -> None:
+        self._context = context
         self._jvm = Jvm(self._context)
         self._calls = JvmCalls(self._context)
         self._task_sets = TaskSets(self._context)
@@ -54,8 +58,12 @@ class ClassicJobs:
         self._slots_per_executor = 1
         self._runs: dict[str, _Run] = {}  # by job group
         self._stage_is_ours: dict[int, bool] = {}
-        self._job_groups: dict[int, str] = {}  # by stage id, looked up when first needed
-        self._ranks: dict[int, int] = {}  # by stage id
+        self._queued: dict[_Stage, bool] = {}  # those that can be ranked, and whether each is ours
+        self._job_names: dict[_Stage, str] = {}  # looked up when first needed
+        self._ranks: dict[_Stage, int] = {}
+        self._extra_cores = ExtraCores(context)
+        self._extra_cores_in_use: Mapping[str, float] = {}
+        self._pool: str | None = None  # for the workers' jobs
         self._task_variables: set[str] = set()  # those that we added to the user's tasks
         self._settings: Mapping[str, str] = {}
 
@@ -120,6 +128,8 @@ class ClassicJobs:
         name = _BACKLOG_NAME if job.is_backlog else _STAGE_NAME
         with self._calls.need(catalog.JOB_GROUPS):
             context.setLocalProperty("callSite.short", job.description if job.is_load else name)
+            if job.goes_first and self._pool:
+                context.setLocalProperty("spark.scheduler.pool", self._pool)
         return SubmittedJob(self._calls, prepared, job.group_id)
 
     def is_stopped(self) -> bool:
@@ -142,7 +152,8 @@ class ClassicJobs:
 
     def load(self) -> SparkLoad:
         known, self._stage_is_ours = self._stage_is_ours, {}
-        running, waiting, is_changing = 0, 0, False
+        running, waiting, barrier, is_changing = 0, 0, 0, False
+        self._queued = {}
         for stage_id in self._task_sets.active_stage_ids():
             if known.get(stage_id):
                 self._stage_is_ours[stage_id] = True
@@ -150,15 +161,22 @@ class ClassicJobs:
                 if stage.name == _BACKLOG_NAME:
                     continue
                 self._stage_is_ours[stage_id] = ours = stage.name == _STAGE_NAME
-                if not ours:
-                    counts = self._task_sets.running_and_waiting(stage)
-                    is_changing |= counts is None
-                    running += counts[0] if counts else 0
-                    waiting += counts[1] if counts else 0
+                if ours:
+                    continue
+                if (counts := self._task_sets.counts(stage)) is None:
+                    is_changing = True
+                    continue
+                running, waiting = running + counts.running, waiting + counts.waiting
+                barrier = max(barrier, counts.waiting * counts.is_waiting_barrier)
+                if counts.waiting:
+                    self._queued[stage_id, stage.currentAttemptId] = False
+        self._queued |= {(it, 0): True for it, ours in self._stage_is_ours.items() if ours}
         busy = not all(self._stage_is_ours.values())
         worker_jobs = sum(self._stage_is_ours.values())
         if (slots := self._jvm.total_slots()) is None:
             slots = self._slots_per_executor * sum(it.is_default for it in self.executors())
+        if (executor_ids := self._jvm.executor_ids()) is not None:
+            self._extra_cores.forget_all_but(executor_ids)
         return SparkLoad(
             slots,
             running,
@@ -167,24 +185,60 @@ class ClassicJobs:
             worker_jobs,
             is_changing,
             self._jvm.leaving_executors(),
-            self._jvm.executor_ids(),
+            executor_ids,
             self._jvm.can_choose_executors(),
+            barrier,
+            self._extra_cores.may_work() and self._jvm.can_choose_executors(),
+            self._extra_cores_in_use,
         )
 
-    def put_first(self, ranks: Mapping[str, int]) -> bool:
+    def session_load(self) -> None:
+        return None
+
+    @contextlib.contextmanager
+    def sharing(self) -> Iterator[None]:
+        if self.conf().get("spark.scheduler.mode", "").upper() == "FAIR":
+            self._pool = _POOL_NAME
+            with _submitting:
+                self._task_sets.create_first_pool(_POOL_NAME)
+        try:
+            yield
+        finally:
+            if not self.is_stopped():
+                self.keep_extra_cores({})
+
+    def keep_extra_cores(self, wanted: Mapping[str, int]) -> None:
+        self._extra_cores_in_use = self._extra_cores.keep(wanted)
+
+    def can_add_cores(self) -> bool:
+        some_executor = min(self._jvm.executor_ids() or [""])
+        return self._jvm.can_choose_executors() and self._extra_cores.try_out(some_executor)
+
+    def put_first(self, ranks: Mapping[str, int]) -> frozenset[str]:
         """It knows only the stages that `load` last found."""
-        stages = [stage_id for stage_id, is_ours in self._stage_is_ours.items() if is_ours]
-        self._ranks = {it: self._ranks[it] for it in stages if it in self._ranks}
-        self._job_groups = {
-            it: group
-            for it in stages
-            if (group := self._job_groups.get(it) or self._task_sets.job_group(it))
+        self._ranks = {it: self._ranks[it] for it in self._queued if it in self._ranks}
+        self._job_names = {
+            it: names
+            for it in self._queued
+            if (names := self._job_names.get(it) or self._task_sets.names_of_job(*it))
         }
-        for stage_id, group in self._job_groups.items():
-            if group in ranks and ranks[group] != self._ranks.get(stage_id):
-                self._task_sets.put_first(stage_id, ranks[group])
-                self._ranks[stage_id] = ranks[group]
-        return not self._task_sets.can_rank() or ranks.keys() <= set(self._job_groups.values())
+        found = set()
+        for stage, names in self._job_names.items():
+            is_ours = self._queued[stage]
+            # Spark puts a prefix before a tag that comes from a session.
+            matches = names.split()[:1] if is_ours else [it for it in ranks if it in names]
+            for name in ranks.keys() & matches:
+                if not is_ours or self._has_waiting_tasks(stage[0]):
+                    found.add(name)
+                if ranks[name] != self._ranks.get(stage):
+                    self._task_sets.put_first(*stage, ranks[name], keep_place=is_ours)
+                    self._ranks[stage] = ranks[name]
+        return frozenset(found if self._task_sets.can_rank() else ranks)
+
+    def _has_waiting_tasks(self, stage_id: int) -> bool:
+        stage = self._task_sets.stage(stage_id)
+        counts = stage and self._task_sets.counts(stage)
+        return bool(counts and counts.waiting)
 
     def stage_listener(self) -> StageListener | None:
         return JvmStageListener.if_possible(self._calls)

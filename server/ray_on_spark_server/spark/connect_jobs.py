@@ -1,7 +1,7 @@
 """`SparkJobs` for a Spark Connect session, in which each job is one tagged action.
 
 A Connect client sees neither slots nor executors and cannot reach the scheduler, so many methods
-here do nothing.
+here do nothing. A session whose JVM is in this process uses `ClassicJobs` instead.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..nodes import TaskShape
-from .jobs import Job, advise_on_progress_bar
+from .connect_load import SessionLoad
+from .jobs import Job, SparkLoad, advise_on_progress_bar
 from .profiles import profile_for
 
 _CLIENTS_BAR = "SPARK_CONNECT_PROGRESS_BAR_ENABLED"  # PySpark's shell sets it
@@ -22,11 +23,10 @@ _CLIENTS_BAR = "SPARK_CONNECT_PROGRESS_BAR_ENABLED"  # PySpark's shell sets it
 class ConnectJobs:
     def __init__(self, spark: Any) -> None:
         self._spark = spark
+        self._session_load = SessionLoad(spark)
         # A client cannot hide one job from its own progress bar, or from the server's.
         if os.environ.get(_CLIENTS_BAR) == "1":
             advise_on_progress_bar(f"set the environment variable {_CLIENTS_BAR}=0")
-        if self._server_draws_bar_here():
-            advise_on_progress_bar()
 
     def run(self, job: Job) -> str:
         task = job.bound_task()
@@ -81,14 +81,26 @@ class ConnectJobs:
     def load(self) -> None:
         return None
 
+    def session_load(self) -> SparkLoad:
+        return self._session_load.load()
+
+    def sharing(self) -> contextlib.AbstractContextManager[None]:
+        return self._session_load.watching()
+
+    def keep_extra_cores(self, wanted: Mapping[str, int]) -> None:
+        """Spark Connect has no call for this."""
+
+    def can_add_cores(self) -> bool:
+        return False
+
     def task_failure(self, group_id: str, task_id: str) -> None:
         return None
 
     def executor_loss(self, executor_id: str) -> None:
         return None
 
-    def put_first(self, ranks: Mapping[str, int]) -> bool:
-        return True
+    def put_first(self, ranks: Mapping[str, int]) -> frozenset[str]:
+        return frozenset(ranks)
 
     def stage_listener(self) -> None:
         return None
@@ -104,9 +116,3 @@ class ConnectJobs:
 
     def python_paths(self) -> list[str]:
         return []
-
-    def _server_draws_bar_here(self) -> bool:
-        """A server that `remote("local")` has started shares this process's terminal."""
-        if "SPARK_LOCAL_REMOTE" not in os.environ or self.is_stopped():
-            return False
-        return str(self._spark.conf.get("spark.ui.showConsoleProgress", "")).lower() == "true"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import logging
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..nodes import Ending, ExecutorName, TaskShape
@@ -36,14 +37,13 @@ class Job:
     executor: ExecutorName | None = None  # only a preference, so the tasks must check
     is_backlog: bool = False  # empty tasks, which count neither as a worker's nor as load
     is_load: bool = False  # it counts as the user's job, so workers give it their slots
+    goes_first: bool = False  # under the FAIR scheduler, its pool is served before all others
 
     def bound_task(self) -> Callable[[], str]:
         """The task, ready to be called on an executor."""
         task = self.task
 
         def call() -> str:
-            import sys
-
             from pyspark import SparkFiles, TaskContext
 
             context = TaskContext.get()
@@ -77,6 +77,10 @@ class SparkLoad:
     leaving_executors: frozenset[str] = frozenset()  # the ids of those being decommissioned
     executor_ids: frozenset[str] | None = None  # None in local mode, and where Spark hides them
     can_choose_executors: bool = True  # whether a task can be sent to a chosen executor
+    barrier_tasks: int = 0  # of the largest waiting stage whose tasks must start all at once
+    can_add_cores: bool = False  # whether `SparkJobs.keep_extra_cores` works, as far as is known
+    # By executor id: how many cores its tasks use beyond those that it has.
+    extra_cores_in_use: Mapping[str, float] = field(default_factory=dict)
 
 
 class StageListener(Protocol):
@@ -117,16 +121,31 @@ class SparkJobs(Protocol):
     def load(self) -> SparkLoad | None:
         """None where Spark does not show it."""
 
+    def session_load(self) -> SparkLoad | None:
+        """Where `load` is None: the tasks of this process's queries, without `total_slots`."""
+
+    def sharing(self) -> AbstractContextManager[None]:
+        """Prepares the application for workers that share its slots, and undoes that afterwards."""
+
+    def keep_extra_cores(self, wanted: Mapping[str, int]) -> None:
+        """Lets those executors, by id, run tasks on so many more cores than they have.
+
+        The cores go at the next call that leaves them out, or 10 s after the last call.
+        """
+
+    def can_add_cores(self) -> bool:
+        """Tries out `keep_extra_cores`, which takes a moment the first time."""
+
     def task_failure(self, group_id: str, task_id: str) -> Ending | None:
         """How that task of that job ended, if it has failed and Spark shows it."""
 
     def executor_loss(self, executor_id: str) -> Ending | None:
         """How that executor ended, if Spark has lost it and shows why."""
 
-    def put_first(self, ranks: Mapping[str, int]) -> bool:
-        """Moves those job groups' tasks ahead of the user's, the lowest rank furthest.
+    def put_first(self, ranks: Mapping[str, int]) -> frozenset[str]:
+        """Moves the tasks of those job groups or tags ahead of all others, the lowest rank first.
 
-        False if one of them is not yet in Spark's queue.
+        Returns those that have tasks waiting in Spark's queue.
         """
 
     def stage_listener(self) -> StageListener | None:
@@ -150,6 +169,20 @@ class SparkJobs(Protocol):
 
 def is_connect(session: Any) -> bool:
     return ".connect." in type(session).__module__
+
+
+def context_of(session: Any) -> Any:
+    """The session's SparkContext, or None if its JVM is in another process.
+
+    With `spark.api.mode=connect` or `remote("local")`, a Connect session's server is in this one.
+    """
+    if not is_connect(session):
+        return session.sparkContext
+    module = sys.modules.get("pyspark.core.context")
+    context = module and module.SparkContext._active_spark_context  # noqa: SLF001
+    if context is None or session.is_stopped:
+        return None
+    return context if session.conf.get("spark.app.id", None) == context.applicationId else None
 
 
 @functools.cache

@@ -41,4 +41,4 @@ class Credentials(NamedTuple):
         context = TaskContext.get()
         if why := context.getLocalProperty(self.closed_reason_setting):
             raise RuntimeError(f"This DataFrame from {self.function}{why}")
-        return SparkTask(context.taskAttemptId(), context.stageId(), context.partitionId())
+        return SparkTask(context.taskAttemptId(), context.partitionId())

@@ -54,10 +54,9 @@ class Hello(Message):
 
 @dataclass
 class SparkTask(Message):
-    """Spark task to coordinator, after `Hello`. With these ids the driver can requeue the task."""
+    """Spark task to coordinator, after `Hello`. It says which task is calling."""
 
     attempt_id: int
-    stage_id: int
     partition: int
 
 

@@ -8,6 +8,7 @@ from . import catalog
 from .application import Jvm
 from .availability import JvmCalls
 from .console import Console
+from .extra_cores import ExtraCores
 from .gateway import java_class, same_jvm_thread
 from .plans import PlanWatch, order_after_shuffle
 from .stage_listener import JvmStageListener
@@ -17,6 +18,7 @@ from .trial import try_jvm_calls
 
 __all__ = [
     "Console",
+    "ExtraCores",
     "Jvm",
     "JvmCalls",
     "JvmStageListener",

@@ -28,7 +28,7 @@ _FULL_ACCESS = (
     "(single user) access mode."
 )
 _TASK_SET = "taskScheduler taskSetManagerForAttempt isDefined get"
-_DEADLOCK_FAILS = "a transfer fails if its tasks hold the slots that Ray needs"
+_NO_EXTRA_CORES = "no task starts on a full executor"
 
 CONTEXT = NeededCall("to use the SparkContext", _FULL_ACCESS, "sc")
 SETTINGS = NeededCall("to read Spark's settings", _FULL_ACCESS, "getAll")
@@ -67,23 +67,28 @@ STAGE_LIST = OptionalCall(
 TASK_COUNTS = OptionalCall(
     "live counts of Spark's tasks",
     "slots change hands later",
-    f"{_TASK_SET} runningTasks tasksSuccessful numTasks",
+    f"{_TASK_SET} runningTasks tasksSuccessful numTasks isBarrier",
 )
 RANKING = OptionalCall(
     "putting a task first in Spark's queue",
-    f"workers wait their turn, and {_DEADLOCK_FAILS}",
+    f"workers wait their turn, and {_NO_EXTRA_CORES}",
     f"{_TASK_SET} taskSet properties getProperty priority_$eq",
 )
 LOCALITY = OptionalCall(
     "making a task wait for its place",
-    f"a parked worker may have to ask again, and {_DEADLOCK_FAILS}",
-    f"{_TASK_SET} myLocalityLevels localityWaits TaskLocality PROCESS_LOCAL toString "
-    "schedulerBackend reviveOffers",
+    "a parked worker may have to ask again",
+    f"{_TASK_SET} myLocalityLevels localityWaits toString",
 )
-REQUEUING = OptionalCall(
-    "sending a task back to Spark's queue",
-    _DEADLOCK_FAILS,
-    f"{_TASK_SET} runningTasksSet mkString killTaskAttempt",
+FIRST_POOL = OptionalCall(
+    "a scheduler pool that goes first",
+    "workers get only a fair pool's share of the slots that come free",
+    "taskScheduler rootPool getSchedulableByName Pool SchedulingMode FIFO addSchedulable",
+)
+EXTRA_CORES = OptionalCall(
+    "giving an executor extra cores",
+    _NO_EXTRA_CORES,
+    "ClassBodyEvaluator Class Runnable setImplementedInterfaces cook getClazz newInstance find "
+    "renew schedulerBackend reviveOffers",
 )
 PLACEMENT = OptionalCall(
     "sending a task to one executor",

@@ -9,7 +9,9 @@ from typing import Any
 from ...nodes import LOCAL_EXECUTOR
 from .application import Jvm
 from .availability import ERRORS_TO_GIVE_UP, JvmCalls
-from .catalog import BACKGROUND_JOBS, OPTIONAL, STATUS
+from .catalog import BACKGROUND_JOBS, EXTRA_CORES, OPTIONAL, STATUS
+from .extra_cores import COMPILER
+from .gateway import java_class
 from .plans import try_plans
 from .stage_listener import JvmStageListener
 from .task_sets import TaskSets
@@ -61,5 +63,7 @@ def _try_the_rest(calls: JvmCalls, group_id: str) -> None:
     if not jvm.is_local:
         jvm.partitions_on(LOCAL_EXECUTOR, 1)
         jvm.try_release()
+    with calls.attempt(EXTRA_CORES):
+        java_class(calls.context, COMPILER)
     JvmStageListener.try_out(calls)
     try_plans(calls)
