@@ -21,6 +21,7 @@ MEMORY_PER_WORKER = 5 << 30
 LONGEST = [
     "test_data_meaning.py",
     "test_hosts.py",
+    "test_waits.py",
     "test_failures.py",
     "test_data_losses.py",
     "test_ports.py",
