@@ -17,7 +17,9 @@ import psutil
 import ray
 
 from benchmarks.trials import Figures, Results, let_settle, record, report, timed
+from benchmarks.waits import over_connect, waits
 from ray_on_spark import start_cluster
+from tests.support.sharing import POOL
 from tests.support.sparks import spark_session
 from tests.support.waiting import wait_until
 
@@ -85,22 +87,29 @@ def hand_overs(engines: Engines, cluster: Any) -> Figures:
         yield "Idle Spark to a waiting Ray task (s)", wait_for_start(engines.on_ray, 1)
 
 
-def both_queues(engines: Engines) -> Figures:
+def both_queues(engines: Engines, title: str, pools: list[str]) -> Figures:
     """Tasks that start after the end return at once, and do not count."""
     engines.timeline.clear()
     began, process = time.time(), psutil.Process()
     end, cpu = began + SECONDS_OF_BOTH_QUEUES, sum(process.cpu_times()[:2])
-    with ThreadPoolExecutor() as pool:
-        runs = (engines.on_ray, engines.on_spark)
-        list(pool.map(lambda run: run(SLOTS * SECONDS_OF_BOTH_QUEUES, 1, not_after=end), runs))
+    tasks = SLOTS * SECONDS_OF_BOTH_QUEUES
+
+    def in_pool(name: str) -> None:
+        engines.spark.sparkContext.setLocalProperty(POOL, name)
+        engines.on_spark(tasks // len(pools), 1, not_after=end)
+
+    with ThreadPoolExecutor() as threads:
+        queries = threads.map(in_pool, pools)
+        engines.on_ray(tasks, 1, not_after=end)
+        list(queries)
     cpu = (sum(process.cpu_times()[:2]) - cpu) / (time.time() - began)
     shares = {}
     for engine, spans in engines.timeline.items():
         spans[:] = [(start, min(stop, end)) for start, stop in spans if start < end]
         shares[engine] = 100 * sum(b - a for a, b in spans) / SLOTS / SECONDS_OF_BOTH_QUEUES
-        yield f"Both have long queues: {engine}'s part of the slot time (%)", shares[engine]
-    yield "Both have long queues: slot time lost (%)", 100 - sum(shares.values())
-    yield "Both have long queues: the driver's Python (% of a core)", 100 * cpu
+        yield f"{title}: {engine}'s part of the slot time (%)", shares[engine]
+    yield f"{title}: slot time lost (%)", 100 - sum(shares.values())
+    yield f"{title}: the driver's Python (% of a core)", 100 * cpu
 
 
 @contextlib.contextmanager
@@ -153,12 +162,29 @@ def trial(master: str, executors: int, timelines: dict[str, Timeline]) -> Figure
             let_settle()
             yield from steps_in_turn(engines, alone)
             timelines["steps in turn"] = dict(engines.timeline)
-            yield from both_queues(engines)
+            yield from both_queues(engines, "Both have long queues", ["default"])
             timelines["both have long queues"] = dict(engines.timeline)
             engines.timeline.clear()
             yield from hand_overs(engines, cluster)
             yield from one_task_beside_spark(engines)
             assert not cluster.status().ended_nodes, "no worker was ended"
+            yield from waits(spark, cluster)
+
+
+def under_fair(master: str, executors: int) -> Figures:
+    with (
+        spark_session(master, {"spark.scheduler.mode": "FAIR"}, executors) as spark,
+        start_cluster(spark, progress=False) as cluster,
+    ):
+        engines = Engines(spark)
+        ray.init(logging_level=logging.ERROR)
+        engines.on_spark(SLOTS, 0.5)
+        assert cluster.dashboard_link
+        for name, pools in (("one pool", ["default"]), ("three pools", ["a", "b", "c"])):
+            engines.on_ray(SLOTS, 1)
+            let_settle()
+            yield from both_queues(engines, f"FAIR, {name}", pools)
+        yield "FAIR: oversubscribed in all (s)", cluster.usage().oversubscribed_seconds
 
 
 def lanes(timeline: Timeline) -> Iterator[tuple[str, int, Span]]:
@@ -202,6 +228,10 @@ def main() -> None:
     timelines: dict[str, dict[str, Timeline]] = {name: {} for name in options.only}
     for _, name in itertools.product(range(options.runs), options.only):
         record(results, name, trial(*MASTERS[name], timelines[name]))
+        record(results, name, under_fair(*MASTERS[name]))
+    for name in options.only:  # last, since PySpark allows no classic session after a remote one
+        master, executors = MASTERS[name]
+        record(results, name, over_connect(master, SLOTS if executors else 1))
     report(results, options.only, digits=2)
     if options.chart:
         draw(timelines, options.chart)
