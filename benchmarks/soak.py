@@ -5,25 +5,32 @@ python -m benchmarks.soak [--minutes 30] [--seed 1]
 
 import argparse
 import contextlib
+import hashlib
 import logging
 import os
 import random
 import statistics
+import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import ray
+import ray.train
 
 from ray_on_spark import RayCluster
 from tests.support.clusters import (
     executor_of,
     processes_of,
     raylet_of,
+    settle,
     small_cluster,
     supervisor_of,
     workers,
@@ -36,6 +43,9 @@ from tests.support.sparks import spark_session
 BATCH = 20
 ALLOWED_GROWTH_MB = 25
 
+# Ray never finds room for the trainers' placement group while tasks take each CPU that comes free.
+TASKS_MAY_START = threading.Lock()
+
 
 def keep_busy(done: threading.Event) -> int:
     @ray.remote(max_retries=-1)
@@ -45,13 +55,36 @@ def keep_busy(done: threading.Event) -> int:
 
     answered = 0
     while not done.is_set():
+        with TASKS_MAY_START:
+            pass
         numbers = range(answered, answered + BATCH)
         assert ray.get([square.remote(n) for n in numbers], timeout=600) == [n * n for n in numbers]
         answered += BATCH
     return answered
 
 
-def troubles(spark: Any, cluster: RayCluster, rng: random.Random) -> dict[str, Callable[[], Any]]:
+def train(trainers: int) -> str:
+    """Returns a digest of the model, which the same rows must always give."""
+    from ray.train.xgboost import XGBoostTrainer
+
+    def on_each_trainer() -> None:
+        import xgboost
+
+        rows = np.random.default_rng(ray.train.get_context().get_world_rank()).random((20_000, 20))
+        matrix = xgboost.DMatrix(rows, label=rows[:, 0] + rows[:, 1] > 1, nthread=1)
+        model = xgboost.train({"nthread": 1, "tree_method": "hist"}, matrix, num_boost_round=300)
+        Path(folder, "digest").write_text(hashlib.sha256(model.save_raw()).hexdigest())
+
+    with tempfile.TemporaryDirectory() as folder:
+        scaling = ray.train.ScalingConfig(num_workers=trainers)
+        storage = ray.train.RunConfig(storage_path=folder)
+        XGBoostTrainer(on_each_trainer, scaling_config=scaling, run_config=storage).fit()
+        return Path(folder, "digest").read_text()
+
+
+def troubles(
+    spark: Any, cluster: RayCluster, rng: random.Random, models: set[str]
+) -> dict[str, Callable[[], Any]]:
     def victim() -> str:
         return rng.choice(workers(cluster)).node_id
 
@@ -61,9 +94,9 @@ def troubles(spark: Any, cluster: RayCluster, rng: random.Random) -> dict[str, C
     def query() -> None:
         assert spark.range(0, 1000, 1, 4).selectExpr("sum(id)").first()[0] == 499_500
 
-    def long_queue() -> None:
-        tasks = spark.sparkContext.parallelize(range(40), 40)
-        assert tasks.map(lambda number: time.sleep(0.5) or number).sum() == 780
+    def long_queue(tasks: int = 40) -> None:
+        numbers = spark.sparkContext.parallelize(range(tasks), tasks)
+        assert numbers.map(lambda it: time.sleep(0.5) or it).sum() == sum(range(tasks))
 
     def while_parked(trouble: Callable[[str], Any]) -> None:
         """Spark's queue lasts through the trouble, so that it can meet any step of a hand-over."""
@@ -75,6 +108,18 @@ def troubles(spark: Any, cluster: RayCluster, rng: random.Random) -> dict[str, C
             if not queue.done():
                 trouble(found[0].node_id)
         queue.result()
+
+    def train_beside_queries() -> None:
+        """The trainers reserve every CPU that Ray has."""
+        cluster.scale(3)
+        settle(cluster, 3)
+        with TASKS_MAY_START, ThreadPoolExecutor() as pool:
+            model = pool.submit(train, 3)
+            while not model.done():
+                long_queue(tasks=6)
+                query()
+        models.add(model.result())
+        assert len(models) == 1, "training gave another model than the first time"
 
     def kill_a_slot_task() -> None:
         rng.choice(alive(executor().children(recursive=True), _holds_a_slot)).kill()
@@ -91,6 +136,8 @@ def troubles(spark: Any, cluster: RayCluster, rng: random.Random) -> dict[str, C
         "adapt": lambda: cluster.adapt(minimum=0, maximum=rng.randint(1, 3)),
         "a Spark query": query,
         "a long Spark queue": long_queue,
+        "XGBoost beside queries": train_beside_queries,
+        "change the share": lambda: cluster.adapt(ray_share=rng.choice([0.25, 0.5, 0.75])),
         "kill a parked raylet": lambda: while_parked(lambda it: raylet_of(it).kill()),
         "shrink while parked": lambda: while_parked(lambda _: cluster.scale(1)),
     }
@@ -114,13 +161,16 @@ def sizes() -> dict[str, float]:
 
 def soak(spark: Any, cluster: RayCluster, minutes: float, rng: random.Random) -> None:
     done, deadline = threading.Event(), time.monotonic() + 60 * minutes
-    choices, made, samples = troubles(spark, cluster, rng), Counter(), []
+    cluster.scale(3)
+    models = {train(3)}  # undisturbed
+    choices, made, samples = troubles(spark, cluster, rng, models), Counter(), []
     with ThreadPoolExecutor() as pool:
         load = pool.submit(keep_busy, done)
         try:
             while time.monotonic() < deadline and not load.done():
                 time.sleep(rng.uniform(5, 20))
                 name = rng.choice(list(choices))
+                print(f"# {deadline - time.monotonic():.0f} s left: {name}", file=sys.stderr)
                 with contextlib.suppress(IndexError, ValueError, psutil.Error):  # no victim now
                     choices[name]()
                     made[name] += 1
@@ -136,6 +186,7 @@ def soak(spark: Any, cluster: RayCluster, minutes: float, rng: random.Random) ->
     print(f"{parkings} parkings were counted, in {told} events")
     ended = [it.details["cause"] for it in cluster.events() if it.kind in ("removed", "failed")]
     print(f"{len(ended)} nodes ended: {dict(Counter(ended))}")
+    print(f"The cores were oversubscribed for {cluster.usage().oversubscribed_seconds:.0f} s")
     quarter = len(samples) // 4
     for name in samples[0]:
         early = statistics.median(it[name] for it in samples[quarter : 2 * quarter])
