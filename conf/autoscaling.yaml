@@ -4,6 +4,6 @@ min_workers: 0
 max_workers: 8
 cpus: 4
 idle_timeout: 2m
-# Workers share their slots with Spark, unless an actor or a placement group keeps them.
-# Ray never takes this one slot, so a Spark query makes progress even then.
+# Workers share their slots with Spark. Ray never takes this one slot, so a Spark query
+# starts without waiting for a handover.
 reserve_for_spark: 1

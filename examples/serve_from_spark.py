@@ -31,8 +31,7 @@ class Sentiment:
 spark = SparkSession.builder.appName("serve").getOrCreate()
 reviews = spark.range(1000).selectExpr("if(id % 4 = 0, 'good value', 'it broke') as text")
 
-# A replica keeps its CPU for as long as it lives, so Spark needs a slot of its own to call it.
-with start_cluster(spark, min_workers=0, reserve_for_spark=1):
+with start_cluster(spark, min_workers=0):
     ray.init()
     host = ray.util.get_node_ip_address()
     serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": 8000})
