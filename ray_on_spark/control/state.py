@@ -281,6 +281,11 @@ class ClusterState:
             if (not states or node.state in states) and (group is None or group == node.group)
         ]
 
+    def most_slots(self) -> int:
+        """The slots that Spark last had, or that dynamic allocation may give it. 0 if unknown."""
+        spark = self.spark.load.value
+        return max(spark.total_slots if spark else 0, self.settings.plan.max_slots or 0)
+
     def slots_held(self) -> int:
         """How many of the slots in `SparkLoad.total_slots` the workers' tasks occupy."""
         groups = self.settings.plan.groups

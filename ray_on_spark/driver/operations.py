@@ -144,9 +144,7 @@ class Operations:
         cluster = self.observer.cluster_state()
         if reserved and not cluster.spark.shows_load:
             raise ConfigError(NO_RESERVE_OVER_CONNECT)
-        spark = cluster.spark.load.value
-        total = max(spark.total_slots if spark else 0, cluster.settings.plan.max_slots or 0)
-        if reserved and 0 < total <= reserved:
+        if reserved and 0 < (total := cluster.most_slots()) <= reserved:
             raise ConfigError(reserve_leaves_nothing(reserved, total))
 
     def spark_blocked_for(self) -> float:

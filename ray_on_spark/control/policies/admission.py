@@ -60,9 +60,9 @@ def _why_held(cluster: ClusterState, node: Node, slots_placed: int) -> str:
     # A worker that needs several tasks, as in local mode, would otherwise get only some of its
     # slots, and keep them unused.
     if cluster.spark.shows_load and (reserved or any(it.tasks > 1 for it in plan.groups.values())):
-        if (spark := cluster.spark.load.value) is None:
+        if cluster.spark.load.value is None:
             return "Spark has not said how many slots it has"
-        limit = max(0, max(spark.total_slots, plan.max_slots or 0) - reserved)
+        limit = max(0, cluster.most_slots() - reserved)
         if slots_placed + group.slots > limit:
             return f"Ray may take {limit} of Spark's slots and has {slots_placed}"
     return ""

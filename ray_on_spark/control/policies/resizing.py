@@ -97,7 +97,7 @@ def apply_reserve(cluster: ClusterState) -> Iterator[Action]:
     elif spark:
         yield KeepTimer(Timer.RESERVE_APPLIED, reserve)
         placed = [it for it in cluster.nodes(*LISTED) if it.state is not State.HELD]
-        limit = max(spark.total_slots, cluster.settings.plan.max_slots or 0) - reserve
+        limit = cluster.most_slots() - reserve
         surplus = cluster.shared_slots(placed) - limit
         for node in _first_to_go(cluster, placed):
             if surplus > 0 and (slots := cluster.shared_slots_of(node)):
