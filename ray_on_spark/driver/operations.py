@@ -115,12 +115,7 @@ class Operations:
         settings = call.model_dump(include={"ray_share", "reserve_for_spark"}, exclude_none=True)
         ClusterConfig(**settings)  # a call over HTTP may be out of range
         self._check_reserve(call.reserve_for_spark)
-        is_resize = (call.minimum, call.maximum, call.group, call.force) != (
-            None,
-            None,
-            None,
-            False,
-        )
+        is_resize = call.force or (call.minimum, call.maximum, call.group) != (None, None, None)
         if is_resize or not settings:
             self._resize(call)
         if settings:
