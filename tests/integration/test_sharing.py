@@ -308,6 +308,7 @@ class TestWhenRayHoldsBothSlots:
             cluster.adapt(reserve_for_spark=2)
         cluster.adapt(reserve_for_spark=1)
         wait_for(cluster, lambda: workers(cluster, "held"), "a worker to go, and not come back")
+        wait_for(cluster, lambda: len(workers(cluster, None)) == 2, "it to have ended")
         status = cluster.status()
         assert (status.reserve_for_spark, status.slots.held_by_ray) == (1, 1)
         cluster.adapt(reserve_for_spark=0)
