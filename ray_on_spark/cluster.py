@@ -13,6 +13,7 @@ from .driver.records import metrics_url_of
 from .driver.runtime import Runtime
 from .driver.startup import start
 from .errors import StartupError
+from .node.head.services import CLIENT_SERVER, DASHBOARD
 from .reporting.events import Event
 from .reporting.status import ClusterStatus
 from .reporting.usage import ClusterUsage
@@ -52,7 +53,7 @@ class RayCluster:
 
         Just after the start, reading this waits until Ray's client server is up.
         """
-        if error := self._runtime.wait_for_services().get("client server"):
+        if error := self._runtime.wait_for_service(CLIENT_SERVER):
             raise StartupError(f"Ray's client server did not start: {error}")
         return self._runtime.addresses.client
 
@@ -60,11 +61,11 @@ class RayCluster:
     def dashboard_link(self) -> str | None:
         """The URL of Ray's dashboard, or None if the cluster has no dashboard.
 
-        Just after the start, reading this waits until the dashboard is up.
+        Reading this starts the dashboard if nothing has yet, and waits until it is up.
         """
         if self._runtime.addresses.dashboard is None or self.is_shutdown:
             return None
-        if error := self._runtime.wait_for_services().get("dashboard"):
+        if error := self._runtime.wait_for_service(DASHBOARD):
             _log.warning("Ray's dashboard did not start: %s", error)
             return None
         return self._runtime.addresses.dashboard

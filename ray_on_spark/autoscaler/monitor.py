@@ -1,17 +1,21 @@
 """The entry point of the process that runs Ray's autoscaler, which Ray calls the monitor.
 
 Its arguments are the path of Ray's script and that script's arguments. It guards the metrics port,
-and has a request reported as infeasible only if it fits no worker group and no live node.
-`node/ray_compat/autoscaler.py` says why.
+starts a tick as soon as a cluster without workers gets work, and has a request reported as
+infeasible only if it fits no worker group and no live node. `node/ray_compat/autoscaler.py` says
+why.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from time import sleep  # the usual one: `run_autoscaler` replaces `time.sleep`
 from typing import Any
 
 from ..node.ray_compat.autoscaler import run_autoscaler
@@ -21,6 +25,7 @@ from ..node.ray_compat.http_servers import guard_metrics
 from .request import Request
 
 _SECONDS_TO_REMEMBER_NODES = 0.5
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 def main() -> None:
@@ -43,4 +48,26 @@ def main() -> None:
 
     if guard := HttpGuard.of_this_node():
         guard_metrics(guard)
-    run_autoscaler(command, can_run)
+    run_autoscaler(command, can_run, FirstDemand(lambda: gcs().load("v2")).wait)
+
+
+class FirstDemand:
+    """Ends the autoscaler's wait early when work appears in a cluster that has no worker."""
+
+    def __init__(self, load: Callable[[], dict[str, Any]]) -> None:
+        self._load = load
+        self._had_demand = False
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(Exception):  # the autoscaler deals with a GCS that fails
+            while len((load := self._load())["nodes"]) == 1:
+                had_demand = self._had_demand
+                self._had_demand = bool(load["requests"] or load["placement_groups"])
+                if self._had_demand and not had_demand:
+                    return
+                if (left := deadline - time.monotonic()) <= 0:
+                    return
+                sleep(min(left, _SECONDS_BETWEEN_LOOKS))
+            self._had_demand = False
+        sleep(max(0, deadline - time.monotonic()))

@@ -176,8 +176,11 @@ class Head:
     def take_inventory(self, ray_node_ids: list[str], our_resource: str) -> Tallies:
         return self._call("take_inventory", ray_node_ids, our_resource)
 
-    def start_services(self, within: float) -> dict[str, str] | None:
-        return self._call("start_services", within)
+    def start_services(self, within: float) -> None:
+        self._call("start_services", within)
+
+    def start_service(self, name: str) -> str | None:
+        return self._call("start_service", name)
 
     def _failure(self) -> str:
         ended = self._process.ended or {}

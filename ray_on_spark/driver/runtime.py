@@ -111,13 +111,13 @@ class Runtime:
     def wait_for_workers(self, wanted: int, timeout: float | None, group: str | None) -> None:
         self._waiter.wait_for_workers(wanted, timeout, group)
 
-    def wait_for_services(self) -> dict[str, str]:
-        """Starts the dashboard and the client server now, and returns the errors of either."""
+    def wait_for_service(self, name: str) -> str:
+        """Starts the dashboard or the client server now. Returns its error, or "" once it is up."""
         self.lifetime.require_open()
-        while (errors := self._operations.head.start_services(within=0)) is None:
+        while (error := self._operations.head.start_service(name)) is None:
             self.lifetime.closed.wait(0.1)
             self.lifetime.require_open()
-        return errors
+        return error
 
     def disconnect_ray(self) -> None:
         self._connection.disconnect()

@@ -15,6 +15,7 @@ from ..console.progress import Progress
 from ..control.state import Phase
 from ..errors import with_short_tracebacks
 from ..node.folder import NodeFolder
+from ..node.head.services import DASHBOARD
 from ..node.ray_compat.http_servers import dashboard_path
 from ..node.spec import join_address
 from ..sizing import memory_environment
@@ -67,7 +68,7 @@ def start(
             link = runtime.addresses.dashboard
             if config.head_node_options.get("dashboard_port") and link:
                 # A user who chose the port will call it without reading `dashboard_link` first.
-                runtime.wait_for_services()
+                runtime.wait_for_service(DASHBOARD)
         progress.say(
             f"Ray cluster {name} is up with {counted(running, 'worker')} after "
             f"{time.monotonic() - began:.1f} s.{f' Dashboard: {link}' if link else ''}"

@@ -19,11 +19,13 @@ from .command import DASHBOARD_GRPC_PORT, as_arguments, start_options
 from .folder import NodeFolder
 from .head.proxy import HeadProxy
 from .ports import wait_for_listener
+from .prefork import keep_from_copies
 from .ray_compat import catalog
 from .ray_compat.dashboard_variables import with_service_variables
 from .ray_compat.features import require, warning_about
 from .ray_compat.gcs import Gcs
 from .ray_compat.installation import UnsupportedRay
+from .ray_compat.preforked_services import PreforkedServices
 from .ray_compat.start_command import StartCommand
 from .spec import NodeSpec
 
@@ -31,8 +33,10 @@ from .spec import NodeSpec
 def main() -> None:
     spec = NodeSpec(**json.load(sys.stdin))
     os.set_inheritable(_pipe_to_supervisor(), False)
+    keep_from_copies(_pipe_to_supervisor())
+    preforked = PreforkedServices(spec)  # outside `try`, because its copies end by raising
     try:
-        carry_on = _boot(spec)
+        carry_on = _boot(spec, preforked)
     except UnsupportedRay as error:
         _report(cause="launch failed", error=str(error))
         _exit(1)
@@ -44,7 +48,7 @@ def main() -> None:
     _exit(0)
 
 
-def _boot(spec: NodeSpec) -> Callable[[], None]:
+def _boot(spec: NodeSpec, preforked: PreforkedServices) -> Callable[[], None]:
     """Starts the node and reports it as ready. Returns what this process does next."""
     command = StartCommand()
     options, folder = start_options(spec), NodeFolder(spec.folder)
@@ -58,14 +62,14 @@ def _boot(spec: NodeSpec) -> Callable[[], None]:
     else:
         _wait_for_head(spec)
     with with_service_variables(folder.path):
-        node = command.run(arguments, str(folder.ray), spec.is_head, bool(spec.dashboard_host))
+        node = command.run(arguments, spec, preforked)
     ready: dict[str, Any] = {
         "ray_node_id": node.ray_node_id,
         "address": node.gcs_address,
         "spill_folders": [os.path.realpath(it) for it in node.spill_folders],
     }
     if spec.is_head:
-        proxy = HeadProxy(spec, node)
+        proxy = HeadProxy(spec, node, preforked)
         ready["warning"] = warning_about(catalog.optional(spec.autoscaler))
         _report(ready=ready, vital={**node.vital_pids, "proxy": os.getpid()})
         return proxy.serve

@@ -31,14 +31,14 @@ def call_answered_by(answer, folder):
 
     with Listener(str(folder / "p"), "AF_UNIX") as listener:
         threading.Thread(target=serve, daemon=True).start()
-        return Head(process, 0).start_services(within=5)
+        return Head(process, 0).start_service("dashboard")
 
 
 def test_the_head_is_understood(tmp_path):
     def answer(connection):
         send_signed(connection, (receive_signed(connection, "ours", CALL), None), "ours", REPLY)
 
-    assert call_answered_by(answer, tmp_path) == ("start_services", (5,))
+    assert call_answered_by(answer, tmp_path) == ("start_service", ("dashboard",))
 
 
 @pytest.mark.parametrize("forgery", ["unsigned", "another secret", "the call itself"])

@@ -5,7 +5,6 @@ As of Ray 2.61, an autoscaler that `ray start` has launched stays dead, and scal
 
 from __future__ import annotations
 
-import subprocess
 import sys
 import time
 
@@ -13,6 +12,7 @@ from ..environment import python_path
 from ..folder import NodeFolder
 from ..logs import fatal_error
 from ..processes import describe_exit
+from ..ray_compat.preforked_services import PreforkedServices
 from ..ray_compat.started_node import StartedNode
 from ..spec import HEAD_ID_VARIABLE, NodeSpec
 
@@ -21,17 +21,23 @@ _CRASHES_TO_COUNT_AS_BROKEN = 3
 
 
 class AutoscalerProcess:
-    def __init__(self, spec: NodeSpec, node: StartedNode) -> None:
+    def __init__(self, spec: NodeSpec, node: StartedNode, preforked: PreforkedServices) -> None:
         self.deaths: list[tuple[str, str]] = []  # how each process ended, and its error if any
         self._spec = spec
         self._node = node
+        self._preforked = preforked
+        self._started_at = float("inf")  # while none runs
         self._folder = NodeFolder(spec.folder)
         self._crashes = 0  # in a row, each soon after its start
         self._error = ""
 
     def problem(self) -> str | None:
         """The last error, if the autoscaler keeps crashing."""
-        return self._error if self._crashes >= _CRASHES_TO_COUNT_AS_BROKEN else None
+        is_broken = self._crashes >= _CRASHES_TO_COUNT_AS_BROKEN and not self._has_run_long()
+        return self._error if is_broken else None
+
+    def _has_run_long(self) -> bool:
+        return time.monotonic() - self._started_at > _LONGEST_RESTART_DELAY
 
     def keep_running(self, env: dict[str, str]) -> None:
         """Never returns. It starts the autoscaler once the driver has written its config."""
@@ -51,12 +57,14 @@ class AutoscalerProcess:
         while True:
             logs.mkdir(parents=True, exist_ok=True)
             with (logs / "monitor.err").open("ab") as output:
-                autoscaler = subprocess.Popen(command, env=env, stdout=output, stderr=output)
-            try:
-                code = autoscaler.wait(_LONGEST_RESTART_DELAY)
-            except subprocess.TimeoutExpired:
+                autoscaler = self._preforked.start(
+                    "autoscaler", command, env=env, stdout=output, stderr=output
+                )
+            self._started_at = time.monotonic()
+            code = autoscaler.wait()
+            if self._has_run_long():
                 delay = self._crashes = 0
-                code = autoscaler.wait()
+            self._started_at = float("inf")
             error = fatal_error([logs / "monitor.err"]) if code > 0 else ""
             self._error = f"It {describe_exit(code)}. {error}".strip()
             self._crashes = self._crashes + 1 if code >= 0 else 0

@@ -11,26 +11,22 @@ import os
 import pickle
 import tempfile
 import threading
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Listener
 from typing import Any
 
-from .. import processes
 from ..folder import NodeFolder
-from ..logs import error_of
-from ..processes import describe_exit
-from ..ray_compat.dashboard_variables import silent_dashboard
 from ..ray_compat.gcs import Gcs
+from ..ray_compat.preforked_services import PreforkedServices
 from ..ray_compat.raylet import INVENTORY, RESERVATIONS, Directory, names_of, workload_of
 from ..ray_compat.started_node import StartedNode
 from ..spec import NodeSpec
 from .autoscaler_process import AutoscalerProcess
 from .cordons import Cordons, Order
 from .inventory import Inventory
+from .services import Services
 
-_SPARE_CORES = 0.8
 _BACKLOG = 64
 _DRAINS_AT_ONCE = 128  # a hung raylet blocks one thread until Ray declares it dead
 
@@ -51,7 +47,7 @@ class HeadProxy:
     Each connection carries one signed call: the name of a public method here, and its arguments.
     """
 
-    def __init__(self, spec: NodeSpec, node: StartedNode) -> None:
+    def __init__(self, spec: NodeSpec, node: StartedNode, preforked: PreforkedServices) -> None:
         self._spec = spec
         self._node = node
         self._folder = NodeFolder(spec.folder)
@@ -61,12 +57,11 @@ class HeadProxy:
         self._inventory: Inventory | None = None
         self._listener = Listener(str(self._folder.proxy_socket), "AF_UNIX", _BACKLOG)
         self._folder.proxy_socket.chmod(0o600)  # before the folder can be opened to others
-        self._services_due = float("inf")
-        self._services: dict[str, str] | None = None  # errors by name, once all have been started
+        self._services = Services(spec, node, preforked)
         self._drainers = ThreadPoolExecutor(_DRAINS_AT_ONCE)
         self._drains_under_way: set[DrainCall] = set()
         self._drain_answers: list[tuple[str, bool, bool]] = []
-        self._autoscaler = AutoscalerProcess(spec, node)
+        self._autoscaler = AutoscalerProcess(spec, node, preforked)
 
     def serve(self) -> None:
         """Never returns."""
@@ -76,7 +71,7 @@ class HeadProxy:
         # This process and the client server fork during gRPC calls: see dashboard_variables.py.
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         threading.Thread(target=self._autoscaler.keep_running, args=(env,), daemon=True).start()
-        threading.Thread(target=self._run_services, daemon=True).start()
+        threading.Thread(target=self._services.run, daemon=True).start()
         while True:
             connection = self._listener.accept()
             threading.Thread(target=self._serve_call, args=(connection,), daemon=True).start()
@@ -117,17 +112,17 @@ class HeadProxy:
             self._inventory = Inventory(self._gcs.raylet_address, workload_of, directory)
         return self._inventory.take(ray_node_ids, our_resource) if self._inventory else {}
 
-    def start_services(self, within: float) -> dict[str, str] | None:
-        """Has the dashboard and the client server start in at most `within` seconds.
+    def start_services(self, within: float) -> None:
+        """See `Services.start_within`."""
+        self._services.start_within(within)
 
-        Returns None until they have been started, and then the error of each one that failed.
-        """
-        self._services_due = min(self._services_due, time.monotonic() + within)
-        return None if self._services is None else self._dead_services() | self._services
+    def start_service(self, name: str) -> str | None:
+        """See `Services.start_now`."""
+        return self._services.start_now(name)
 
     def _problems(self) -> dict[str, str]:
         """The error of each part of the head that does not work, by name."""
-        found = self._dead_services() | (self._services or {})
+        found = self._services.problems()
         if error := self._autoscaler.problem():
             found["autoscaler"] = error
         return found
@@ -142,12 +137,6 @@ class HeadProxy:
         finally:
             self._drains_under_way.discard(drain)
 
-    def _dead_services(self) -> dict[str, str]:
-        return {
-            name: f"It {describe_exit(code)}. {error_of(self._folder, log)}".strip()
-            for name, (log, code) in self._node.dead_services().items()
-        }
-
     def _serve_call(self, connection: Connection) -> None:
         with connection:
             try:
@@ -159,23 +148,6 @@ class HeadProxy:
                 send_signed(connection, reply, self._spec.secret, REPLY)
             except (EOFError, OSError):
                 pass  # the driver stopped waiting, or the caller was not the driver
-
-    def _run_services(self) -> None:
-        # On a busy host, the workers and the first tasks get the cores until the services are due.
-        while time.monotonic() < self._services_due and processes.idle_cores(0.5) < _SPARE_CORES:
-            pass
-        errors = {}
-        for name, start in self._node.deferred.items():
-            try:
-                if name == "dashboard" and os.environ.get("RAY_USAGE_STATS_ENABLED") == "0":
-                    if self._spec.dashboard_host is None:
-                        continue  # its process would run only to report usage
-                    os.environ.update(silent_dashboard(self._folder.path))
-                start()
-            except Exception as error:
-                traceback.print_exc()
-                errors[name] = error_of(self._folder, name) or str(error).strip()
-        self._services = errors
 
 
 def send_signed(connection: Connection, message: Any, secret: str, kind: bytes) -> None:

@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import runpy
 import sys
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from .features import OptionalFeature
 from .gcs import plain_request
 from .installation import ray_folder
 from .interfaces import Name, SourceText
+from .patching import replaced
 
 _SCRIPTS = {"v1": "autoscaler/_private/monitor.py", "v2": "autoscaler/v2/monitor.py"}
 _OPTIONS = (
@@ -39,6 +42,11 @@ FEASIBILITY = OptionalFeature(
     Name(f"{_STATE}.autoscaler_state_version"),
     Name(f"{_STATE}.last_seen_cluster_resource_state_version"),
 )
+EARLY_TICK = OptionalFeature(
+    "a first worker without a wait for the autoscaler's next tick",
+    *(SourceText(it, ("time.sleep(AUTOSCALER_UPDATE_INTERVAL_S)",)) for it in _SCRIPTS.values()),
+    Name("ray.autoscaler._private.constants:AUTOSCALER_UPDATE_INTERVAL_S"),
+)
 
 
 def interface_of(version: str) -> SourceText:
@@ -53,12 +61,31 @@ def autoscaler_script(version: str, node: Any, config: Path, logs: Path) -> list
     return [f"{ray_folder()}/{_SCRIPTS[version]}", *arguments]
 
 
-def run_autoscaler(script: list[str], can_run: Callable[[dict[str, Any]], bool]) -> None:
-    """Runs `script` in this process. A request that `can_run` is not reported as infeasible."""
+def run_autoscaler(
+    script: list[str], can_run: Callable[[dict[str, Any]], bool], wait: Callable[[float], None]
+) -> None:
+    """Runs `script` in this process. A request that `can_run` is not reported as infeasible.
+
+    Between two ticks it calls `wait` with their interval, instead of sleeping.
+    """
     if script[0].endswith(_SCRIPTS["v2"]):
         _correct_infeasible_requests(can_run)
     sys.argv = script
-    runpy.run_path(script[0], run_name="__main__")
+    with replaced(time, "sleep", _sleep_with(wait)):
+        runpy.run_path(script[0], run_name="__main__")
+
+
+def _sleep_with(wait: Callable[[float], None]) -> Callable[[float], None]:
+    usual = time.sleep
+    if not EARLY_TICK.is_available():
+        return usual
+    from ray.autoscaler._private.constants import AUTOSCALER_UPDATE_INTERVAL_S
+
+    def sleep(seconds: float) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        (wait if is_main and seconds == AUTOSCALER_UPDATE_INTERVAL_S else usual)(seconds)
+
+    return sleep
 
 
 def _correct_infeasible_requests(can_run: Callable[[dict[str, Any]], bool]) -> None:

@@ -8,12 +8,14 @@ from . import (
     files,
     gcs,
     heads_raylet,
+    lazy_dashboard,
+    preforked_services,
     raylet,
     start_command,
     started_node,
     worker_patches,
 )
-from .autoscaler import FEASIBILITY, interface_of
+from .autoscaler import EARLY_TICK, FEASIBILITY, interface_of
 from .features import OptionalFeature
 from .installation import release
 from .interfaces import Interface
@@ -38,6 +40,9 @@ def optional(autoscaler: str) -> list[OptionalFeature]:
         fast_start.LOG_MONITOR,
         fast_start.LATE_DASHBOARD,
         fast_start.LATE_CLIENT_SERVER,
+        preforked_services.PREFORKED_SERVICES,
+        lazy_dashboard.LAZY_DASHBOARD,
+        EARLY_TICK,
         started_node.EARLY_ERRORS,
         dashboard_variables.SILENT_DASHBOARD,
         files.ADDRESS_FILE,

@@ -16,6 +16,7 @@ from ..spec import READ_KEY
 from .features import OptionalFeature
 from .http_servers import dashboard_path
 from .interfaces import Attribute, Name
+from .lazy_dashboard import LazyDashboard
 from .patching import replaced
 
 GCS_WAIT = OptionalFeature(
@@ -126,7 +127,7 @@ def with_late_client_server(base: Any) -> Any:
     return Node if LATE_CLIENT_SERVER.is_available() else base
 
 
-def with_late_dashboard(base: Any) -> Any:
+def with_late_dashboard(base: Any, lazy: LazyDashboard | None) -> Any:
     """Leaves the dashboard for the head proxy to start. Ray would wait for it to be up."""
 
     class Node(base):
@@ -134,6 +135,8 @@ def with_late_dashboard(base: Any) -> Any:
             start = functools.partial(super().start_api_server, *args, **kwargs)
             with LATE_DASHBOARD.attempt():
                 _announce_dashboard(self, kwargs["include_dashboard"])
+                if lazy:
+                    lazy.announce(self.get_gcs_client(), self._webui_url)
                 self.deferred["dashboard"] = start
                 return None
             return start()

@@ -7,6 +7,8 @@ import sys
 import warnings
 from typing import Any
 
+from ..folder import NodeFolder
+from ..spec import NodeSpec
 from .fast_start import (
     with_agent_port,
     with_gcs_wait,
@@ -21,6 +23,7 @@ from .http_servers import start_services_guarded
 from .installation import UnsupportedRay
 from .interfaces import Name, SourceText
 from .patching import replaced
+from .preforked_services import PreforkedServices
 from .started_node import NODE, StartedNode, keep_early_errors, recording_node_class
 from .worker_patches import with_serve_guard, with_store_unmapping, with_train_lookup
 
@@ -68,25 +71,30 @@ class StartCommand:
             raise UnsupportedRay(*(f"`ray start --{it}` is missing" for it in absent))
 
     def run(
-        self, arguments: list[str], temp_dir: str, is_head: bool, has_dashboard: bool
+        self, arguments: list[str], spec: NodeSpec, preforked: PreforkedServices
     ) -> StartedNode:
         """Starts the node, with a subclass in place of Ray's node class."""
         import ray._private.node
 
         made: list[Any] = []
+        is_head, temp_dir, lazy = (
+            spec.is_head,
+            str(NodeFolder(spec.folder).ray),
+            preforked.lazy_dashboard,
+        )
         node_class = with_own_spill_folder(recording_node_class(temp_dir, made))
         for extend in (
             with_gcs_wait,
             with_agent_port,
             with_client_sessions_on_head,
             with_late_client_server,
-            with_late_dashboard,
+            preforked.extend,
             with_store_unmapping,
             with_serve_guard,
         ):
             node_class = extend(node_class)
-        node_class = with_own_log_monitor(node_class, is_head)
-        if is_head and not has_dashboard:
+        node_class = with_late_dashboard(with_own_log_monitor(node_class, is_head), lazy)
+        if is_head and (lazy or not spec.dashboard_host):
             node_class = with_train_lookup(node_class)
         keep_early_errors()
         start_services_guarded()

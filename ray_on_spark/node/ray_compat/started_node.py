@@ -74,6 +74,9 @@ class StartedNode:
             if (code := started.process.poll()) is not None
         }
 
+    def gcs_client(self) -> Any:
+        return self._node.get_gcs_client()
+
     def become_log_monitor(self) -> None:
         """Runs Ray's log monitor in this process, unless Ray has started its own."""
         if script := self._node.log_monitor_script:

@@ -56,10 +56,10 @@ def with_store_unmapping(base: Any) -> Any:
 
 
 def with_train_lookup(base: Any) -> Any:
-    """Makes Ray Train ask the GCS whether an actor is alive. For a head without a dashboard.
+    """Makes Ray Train ask the GCS whether an actor is alive. For a head with no dashboard up.
 
     From Ray 2.49, and as of 2.61, Train's watchdogs run on the head and ask the dashboard.
-    Without one they hang, and then fail.
+    Without one they hang, and then fail. One that starts on first use may be too slow for them.
     """
     if release() < _TRAIN_SINCE or not TRAIN_LOOKUP.is_available():
         return base

@@ -1,0 +1,119 @@
+"""Leaves the dashboard unstarted until something connects to its port.
+
+The port listens from the start, and the dashboard takes that very socket over. A first caller
+therefore only waits in the socket's queue, and is admitted or refused by the dashboard like any
+other. This needs the dashboard to be preforked (`preforked_services.py`).
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+from ..command import start_options
+from ..folder import NodeFolder
+from ..spec import NodeSpec, family_of
+from .features import OptionalFeature
+from .import_hook import after_import
+from .installation import release
+from .interfaces import Name, SourceText
+from .patching import replaced
+
+# An earlier dashboard answers before it knows the nodes, and is one small process anyway.
+_SINCE = (2, 47)
+_KEY = _NAMESPACE = b"dashboard"
+_FIND_DASHBOARD = "_get_dashboard_http_address"
+LAZY_DASHBOARD = OptionalFeature(
+    "a dashboard that starts on first use",
+    Name("ray._private.ray_constants:DASHBOARD_ADDRESS", since=_SINCE),
+    SourceText("dashboard/http_server_head.py", ("aiohttp.web.TCPSite(",), since=_SINCE),
+    SourceText(
+        "dashboard/modules/event/event_agent.py",
+        ("class EventAgent(", f"async def {_FIND_DASHBOARD}(self)"),
+        since=_SINCE,
+    ),
+)
+
+
+class LazyDashboard:
+    """The dashboard's port. It is readable once a caller waits."""
+
+    def __init__(self, listener: socket.socket, folder: NodeFolder) -> None:
+        self._listener = listener
+        self._port = listener.getsockname()[1]
+        self._started = folder.path / "dashboard_started"
+        self._is_up = False
+
+    @classmethod
+    def listening(cls, spec: NodeSpec) -> LazyDashboard | None:
+        """Returns None if the dashboard cannot wait, or has work to do without a caller."""
+        options = start_options(spec)
+        # It writes the Prometheus files that `stable_dir` links to, and reports usage.
+        has_work = spec.stable_dir or os.environ.get("RAY_USAGE_STATS_ENABLED") == "1"
+        if not spec.dashboard_host or has_work or release() < _SINCE:
+            return None
+        host, port = options["dashboard_host"], int(options["dashboard_port"])
+        with contextlib.suppress(OSError):  # Ray meets the same error, and reports it
+            if LAZY_DASHBOARD.is_available():
+                listener = socket.create_server((host, port), family=family_of(host))
+                return cls(listener, NodeFolder(spec.folder))
+        return None
+
+    def fileno(self) -> int:
+        return self._listener.fileno()
+
+    def announce(self, gcs: Any, address: str) -> None:
+        """Stores the address where `ray job submit` and the state API look for it."""
+        gcs.internal_kv_put(_KEY, address.encode(), True, _NAMESPACE)
+
+    @contextlib.contextmanager
+    def handing_over(self, gcs: Any) -> Iterator[None]:
+        """In the head proxy, around Ray's start of the dashboard."""
+        self.close()
+        # Ray checks that the port is free, and then waits for the dashboard to store its address.
+        gcs.internal_kv_del(_KEY, False, _NAMESPACE)
+        with self._instead_of_binding(lambda _: None):
+            yield
+        self._started.touch()
+
+    def taking_over(self) -> contextlib.AbstractContextManager[None]:
+        """In the dashboard's process. The socket that it binds to the port becomes the listener."""
+        return self._instead_of_binding(lambda it: os.dup2(self.fileno(), it.fileno(), False))
+
+    def holding_events(self) -> contextlib.AbstractContextManager[None]:
+        """In the head's dashboard agent, whose routine events would otherwise start the dashboard.
+
+        They stay in its queue meanwhile. A worker's agent is left alone: it has an event only if
+        something has gone wrong, and that would be lost with the worker.
+        """
+
+        def hold(module: Any) -> None:
+            usual = getattr(module.EventAgent, _FIND_DASHBOARD)
+
+            async def find_dashboard(agent: Any) -> Any:
+                while not self._is_up:
+                    await asyncio.sleep(1)
+                    self._is_up = self._started.exists()
+                return await usual(agent)
+
+            setattr(module.EventAgent, _FIND_DASHBOARD, find_dashboard)
+
+        return after_import("ray.dashboard.modules.event.event_agent", hold)
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def _instead_of_binding(self, action: Any) -> contextlib.AbstractContextManager[None]:
+        usual, family = socket.socket.bind, self._listener.family
+
+        def bind(sock: socket.socket, address: Any) -> None:
+            if sock.family == family and address[1] == self._port:
+                action(sock)
+            else:
+                usual(sock, address)
+
+        return replaced(socket.socket, "bind", bind)
