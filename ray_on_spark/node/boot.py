@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 
 from .command import DASHBOARD_GRPC_PORT, as_arguments, start_options
 from .folder import NodeFolder
-from .head.proxy import HeadProxy
 from .ports import wait_for_listener
 from .prefork import keep_from_copies
 from .ray_compat import catalog
@@ -69,6 +68,8 @@ def _boot(spec: NodeSpec, preforked: PreforkedServices) -> Callable[[], None]:
         "spill_folders": [os.path.realpath(it) for it in node.spill_folders],
     }
     if spec.is_head:
+        from .head.proxy import HeadProxy  # only here: a node compiles all that it imports
+
         proxy = HeadProxy(spec, node, preforked)
         ready["warning"] = warning_about(catalog.optional(spec.autoscaler))
         _report(ready=ready, vital={**node.vital_pids, "proxy": os.getpid()})
