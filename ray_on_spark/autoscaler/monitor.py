@@ -12,10 +12,9 @@ import contextlib
 import functools
 import json
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
-from time import sleep  # the usual one: `run_autoscaler` replaces `time.sleep`
+from time import monotonic, sleep  # the usual `sleep`: `run_autoscaler` replaces `time.sleep`
 from typing import Any
 
 from ..node.ray_compat.autoscaler import run_autoscaler
@@ -43,7 +42,7 @@ def main() -> None:
     def can_run(plain: dict[str, Any]) -> bool:
         fits = Request.read(plain).copies_on
         return any(fits(*it) for it in groups) or any(
-            fits(*it) for it in nodes(time.monotonic() // _SECONDS_TO_REMEMBER_NODES)
+            fits(*it) for it in nodes(monotonic() // _SECONDS_TO_REMEMBER_NODES)
         )
 
     if guard := HttpGuard.of_this_node():
@@ -59,15 +58,15 @@ class FirstDemand:
         self._had_demand = False
 
     def wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+        deadline = monotonic() + seconds
         with contextlib.suppress(Exception):  # the autoscaler deals with a GCS that fails
             while len((load := self._load())["nodes"]) == 1:
                 had_demand = self._had_demand
                 self._had_demand = bool(load["requests"] or load["placement_groups"])
                 if self._had_demand and not had_demand:
                     return
-                if (left := deadline - time.monotonic()) <= 0:
+                if (left := deadline - monotonic()) <= 0:
                     return
                 sleep(min(left, _SECONDS_BETWEEN_LOOKS))
             self._had_demand = False
-        sleep(max(0, deadline - time.monotonic()))
+        sleep(max(0, deadline - monotonic()))

@@ -24,6 +24,7 @@ from tests.support.clusters import (
 )
 from tests.support.drivers import script
 from tests.support.leaks import nothing_left
+from tests.support.processes import is_fork_of
 from tests.support.sharing import parked, spark_tasks
 
 NODE, SERVICES, WORKER = "_private/node.py", "_private/services.py", "_private/worker.py"
@@ -97,6 +98,39 @@ def test_without_its_shortcuts_a_cluster_works_and_says_so_once(spark, tmp_path,
         assert cause in line
 
 
+@pytest.mark.parametrize(
+    ("edits", "causes", "is_preforked"),
+    [
+        pytest.param(
+            renamed("ConsolePopen", SERVICES), ["ConsolePopen is missing"], False, id="preforking"
+        ),
+        pytest.param(
+            [
+                ("dashboard/http_server_head.py", "web.TCPSite(", "web.TCPSite ("),
+                ("autoscaler/v2/monitor.py", "sleep(AUTOSCALER_", "sleep(0 + AUTOSCALER_"),
+            ],
+            ["a dashboard that starts on first use", "the autoscaler's next tick"],
+            True,
+            id="waiting",
+            marks=slow,
+        ),
+    ],
+)
+def test_without_a_saving_the_services_start_as_ray_starts_them(
+    spark, tmp_path, caplog, edits, causes, is_preforked
+):
+    env = changed_ray(tmp_path, *edits)
+    with small_cluster(spark, min_workers=0, max_workers=1, dashboard=True, env=env) as cluster:
+        task = ray.remote(runtime_env={"env_vars": {"ANSWER": "42"}})(lambda: os.environ["ANSWER"])
+        assert ray.get(task.remote(), timeout=60) == "42"
+        wait_for(cluster, lambda: processes_of("head", "dashboard/dashboard.py"), "it, unasked")
+        assert cluster.dashboard_link and cluster.client_address and not cluster.status().problems
+        (agent,) = processes_of("head", "ray::RuntimeEnvAgent")
+        assert is_fork_of(agent, *processes_of("head", "/code boot")) == is_preforked
+    (line,) = our_warnings(caplog)
+    assert all(it in line for it in causes), line
+
+
 @slow
 def test_on_an_untested_release_spark_runs_beside_a_busy_worker_until_that_parks(
     spark, tmp_path, caplog
@@ -114,7 +148,7 @@ def test_on_an_untested_release_spark_runs_beside_a_busy_worker_until_that_parks
             assert ray.get(work, timeout=60) == [node.ray_node_id] * 6
         assert ray.get(node_id_task().remote(), timeout=60) == node.ray_node_id
     (line,) = [it for it in our_warnings(caplog) if "works without" in it]
-    assert "hand-overs by busy workers" in line and RANGE in line
+    assert "hand-overs by busy workers" in line and "one import of Ray" in line and RANGE in line
 
 
 @slow

@@ -44,13 +44,13 @@ def assert_fails_with(cause, folder, work, **settings):
 
 
 def test_a_head_whose_dashboard_agent_cannot_import_fails_the_job(tmp_path):
-    env = breaking(tmp_path, ("head", "dashboard/agent.py", "aiohttp_cors"))
+    env = breaking(tmp_path, ("head", "dashboard/agent.py", "ray._private.metrics_agent"))
     assert_fails_with(CAUSE, tmp_path, WAIT_FOR_EVER, env=env, **FROM_NO_WORKER)
 
 
 @pytest.mark.slow
 def test_an_autoscaler_that_cannot_import_fails_a_job_that_needs_a_worker(tmp_path):
-    env = breaking(tmp_path, ("head", "autoscaler.monitor", "ray.autoscaler.node_provider"))
+    env = breaking(tmp_path, ("head", "/monitor.py", "ray.autoscaler.node_provider"))
     assert_fails_with(CAUSE, tmp_path, WAIT_FOR_EVER, env=env, dashboard=False, **FROM_NO_WORKER)
 
 
@@ -58,7 +58,7 @@ def test_an_autoscaler_that_cannot_import_fails_a_job_that_needs_a_worker(tmp_pa
 def test_workers_that_cannot_import_fail_the_job_whichever_of_their_processes_it_is(tmp_path):
     # One worker group for each process, with the module that it cannot import.
     faults = {
-        "dashboard_agent": ("dashboard/agent.py", "aiohttp_cors"),
+        "dashboard_agent": ("dashboard/agent.py", "ray._private.metrics_agent"),
         "runtime_env_agent": ("agent/main.py", "ray"),
         "python_worker": ("default_worker.py", "ray"),
         "ray_start": ("boot", "ray"),

@@ -191,7 +191,7 @@ def test_rays_own_tools_work(cluster):
 def test_with_usage_statistics_off_the_dashboard_has_nowhere_to_call(cluster):
     assert cluster.dashboard_link
     (dashboard,) = alive(processes_of("head", "dashboard.py"), psutil.Process.children)
-    env = dashboard.environ()
+    env = dashboard.children()[0].environ()  # the system shows a forked process's first one
     assert env["HOME"] == env["RAY_ON_SPARK_NODE_FOLDER"]
     assert Path(env["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
     assert env["RAY_USAGE_STATS_REPORT_URL"].startswith("http://127.0.0.1:")
@@ -207,11 +207,12 @@ def test_the_client_address_takes_work(cluster):
     script = (
         "import ray, sys; ray.init(sys.argv[1]); print(ray.get(ray.remote(lambda: 7).remote()))"
     )
-    command = [sys.executable, "-c", script, cluster.client_address]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout.split()[-1:] == ["7"], done.stderr
-    (proxy,) = processes_of("head", "--mode=proxy")
-    assert proxy.environ()["GRPC_ENABLE_FORK_SUPPORT"] == "0", "or some clients are refused"
+    command = [sys.executable, "-c", f"{script}; input()", cluster.client_address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+        assert b"7\n" in iter(client.stdout.readline, b"")
+        (session,) = processes_of("head", "--mode=specific-server")
+        assert session.environ()["GRPC_ENABLE_FORK_SUPPORT"] == "0", "or some clients are refused"
+        client.communicate(b"\n")
 
 
 def test_logs_come_from_the_head_and_every_worker(cluster):

@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+import requests
 
 from ray_on_spark import (
     ClusterClosedError,
@@ -164,13 +165,15 @@ def test_after_a_failure_no_local_ray_takes_the_clusters_place(spark):
 def test_parts_that_the_work_can_do_without_are_named_with_their_errors(spark, tmp_path):
     parts = {
         "dashboard": ("head", "dashboard/dashboard.py", "ray"),
-        "client server": ("head", "ray.util.client.server", "ray"),
+        "client server": ("head", "client/server/__main__.py", "ray"),
         "log monitor": ("head", "log_monitor.py", "ray"),
-        "autoscaler": ("head", "autoscaler.monitor", "ray"),
+        "autoscaler": ("head", "/monitor.py", "ray"),
     }
     env = breaking(tmp_path, *parts.values())
     with small_cluster(spark, max_workers=1, dashboard=True, env=env) as cluster:
         processes_of("worker-1", "/code boot")[0].kill()  # the worker's log monitor
+        with pytest.raises(requests.ConnectionError):  # its first caller is not left waiting
+            requests.get(cluster.status().dashboard_link, timeout=90)
         wait_for(cluster, lambda: len(events(cluster, "degraded")) >= 5, "a warning of each")
         status = str(cluster.status())
         assert "worker-1: Its log monitor died" in status

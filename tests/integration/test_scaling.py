@@ -166,7 +166,7 @@ def test_a_restarted_autoscaler_keeps_a_requested_node_and_replaces_it_when_it_d
     try:
         (node,) = settle(cluster, 1)
         assert [it.verdict for it in cluster.status().constraints] == ["met"]
-        (autoscaler,) = processes_of("head", "--autoscaling-config")
+        (autoscaler,) = processes_of("head", "autoscaler.monitor")
         autoscaler.kill()
         wait_for(cluster, lambda: events(cluster, "autoscaler_restarted"), "the restart")
         if cluster.status().autoscaler == "v2":

@@ -6,16 +6,18 @@ import shutil
 
 CAUSE = "RuntimeError: broken by the upgrade"
 _CUSTOMIZE = """
-import os, sys
+import builtins, os, sys
 
-class Broken:
-    def find_spec(self, name, path=None, target=None):
-        for group, program, module in {faults!r}:
-            here = group == os.environ.get("RAY_NODE_TYPE_NAME")
-            if here and name == module and program in " ".join(sys.orig_argv[:6] + sys.argv[:1]):
-                raise RuntimeError("broken by the upgrade")
+# Every import statement fails, since a preforked service has some modules already.
+def broken(name, *args, usual=builtins.__import__, **kwargs):
+    for program, module in faults:
+        here = program in " ".join(sys.orig_argv[:6] + sys.argv[:2])
+        if here and f"{{name}}.".startswith(f"{{module}}."):
+            raise RuntimeError("broken by the upgrade")
+    return usual(name, *args, **kwargs)
 
-sys.meta_path.insert(0, Broken())
+if faults := [it[1:] for it in {faults!r} if it[0] == os.environ.get("RAY_NODE_TYPE_NAME")]:
+    builtins.__import__ = broken
 """
 
 

@@ -6,6 +6,7 @@ launch script at times leaves one under the JVM, which never reaps it.
 
 import contextlib
 import signal
+from pathlib import Path
 
 import psutil
 
@@ -56,3 +57,12 @@ def kill_together(processes):
     send(signal.SIGSTOP, processes)
     send(signal.SIGKILL, processes)
     wait_until(lambda: all(map(has_ended, processes)), "the killed processes to end")
+
+
+def is_fork_of(process, parent):
+    """A new program gets its stack at a random address, and a fork keeps its parent's."""
+
+    def stack_start(it):
+        return Path(f"/proc/{it.pid}/stat").read_text().rpartition(")")[2].split()[25]
+
+    return stack_start(process) == stack_start(parent)

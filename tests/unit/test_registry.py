@@ -112,11 +112,11 @@ def test_why_ray_removed_a_node_without_a_raylet_is_inferred_at_once(maximum, ca
 
 def test_boots_on_a_host_are_bounded_by_its_cores():
     registry = registry_of(9)
-    *here, elsewhere = queue(registry, 5)
-    assert [check_in(registry, node_id) for node_id in here] == ["run", "run", "run", "wait"]
+    *here, elsewhere = queue(registry, 6)
+    assert [check_in(registry, node_id) for node_id in here] == ["run"] * 4 + ["wait"]
     assert check_in(registry, elsewhere, host="other") == "run"
     check_in(registry, here[0], ready=True)
-    assert check_in(registry, here[3]) == "run"
+    assert check_in(registry, here[4]) == "run"
 
 
 def test_a_wide_node_boots_once_it_has_all_its_tasks_and_only_the_first_runs_it():

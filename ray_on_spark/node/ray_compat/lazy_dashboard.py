@@ -2,12 +2,12 @@
 
 The port listens from the start, and the dashboard takes that very socket over. A first caller
 therefore only waits in the socket's queue, and is admitted or refused by the dashboard like any
-other. This needs the dashboard to be preforked (`preforked_services.py`).
+other. One of Ray's agents calls too if it has an event to report, such as the loss of a node, so
+none is missed. This needs the dashboard to be preforked (`preforked_services.py`).
 """
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import socket
@@ -15,10 +15,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..command import start_options
-from ..folder import NodeFolder
 from ..spec import NodeSpec, family_of
 from .features import OptionalFeature
-from .import_hook import after_import
 from .installation import release
 from .interfaces import Name, SourceText
 from .patching import replaced
@@ -26,27 +24,19 @@ from .patching import replaced
 # An earlier dashboard answers before it knows the nodes, and is one small process anyway.
 _SINCE = (2, 47)
 _KEY = _NAMESPACE = b"dashboard"
-_FIND_DASHBOARD = "_get_dashboard_http_address"
 LAZY_DASHBOARD = OptionalFeature(
     "a dashboard that starts on first use",
     Name("ray._private.ray_constants:DASHBOARD_ADDRESS", since=_SINCE),
     SourceText("dashboard/http_server_head.py", ("aiohttp.web.TCPSite(",), since=_SINCE),
-    SourceText(
-        "dashboard/modules/event/event_agent.py",
-        ("class EventAgent(", f"async def {_FIND_DASHBOARD}(self)"),
-        since=_SINCE,
-    ),
 )
 
 
 class LazyDashboard:
     """The dashboard's port. It is readable once a caller waits."""
 
-    def __init__(self, listener: socket.socket, folder: NodeFolder) -> None:
+    def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._port = listener.getsockname()[1]
-        self._started = folder.path / "dashboard_started"
-        self._is_up = False
 
     @classmethod
     def listening(cls, spec: NodeSpec) -> LazyDashboard | None:
@@ -59,8 +49,7 @@ class LazyDashboard:
         host, port = options["dashboard_host"], int(options["dashboard_port"])
         with contextlib.suppress(OSError):  # Ray meets the same error, and reports it
             if LAZY_DASHBOARD.is_available():
-                listener = socket.create_server((host, port), family=family_of(host))
-                return cls(listener, NodeFolder(spec.folder))
+                return cls(socket.create_server((host, port), family=family_of(host)))
         return None
 
     def fileno(self) -> int:
@@ -78,31 +67,10 @@ class LazyDashboard:
         gcs.internal_kv_del(_KEY, False, _NAMESPACE)
         with self._instead_of_binding(lambda _: None):
             yield
-        self._started.touch()
 
     def taking_over(self) -> contextlib.AbstractContextManager[None]:
         """In the dashboard's process. The socket that it binds to the port becomes the listener."""
         return self._instead_of_binding(lambda it: os.dup2(self.fileno(), it.fileno(), False))
-
-    def holding_events(self) -> contextlib.AbstractContextManager[None]:
-        """In the head's dashboard agent, whose routine events would otherwise start the dashboard.
-
-        They stay in its queue meanwhile. A worker's agent is left alone: it has an event only if
-        something has gone wrong, and that would be lost with the worker.
-        """
-
-        def hold(module: Any) -> None:
-            usual = getattr(module.EventAgent, _FIND_DASHBOARD)
-
-            async def find_dashboard(agent: Any) -> Any:
-                while not self._is_up:
-                    await asyncio.sleep(1)
-                    self._is_up = self._started.exists()
-                return await usual(agent)
-
-            setattr(module.EventAgent, _FIND_DASHBOARD, find_dashboard)
-
-        return after_import("ray.dashboard.modules.event.event_agent", hold)
 
     def close(self) -> None:
         self._listener.close()

@@ -83,9 +83,9 @@ class PreforkedServices:
                 self._waiting[name] = Preforked(_titled(name))
         with _importing():
             _import_what_agents_need()
-        self.lazy_dashboard = LazyDashboard.listening(spec) if spec.is_head else None
         self._waiting["raylet"] = Preforked(self._prepare_raylet)
-        if spec.is_head:
+        if spec.is_head:  # last, so that no other copy has its port
+            self.lazy_dashboard = LazyDashboard.listening(spec)
             self._waiting["dashboard"] = Preforked(self._prepare_dashboard)
 
     def start(self, name: str, command: list[str], **options: Any) -> Any:
@@ -141,7 +141,8 @@ class PreforkedServices:
         for word in command:
             option, _, line = word.partition("=")
             if option in _AGENTS and line:
-                client = [sys.executable, "-S", prefork_client.__file__, self._socket(option)]
+                path = str(self._socket(option))
+                client = [sys.executable, "-S", prefork_client.__file__, path]
                 word = f"{option}={subprocess.list2cmdline(client)} {line}"
             changed.append(word)
         return changed
@@ -150,16 +151,12 @@ class PreforkedServices:
         return self._folder.path / option.removeprefix("--").removesuffix("_command")
 
     def _prepare_raylet(self, wait_for_command: Callable[[], None]) -> None:
-        if lazy := self.lazy_dashboard:
-            lazy.close()
         of_runtime_envs, of_dashboard = _AGENTS
         other = prefork_listener(self._socket(of_runtime_envs), _titled(_AGENTS[of_runtime_envs]))
 
         def prepare_dashboard_agent(wait: Callable[[], None]) -> None:
             _titled(_AGENTS[of_dashboard])(wait)
             _hooks.enter_context(after_import(_REPORTER, lambda it: _report_on(it, other)))
-            if lazy:
-                _hooks.enter_context(lazy.holding_events())
 
         prefork_listener(self._socket(of_dashboard), prepare_dashboard_agent)
         _set_title("ray-on-spark: preforked raylet")

@@ -34,11 +34,11 @@ def may_start_on(
 
 
 def next_to_boot(starting: Sequence[Node]) -> Iterator[Node]:
-    """A host with N cores boots N + 1 nodes at a time, since more would time each other out."""
+    """A host with N cores boots 2 N nodes at a time, since more would time each other out."""
     booting = Counter(node.host for node in starting if node.may_boot)
     for node in starting:
         has_its_slots = len(node.attempts) >= node.job.claim.tasks
-        if not node.may_boot and has_its_slots and booting[node.host] <= node.host_cores:
+        if not node.may_boot and has_its_slots and booting[node.host] < 2 * node.host_cores:
             booting[node.host] += 1
             yield node
 
