@@ -17,7 +17,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -101,31 +101,29 @@ def _fork(prepare: Preparation, connect: Callable[[], socket.socket]) -> int:
     while _parents_own:
         os.close(_parents_own.pop())
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # as Ray does for its services
-    with contextlib.ExitStack() as stack:
-        command: list[str] = []
-        prepare(lambda: command.extend(stack.enter_context(_receiving(connect()))))
-        _run(command)
+    command: list[str] = []
+    prepare(lambda: command.extend(_receive(connect())))
+    _run(command)
 
 
-@contextlib.contextmanager
-def _receiving(channel: socket.socket) -> Iterator[list[str]]:
-    """Takes on the command's files and environment. The channel stays open while it runs."""
-    with channel, channel.makefile("rb") as rest:
-        if not (files := socket.recv_fds(channel, 1, 4)[1]):
-            os._exit(0)
+def _receive(channel: socket.socket) -> list[str]:
+    """Waits for the command, and takes on its files and its environment."""
+    if not (files := socket.recv_fds(channel, 1, 4)[1]):
+        os._exit(0)
+    # It stays open to the very end. A client takes its closing for this process's exit.
+    with open(channel.detach(), "rb", closefd=False) as rest:
         command, env = marshal.loads(rest.read())
-        for standard, received in enumerate(files[:3]):
-            os.dup2(received, standard)
-            os.close(received)
-        for pipe in files[3:]:
-            _die_when_closed(pipe)
-        added = _python_path(env) - _python_path(os.environ).keys()
-        sys.path[:0] = [it for it in _python_path(env) if it in added]
-        for name in os.environ.keys() - env.keys():
-            del os.environ[name]
-        os.environ.update(env)
-        tempfile.tempdir = None
-        yield command
+    for standard, received in enumerate(files[:3]):
+        os.dup2(received, standard)
+        os.close(received)
+    for pipe in files[3:]:
+        _die_when_closed(pipe)
+    sys.path[:0] = [it for it in _python_path(env) if it not in _python_path(os.environ)]
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update(env)
+    tempfile.tempdir = None
+    return list(command)
 
 
 def _die_when_closed(pipe: int) -> None:
@@ -138,8 +136,8 @@ def _die_when_closed(pipe: int) -> None:
         os._exit(1)
 
 
-def _python_path(env: Any) -> dict[str, None]:
-    return dict.fromkeys(filter(None, env.get("PYTHONPATH", "").split(os.pathsep)))
+def _python_path(env: Mapping[str, str]) -> list[str]:
+    return [it for it in env.get("PYTHONPATH", "").split(os.pathsep) if it]
 
 
 def _run(command: list[str]) -> NoReturn:

@@ -145,6 +145,9 @@ class Supervisor:
                 self._has_log_monitor = report.get("is_log_monitor", False)
                 self._check_health()
                 self._report(ready=report["ready"])
+            # `ray start` would wait half a minute for a raylet that has already exited.
+            if not self._vital and (failure := self._ray_agent_failure()):
+                return failure
             if not self._vital and time.monotonic() > deadline:
                 return {"cause": "launch failed", "detail": f"Not up after {_SECONDS_TO_BOOT} s."}
 

@@ -31,8 +31,8 @@ NODE, SERVICES, WORKER = "_private/node.py", "_private/services.py", "_private/w
 RANGE = "tested with Ray 2.37 to 2.61"
 AUTO_INIT_USERS = ("_private/client_mode_hook.py", "util/placement_group.py")
 _PERSIST_PORT_FOR_AGENTS_ONLY = """
-def _persist_port(folder, node, name, port, usual=ray._raylet.persist_port, argv=sys.argv):
-    if "boot" in argv:
+def _persist_port(folder, node, name, port, usual=ray._raylet.persist_port, sys=sys):
+    if "boot" in sys.argv:
         raise TypeError("a new kind of id")
     usual(folder, node, name, port)
 ray._raylet.persist_port = _persist_port

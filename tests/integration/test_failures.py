@@ -26,7 +26,7 @@ WAIT_FOR_EVER = "ray.get(ray.remote(max_retries=-1)(lambda: time.sleep(600)).rem
 FROM_NO_WORKER = {"min_workers": 0, "max_workers": 1}
 
 
-def assert_fails_with(cause, folder, work, **settings):
+def assert_fails_with(cause, folder, work, may_fail_at_start=False, **settings):
     """Runs `work` in a user's script, and returns the lines that it printed."""
     log, event_log = folder / "log", folder / "events"
     text = JOB.format(events=str(event_log), settings=settings, work=work)
@@ -35,9 +35,13 @@ def assert_fails_with(cause, folder, work, **settings):
     lines = log.read_text().splitlines()
     assert code == 1, lines
     told = [line for line in lines if line.startswith(("RAISED", "STATUS"))]
-    if told and told[0].startswith("RAISED LocalRayletDiedError"):  # Ray's, which names no cause
+    if may_fail_at_start and not told:
+        (raised,) = [it for it in lines if it.startswith("ray_on_spark.errors.StartupError")]
+        assert cause in raised, lines
+    elif told and told[0].startswith("RAISED LocalRayletDiedError"):  # Ray's, which names no cause
         (told[0],) = [line for line in lines if " is closing. " in line]
-    assert [cause in line for line in told] == [True, True], lines
+    if told or not may_fail_at_start:
+        assert [cause in line for line in told] == [True, True], lines
     last = json.loads(event_log.read_text().splitlines()[-1])
     assert (last["kind"], cause in last["message"]) == ("cluster_failed", True)
     return lines
@@ -45,7 +49,8 @@ def assert_fails_with(cause, folder, work, **settings):
 
 def test_a_head_whose_dashboard_agent_cannot_import_fails_the_job(tmp_path):
     env = breaking(tmp_path, ("head", "dashboard/agent.py", "ray._private.metrics_agent"))
-    assert_fails_with(CAUSE, tmp_path, WAIT_FOR_EVER, env=env, **FROM_NO_WORKER)
+    # The agent dies at about the moment when the head is up.
+    assert_fails_with(CAUSE, tmp_path, WAIT_FOR_EVER, True, env=env, **FROM_NO_WORKER)
 
 
 @pytest.mark.slow

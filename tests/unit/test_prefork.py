@@ -70,8 +70,8 @@ def test_a_command_gives_the_same_result_in_a_copy_and_if_the_copy_is_gone(tmp_p
     assert (run("preforked"), run("killed")) == (["True", usual], ["False", usual])
 
 
-def client_in(folder):
-    command = [sys.executable, "-S", prefork_client.__file__, "socket", *AGENT]
+def client_in(folder, agent=AGENT):
+    command = [sys.executable, "-S", prefork_client.__file__, "socket", *agent]
     return subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
@@ -87,6 +87,14 @@ def test_a_client_and_its_agent_end_together(tmp_path, victim):
         client.wait(30)
         wait_until(lambda: not alive([agent], lambda _: True), "the agent to end")
     assert not (tmp_path / "socket").exists()
+
+
+def test_an_agent_that_fails_has_written_its_error_when_its_client_ends(tmp_path):
+    parent = [sys.executable, "-c", LISTENER]
+    subprocess.run(parent, cwd=tmp_path, stdout=subprocess.DEVNULL, check=True)
+    slow_to_print = "import sys, time; sys.excepthook = lambda *it: (time.sleep(0.2), print(it[1]))"
+    with client_in(tmp_path, [*AGENT[:-1], f"{slow_to_print}; 1 / 0"]) as client:
+        assert client.communicate()[0] == b"division by zero\n"
 
 
 def test_a_client_that_finds_no_copy_runs_the_command_itself(tmp_path):
