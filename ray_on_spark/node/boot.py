@@ -28,6 +28,8 @@ from .ray_compat.preforked_services import PreforkedServices
 from .ray_compat.start_command import StartCommand
 from .spec import NodeSpec
 
+_SECONDS_FOR_AN_AGENT = 20
+
 
 def main() -> None:
     spec = NodeSpec(**json.load(sys.stdin))
@@ -70,6 +72,7 @@ def _boot(spec: NodeSpec, preforked: PreforkedServices) -> Callable[[], None]:
     if spec.is_head:
         from .head.proxy import HeadProxy  # only here: a node compiles all that it imports
 
+        _wait_for_agents(spec)
         proxy = HeadProxy(spec, node, preforked)
         ready["warning"] = warning_about(catalog.optional(spec.autoscaler))
         _report(ready=ready, vital={**node.vital_pids, "proxy": os.getpid()})
@@ -101,6 +104,17 @@ def _wait_for_head(spec: NodeSpec) -> None:
     gcs = Gcs(spec.gcs_address)
     while not gcs.has_nodes():
         time.sleep(0.03)
+
+
+def _wait_for_agents(spec: NodeSpec) -> None:
+    """An agent that cannot start takes the raylet with it, and that would abort a `ray.init()`.
+
+    Meanwhile the supervisor watches for such a failure, and the workers boot.
+    """
+    # Without these libraries, Ray runs a minimal dashboard agent that has no port.
+    is_full = "ray.dashboard.optional_deps" in sys.modules
+    for name in ["runtime_env_agent_port", *(["dashboard_agent_listen_port"] * is_full)]:
+        wait_for_listener(spec.ip, spec.ports[name], timeout=_SECONDS_FOR_AN_AGENT)
 
 
 def _report(**report: Any) -> None:

@@ -26,7 +26,7 @@ WAIT_FOR_EVER = "ray.get(ray.remote(max_retries=-1)(lambda: time.sleep(600)).rem
 FROM_NO_WORKER = {"min_workers": 0, "max_workers": 1}
 
 
-def assert_fails_with(cause, folder, work, may_fail_at_start=False, **settings):
+def assert_fails_with(cause, folder, work, **settings):
     """Runs `work` in a user's script, and returns the lines that it printed."""
     log, event_log = folder / "log", folder / "events"
     text = JOB.format(events=str(event_log), settings=settings, work=work)
@@ -35,22 +35,23 @@ def assert_fails_with(cause, folder, work, may_fail_at_start=False, **settings):
     lines = log.read_text().splitlines()
     assert code == 1, lines
     told = [line for line in lines if line.startswith(("RAISED", "STATUS"))]
-    if may_fail_at_start and not told:
-        (raised,) = [it for it in lines if it.startswith("ray_on_spark.errors.StartupError")]
-        assert cause in raised, lines
-    elif told and told[0].startswith("RAISED LocalRayletDiedError"):  # Ray's, which names no cause
+    if told and told[0].startswith("RAISED LocalRayletDiedError"):  # Ray's, which names no cause
         (told[0],) = [line for line in lines if " is closing. " in line]
-    if told or not may_fail_at_start:
-        assert [cause in line for line in told] == [True, True], lines
+    assert [cause in line for line in told] == [True, True], lines
     last = json.loads(event_log.read_text().splitlines()[-1])
     assert (last["kind"], cause in last["message"]) == ("cluster_failed", True)
     return lines
 
 
-def test_a_head_whose_dashboard_agent_cannot_import_fails_the_job(tmp_path):
-    env = breaking(tmp_path, ("head", "dashboard/agent.py", "ray._private.metrics_agent"))
-    # The agent dies at about the moment when the head is up.
-    assert_fails_with(CAUSE, tmp_path, WAIT_FOR_EVER, True, env=env, **FROM_NO_WORKER)
+@pytest.mark.parametrize(
+    "fault", [("dashboard/agent.py", "ray._private.metrics_agent"), ("agent/main.py", "ray")]
+)
+def test_a_head_whose_agent_cannot_import_fails_the_start(tmp_path, fault):
+    text = f"start_cluster(env={breaking(tmp_path, ('head', *fault))!r}, **{FROM_NO_WORKER})"
+    with nothing_left(within=20), script(text, tmp_path / "log") as owner:
+        assert owner.wait(200) == 1
+    told = f"StartupError: The Ray head did not start.*agent died.*{CAUSE}"
+    assert re.search(told, (tmp_path / "log").read_text())
 
 
 @pytest.mark.slow
