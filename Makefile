@@ -66,6 +66,7 @@ docs: $(VENV)/.dev
 
 bench: $(VENV)/.dev models
 	$(BIN)/python -m benchmarks.launchers
+	$(BIN)/python -m benchmarks.idle
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.encryption
 	$(BIN)/python -m benchmarks.sharing --chart build/sharing.png

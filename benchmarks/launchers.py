@@ -4,6 +4,7 @@ python -m benchmarks.launchers [--runs 3] [--workers 0 2 4 8] [--only NAME ...] 
 """
 
 import argparse
+import random
 import statistics
 import time
 from collections import defaultdict
@@ -28,8 +29,10 @@ from benchmarks.trials import (
     python_and_ray_megabytes,
     record,
     report,
+    report_ratios,
     shared_spark,
     timed,
+    timed_with_cpu,
     warm_up,
     workers,
 )
@@ -37,7 +40,9 @@ from tests.support.processes import alive
 from tests.support.waiting import wait_until
 
 SECONDS_TO_CLOSE = 10
-FIRST_RESULT = "Call to first result, {} workers (s)"
+DEMANDS = 3
+FIRST_RESULT = "Call to first result, {} workers"
+MEMORY = "Memory of all but the JVMs, {} workers (MB PSS)"
 
 
 def one_task() -> None:
@@ -54,19 +59,23 @@ def answers(dashboard: str) -> bool:
 def from_zero(contender: Any) -> Figures:
     ready = timed(lambda: connect(contender, 0, 2))
     yield "Ready with a minimum of zero (s)", ready
-    yield FIRST_RESULT.format(0), ready + timed(one_task)
-    wait_until(lambda: not workers(), "the worker to go")
-    warm_up()
-    yield "Demand to first result from zero workers (s)", timed(one_task)
+    yield f"{FIRST_RESULT.format(0)} (s)", ready + timed(one_task)
+    for _ in range(DEMANDS):
+        wait_until(lambda: not workers(), "the worker to go")
+        warm_up()
+        time.sleep(random.random())  # or the task would always meet the same moment of a tick
+        yield from timed_with_cpu("Demand to first result from zero workers", one_task)
 
 
 def fixed_size(contender: Any, count: int) -> Figures:
-    began = time.monotonic()
-    dashboard = connect(contender, count, count).dashboard_url
-    one_task()
-    yield FIRST_RESULT.format(count), time.monotonic() - began
-    # As a browser would: asking our handle for the link would hurry its start.
-    wait_until(lambda: answers(dashboard), "the dashboard", timeout=120)
+    began, contexts = time.monotonic(), []
+
+    def first_result() -> None:
+        contexts.append(connect(contender, count, count))
+        one_task()
+
+    yield from timed_with_cpu(FIRST_RESULT.format(count), first_result)
+    wait_until(lambda: answers(contexts[0].dashboard_url), "the dashboard", timeout=120)
     yield f"Until the dashboard answers too, {count} workers (s)", time.monotonic() - began
     yield f"Nodes launched beyond the {count}", len(ray.nodes()) - 1 - count
     if cluster := ray_on_spark.active_cluster():
@@ -74,7 +83,7 @@ def fixed_size(contender: Any, count: int) -> Figures:
     if count not in (2, SLOTS):
         return
     warm_up()
-    yield f"Memory of all but the JVMs, {count} workers (MB PSS)", python_and_ray_megabytes()
+    yield MEMORY.format(count), python_and_ray_megabytes()
     if count == 2 and contender is not CONTENDERS["ray start"]:
         yield "A killed raylet replaced (s)", replacement()
     elif count == SLOTS and cluster:
@@ -112,7 +121,9 @@ def draw(results: Results, counts: list[int], path: str) -> None:
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
     for place, (name, colour) in enumerate(zip(CONTENDERS, ("C0", "C1", "0.6"), strict=True)):
-        medians = [statistics.median(results[FIRST_RESULT.format(it)][name]) for it in counts]
+        medians = [
+            statistics.median(results[f"{FIRST_RESULT.format(it)} (s)"][name]) for it in counts
+        ]
         bars = axes.barh(
             np.arange(len(counts)) + place / 3.5, medians, 0.26, label=name, color=colour
         )
@@ -138,7 +149,12 @@ def main() -> None:
             for count in options.workers:
                 for name in (it for it in options.only if count or it != "ray start"):
                     record(results, name, trial(spark, name, count))
+    for name in options.only:
+        few, many = (results[MEMORY.format(it)][name] for it in (2, SLOTS))
+        added = [(b - a) / (SLOTS - 2) for a, b in zip(few, many, strict=False)]
+        results["Memory for each added worker (MB PSS)"][name] = added
     report(results, options.only)
+    report_ratios(results, options.only)
     if options.chart:
         draw(results, [it for it in options.workers if it], options.chart)
 

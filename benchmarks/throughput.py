@@ -1,6 +1,6 @@
 """Tasks and object transfer on each contender's cluster, and the CPU that goes to anything else.
 
-python -m benchmarks.throughput [--runs 9]
+python -m benchmarks.throughput [--runs 9] [--only NAME ...]
 """
 
 import argparse
@@ -18,22 +18,35 @@ from benchmarks.trials import (
     Results,
     close,
     connect,
+    cpu_seconds_of_machine,
     on,
     own_processes,
     record,
     report,
+    report_ratios,
     shared_spark,
     timed,
     warm_up,
     workers,
 )
 
+THOUSANDS = 10
 
-def tasks_per_second() -> float:
-    """The best of several rounds, since on a shared machine noise only ever slows one down."""
+
+def empty_tasks() -> Figures:
+    """The rate is over all tasks, so that it includes whatever runs in the background."""
     nothing = ray.remote(lambda: None)
-    rounds = [timed(lambda: ray.get([nothing.remote() for _ in range(1000)])) for _ in range(15)]
-    return 1000 / min(rounds)
+
+    def run(thousands: int) -> None:
+        for _ in range(thousands):
+            ray.get([nothing.remote() for _ in range(1000)])
+
+    run(1)
+    before = cpu_seconds_of_machine()
+    seconds = timed(lambda: run(THOUSANDS))
+    cpu_seconds = cpu_seconds_of_machine() - before
+    yield "Empty tasks per second", 1000 * THOUSANDS / seconds
+    yield "CPU time for an empty task (µs)", 1000 * cpu_seconds / THOUSANDS
 
 
 def megabytes_per_second() -> float:
@@ -67,7 +80,7 @@ def trial(name: str) -> Figures:
         connect(CONTENDERS[name], 2, 2)
         warm_up()
         before = cpu_seconds()
-        yield "Empty tasks per second", tasks_per_second()
+        yield from empty_tasks()
         yield "Object transfer between nodes (MB/s)", megabytes_per_second()
         working, others = np.subtract(cpu_seconds(), before)
         yield "CPU time spent beside the work (%)", 100 * others / (working + others)
@@ -79,14 +92,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=9)
     results: Results = defaultdict(lambda: defaultdict(list))
-    order = deque(CONTENDERS)
-    runs = parser.parse_args().runs
+    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    options = parser.parse_args()
+    order = deque(options.only)
     with shared_spark():
-        for _ in range(runs):
+        for _ in range(options.runs):
             for name in order:
                 record(results, name, trial(name))
             order.rotate()
-    report(results, list(CONTENDERS))
+    report(results, options.only)
+    report_ratios(results, options.only)
 
 
 if __name__ == "__main__":

@@ -2,16 +2,18 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import psutil
 import ray
+import scipy.stats
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import ray_on_spark
@@ -41,6 +43,20 @@ def timed(action: Callable[[], object]) -> float:
     began = time.monotonic()
     action()
     return time.monotonic() - began
+
+
+def cpu_seconds_of_machine() -> float:
+    """This includes processes that have ended, so nothing else may run beside a benchmark."""
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + getattr(times, "softirq", 0)
+
+
+def timed_with_cpu(measure: str, action: Callable[[], object]) -> Figures:
+    before = cpu_seconds_of_machine()
+    seconds = timed(action)
+    cpu_seconds = cpu_seconds_of_machine() - before
+    yield f"{measure} (s)", seconds
+    yield f"{measure} (CPU s)", cpu_seconds
 
 
 def workers() -> list[dict[str, Any]]:
@@ -74,12 +90,17 @@ def idle_percent(settle: bool = True) -> float:
     return 100 * (time.process_time() - before) / SECONDS_IDLE
 
 
-def python_and_ray_megabytes() -> float:
+def bytes_of(processes: Iterable[psutil.Process]) -> int:
+    """Their proportional set size (PSS), which divides a shared page among those that map it."""
     total = 0
-    for process in own_processes():
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             total += 0 if process.name() == "java" else process.memory_full_info().pss
-    return total / 1e6
+    return total
+
+
+def python_and_ray_megabytes() -> float:
+    return bytes_of(own_processes()) / 1e6
 
 
 def connect(contender: Any, minimum: int, maximum: int) -> Any:
@@ -94,7 +115,7 @@ def warm_up() -> None:
     """Start a process for tasks on each worker, and let whatever is still starting finish."""
     ray.get([on(node, lambda: 1).remote() for node in workers()])
     if cluster := ray_on_spark.active_cluster():
-        assert cluster.dashboard_link
+        assert cluster.client_address
     let_settle()
 
 
@@ -131,3 +152,27 @@ def report(results: Results, names: list[str], digits: int = 1) -> None:
             for it in (found[name] for name in names)
         ]
         print(f"| {measure} | {' | '.join(cells)} |")
+
+
+def ratio(ours: list[float], theirs: list[float]) -> str:
+    """The geometric mean of each round's ratio, and half the width of its 95% confidence interval.
+
+    The two figures of a round are taken one after the other, so a slow spell affects both.
+    """
+    if (
+        len(ours) != len(theirs)
+        or len(ours) < 2
+        or not all(0 < it < math.inf for it in ours + theirs)
+    ):
+        return ""
+    logs = [math.log(one / other) for one, other in zip(ours, theirs, strict=True)]
+    mean = math.exp(statistics.mean(logs))
+    error = scipy.stats.t.ppf(0.975, len(logs) - 1) * scipy.stats.sem(logs)
+    return f"{mean:.3f} ± {mean * math.sinh(error):.3f}"
+
+
+def report_ratios(results: Results, names: list[str]) -> None:
+    ours, *others = names
+    print(f"\n| {ours} relative to | {' | '.join(others)} |\n|{'---|' * len(names)}")
+    for measure, found in results.items():
+        print(f"| {measure} | {' | '.join(ratio(found[ours], found[it]) for it in others)} |")

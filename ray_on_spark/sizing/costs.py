@@ -11,6 +11,7 @@ from dataclasses import astuple, dataclass
 from typing import Literal
 
 from ..config.units import MIB
+from ..node.ray_compat.installation import is_tested
 from .container import Container
 
 Measure = Literal["once", "summed", "mapped"]
@@ -48,9 +49,11 @@ def _mib(once: int, summed: int, mapped: int, processes: int = 0) -> Cost:
 
 
 # A worker's Spark task, node agent, supervisor, log monitor, raylet and Ray's two agents.
-_NODE = _mib(340, 502, 1750, processes=4)
-_HEAD = _mib(460, 820, 2400, processes=9)  # with the process that reports usage
-_DASHBOARD = _mib(260, 980, 3500, processes=9)
+_NODE = _mib(280, 472, 1750, processes=4)
+_HEAD = _mib(300, 705, 2400, processes=9)  # with the process that reports usage
+_DASHBOARD = _mib(260, 980, 3500, processes=9)  # it starts on first use, and must fit then
+# On a release of Ray that is not tested, each service imports Ray for itself.
+_NODES_IMPORTS, _HEADS_IMPORTS = _mib(60, 30, 0), _mib(160, 115, 0)
 _PYTHON_WORKER = _mib(125, 195, 700, processes=1)  # with what Ray Data imports
 _BARE_WORKER = _mib(45, 80, 285, processes=1)  # it spills, restores, or fills in for a waiting task
 _TRANSFER = _mib(65, 135, 555, processes=1)  # the task that receives or sends blocks
@@ -80,7 +83,8 @@ def spark_python_cost(container: Container, cores: int) -> Cost:
 
 
 def idle_node_cost(is_head: bool, has_dashboard: bool) -> Cost:
-    return _HEAD + _DASHBOARD * has_dashboard if is_head else _NODE
+    imports = (_HEADS_IMPORTS if is_head else _NODES_IMPORTS) * (not is_tested())
+    return imports + (_HEAD + _DASHBOARD * has_dashboard if is_head else _NODE)
 
 
 def working_node_cost(is_head: bool, cpus: int) -> Cost:

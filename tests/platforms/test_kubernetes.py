@@ -30,6 +30,10 @@ pytestmark = pytest.mark.platform
 ONE_EXECUTOR = {"spark.kubernetes.container.image": "ours", "spark.executor.instances": 1}
 RECOVERY_MODE = "spark.kubernetes.allocation.recoveryMode.enabled"
 SMALL = in_driver.full_heap("executor", "2g") | {"spark.executor.memoryOverhead": "3g"}
+SHARED_MEMORY = {
+    "spark.kubernetes.executor.volumes.emptyDir.shm.mount.path": "/dev/shm",
+    "spark.kubernetes.executor.volumes.emptyDir.shm.options.medium": "Memory",
+}
 
 
 @pytest.fixture(scope="module")
@@ -75,21 +79,16 @@ def test_default_pods_are_warned_of_and_the_suggested_settings_survive_full_use(
 
 
 @pytest.mark.parametrize(
-    "volume",
-    [
-        {},
-        {
-            "spark.kubernetes.executor.volumes.emptyDir.shm.mount.path": "/dev/shm",
-            "spark.kubernetes.executor.volumes.emptyDir.shm.options.medium": "Memory",
-        },
-    ],
+    ("volume", "cores", "overhead", "memory"),
+    [({}, 2, "3g", GIB), (SHARED_MEMORY, 1, "2560m", 950 * MIB)],
     ids=["store-on-disk", "store-in-memory"],
 )
-def test_three_gigabytes_of_overhead_are_put_to_use_and_survive(site, volume):
-    with application(site, SMALL | volume | {"spark.executor.cores": 2}) as app:
+def test_a_small_overhead_is_put_to_use_and_survives(site, volume, cores, overhead, memory):
+    conf = {"spark.executor.cores": cores, "spark.executor.memoryOverhead": overhead}
+    with application(site, SMALL | volume | conf) as app:
         plan = app.run(in_driver.start())
         assert ("go to disk" in "".join(plan.warnings)) == (not volume)
-        assert plan.groups["worker"].shape.memory >= GIB
+        assert plan.groups["worker"].shape.memory >= memory
         assert plan.groups["worker"].shape.object_store_memory >= 300 * MIB
         app.run(in_driver.use_everything)
         (raylet,) = site.pods("executor")[0].processes("--raylet_socket_name")

@@ -97,12 +97,14 @@ class TestWithThePhysicalCheckAlone:
         with yarn_cluster({"yarn.nodemanager.vmem-check-enabled": "false"}) as started:
             yield started
 
-    @pytest.mark.parametrize(("cores", "overhead"), [(1, "3g"), (2, "4g")])
-    def test_a_small_overhead_is_put_to_use_and_survives(self, site, cores, overhead):
+    @pytest.mark.parametrize(
+        ("cores", "overhead", "memory"), [(1, "2560m", 512 * MIB), (2, "3840m", GIB)]
+    )
+    def test_a_small_overhead_is_put_to_use_and_survives(self, site, cores, overhead, memory):
         conf = {"spark.executor.cores": cores, "spark.executor.memoryOverhead": overhead}
         with application(site, in_driver.full_heap("executor", "2g") | conf) as app:
             shape = app.run(in_driver.start()).groups["worker"].shape
-            assert shape.memory >= GIB
+            assert shape.memory >= memory
             assert shape.object_store_memory >= 300 * MIB
             app.run(in_driver.use_everything)
 

@@ -45,7 +45,7 @@ def use_everything(driver):
     """Each process reads a full store, and then the tasks take all that the worker advertises."""
     cluster, (node,) = driver.cluster, workers(driver.cluster)
     shape, head = cluster.plan.groups["worker"].shape, cluster.plan.head
-    assert cluster.client_address, "the head's services are up"
+    assert cluster.client_address and cluster.dashboard_link, "the head's services are up"
     frame = to_spark(to_ray(driver.spark.range(100_000)).map_batches(lambda batch: batch))
     assert frame.count() == 100_000
     in_head = [

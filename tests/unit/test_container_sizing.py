@@ -6,6 +6,7 @@ from hypothesis import given, strategies
 from ray_on_spark import ConfigError
 from ray_on_spark.config.units import GIB, MIB, parse_size
 from ray_on_spark.node import host
+from ray_on_spark.node.ray_compat import installation
 from ray_on_spark.sizing import memory_environment
 from tests.support.plans import pasted, plan_for
 
@@ -69,6 +70,16 @@ def test_three_gigabytes_of_overhead_are_put_to_use(conf, host, cores):
     shape = plan_for(conf | SMALL, host=host, cores=cores).groups["worker"].shape
     assert shape.memory >= GIB
     assert shape.object_store_memory >= 300 * MIB
+
+
+def test_an_untested_ray_gets_room_for_services_that_are_not_preforked(monkeypatch):
+    def offered():
+        shape = plan_for(KUBERNETES | SMALL).groups["worker"].shape
+        return (shape.memory + shape.object_store_memory) / MIB
+
+    usual = offered()
+    monkeypatch.setattr(installation, "release", lambda: (2, 999))
+    assert usual - offered() == pytest.approx(60, abs=1)
 
 
 @given(

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from ray_on_spark.node.head import cordons
-from ray_on_spark.node.ray_compat import installation, interfaces
+from ray_on_spark.node.ray_compat import installation
 from ray_on_spark.node.ray_compat.raylet import ComputeUsage
 from tests.support.waiting import wait_until
 
@@ -110,7 +110,7 @@ def test_a_cordon_opens_as_many_cpus_as_it_is_told_and_closes_over_their_tasks()
 
 def test_beyond_the_tested_releases_a_cordon_takes_no_credit_and_closes_once_idle(monkeypatch):
     major, minor = installation.NEWEST_TESTED
-    monkeypatch.setattr(interfaces, "release", lambda: (major, minor + 1))
+    monkeypatch.setattr(installation, "release", lambda: (major, minor + 1))
     raylet = CountingRaylet(tasks=2)
     raylet.reservation = mock.Mock(wraps=raylet.reservation)
     cordon = cordon_of(raylet)

@@ -36,6 +36,10 @@ def release() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", ray_version() or "")[:2]))
 
 
+def is_tested() -> bool:
+    return OLDEST_TESTED <= release() <= NEWEST_TESTED
+
+
 def advice() -> str:
     """What to tell a user whose Ray lacks an interface."""
     oldest, newest = ("{}.{}".format(*it) for it in (OLDEST_TESTED, NEWEST_TESTED))

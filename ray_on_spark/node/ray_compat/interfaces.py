@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from .installation import NEWEST_TESTED, OLDEST_TESTED, ray_folder, release
+from .installation import is_tested, ray_folder, release
 
 _ABSENT = object()
 
@@ -121,8 +121,7 @@ class Behaviour:
     since: tuple[int, ...] = ()
 
     def fault(self) -> str | None:
-        is_tested = OLDEST_TESTED <= release() <= NEWEST_TESTED
-        return None if is_tested else f"{self.what} is not tested on this release"
+        return None if is_tested() else f"{self.what} is not tested on this release"
 
 
 Interface = Name | Attribute | SourceText | Either | Behaviour
