@@ -16,6 +16,7 @@ import ray
 from pyspark.sql import DataFrame, SparkSession
 
 from benchmarks.data_trials import driver_growth, read_every_value
+from benchmarks.trials import cpu_seconds_of_machine, ratio
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
 from tests.support.sparks import spark_session
 
@@ -48,8 +49,8 @@ def table(spark: SparkSession, rows: int) -> DataFrame:
     return spark.range(0, rows, 1, min(rows, 8)).selectExpr(*COLUMNS)
 
 
-def measure(route: str, df: DataFrame) -> tuple[float, float, float]:
-    """Seconds, and the rise in megabytes of the driver's Python and of its JVM."""
+def measure(route: str, df: DataFrame) -> tuple[float, float, float, float]:
+    """Seconds, CPU seconds, and the rise in megabytes of the driver's Python and of its JVM."""
     gc.collect()
     time.sleep(SECONDS_TO_CLEAN_UP)
     context = df.sparkSession.sparkContext
@@ -59,9 +60,10 @@ def measure(route: str, df: DataFrame) -> tuple[float, float, float]:
         alarm.start()
     try:
         with driver_growth() as growth:
-            began = time.monotonic()
+            began, before = time.monotonic(), cpu_seconds_of_machine()
             read_every_value(ROUTES[route](df))
-            return time.monotonic() - began, growth[0], growth[1]
+            cpu_seconds = cpu_seconds_of_machine() - before
+            return time.monotonic() - began, cpu_seconds, growth[0], growth[1]
     except Exception:
         if not alarm.finished.is_set():
             raise
@@ -74,13 +76,14 @@ def measure(route: str, df: DataFrame) -> tuple[float, float, float]:
 def compare(cases: list[Case], runs: int) -> None:
     """The cases take turns, so that the machine's moods fall on each alike."""
     rounds = [[measure(it.route, it.df) for it in cases] for _ in range(runs)]
-    baseline = statistics.median(it[0][0] for it in rounds)
+    baseline, its_cpu = ([it[0][place] for it in rounds] for place in (0, 1))
     for (label, route, _), results in zip(cases, zip(*rounds, strict=True), strict=True):
-        seconds, python, jvm = zip(*results, strict=True)
+        seconds, cpu, python, jvm = map(list, zip(*results, strict=True))
         median = statistics.median(seconds)
         print(
             f"| {label} | {route} | {median:.2f} ({min(seconds):.2f}-{max(seconds):.2f}) "
-            f"| {median / baseline:.2f} | {max(python):.0f} | {max(jvm):.0f} |",
+            f"| {ratio(seconds, baseline)} | {statistics.median(cpu):.2f} | {ratio(cpu, its_cpu)} "
+            f"| {max(python):.0f} | {max(jvm):.0f} |",
             flush=True,
         )
 
@@ -99,7 +102,7 @@ def main() -> None:
         routes = list(ROUTES)
         for route in routes:  # warms the JVM, and starts Spark's Python processes
             measure(route, table(spark, 200_000))
-        print("| Data | Route | Seconds | Times the first | Python (+MB) | JVM (+MB) |")
+        print("| Data | Route | Seconds | Ratio | CPU s | Ratio | Python (+MB) | JVM (+MB) |")
         baseline, *ours = routes
         compare([Case("One row", it, table(spark, 1)) for it in routes[:2]], options.runs)
         df = table(spark, options.megabytes * 10**6 // ROW_BYTES)

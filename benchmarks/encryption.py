@@ -12,7 +12,7 @@ import ray
 
 from benchmarks.contenders import STORE_BYTES
 from benchmarks.data_trials import read_every_value
-from benchmarks.throughput import megabytes_per_second, tasks_per_second
+from benchmarks.throughput import empty_tasks, megabytes_per_second
 from benchmarks.trials import Figures, Results, record, report, shared_spark, timed, warm_up
 from ray_on_spark import start_cluster, to_ray, to_spark
 
@@ -32,7 +32,7 @@ def trial(spark: Any, name: str) -> Figures:
         ray.get(ray.remote(lambda: 1).remote())
         yield "Call to first result, 2 workers (s)", time.monotonic() - began
         warm_up()
-        yield "Empty tasks per second", tasks_per_second()
+        yield from empty_tasks()
         yield "Object transfer between nodes (MB/s)", megabytes_per_second()
         trips = (timed(lambda: read_every_value(to_spark(to_ray(table)))) for _ in range(4))
         yield "200 MB of rows to Ray and back (s)", min(trips)
