@@ -35,7 +35,8 @@ def main() -> None:
     spec = NodeSpec(**json.load(sys.stdin))
     os.set_inheritable(_pipe_to_supervisor(), False)
     keep_from_copies(_pipe_to_supervisor())
-    preforked = PreforkedServices(spec)  # outside `try`, because its copies end by raising
+    # This stays outside `try`, because its copies end by raising.
+    preforked = PreforkedServices(spec, start_options(spec))
     try:
         carry_on = _boot(spec, preforked)
     except UnsupportedRay as error:
@@ -63,7 +64,7 @@ def _boot(spec: NodeSpec, preforked: PreforkedServices) -> Callable[[], None]:
     else:
         _wait_for_head(spec)
     with with_service_variables(folder.path):
-        node = command.run(arguments, spec, preforked)
+        node = command.run(arguments, str(folder.ray), spec, preforked)
     ready: dict[str, Any] = {
         "ray_node_id": node.ray_node_id,
         "address": node.gcs_address,

@@ -12,6 +12,7 @@ import fcntl
 import marshal
 import os
 import runpy
+import select
 import signal
 import socket
 import subprocess
@@ -22,7 +23,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .prefork_client import send
-from .processes import readable
 
 # Runs in a copy. It is given a function that returns once the copy has been given its command.
 Preparation = Callable[[Callable[[], None]], None]
@@ -132,7 +132,7 @@ def _die_when_closed(pipe: int) -> None:
         fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
-    if readable(0, pipe):
+    if select.select([pipe], [], [], 0)[0]:
         os._exit(1)
 
 

@@ -14,7 +14,6 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
-from ..command import start_options
 from ..spec import NodeSpec, family_of
 from .features import OptionalFeature
 from .installation import release
@@ -39,9 +38,8 @@ class LazyDashboard:
         self._port = listener.getsockname()[1]
 
     @classmethod
-    def listening(cls, spec: NodeSpec) -> LazyDashboard | None:
+    def listening(cls, spec: NodeSpec, options: dict[str, Any]) -> LazyDashboard | None:
         """Returns None if the dashboard cannot wait, or has work to do without a caller."""
-        options = start_options(spec)
         # It writes the Prometheus files that `stable_dir` links to, and reports usage.
         has_work = spec.stable_dir or os.environ.get("RAY_USAGE_STATS_ENABLED") == "1"
         if not spec.dashboard_host or has_work or release() < _SINCE:

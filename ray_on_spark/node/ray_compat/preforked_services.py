@@ -24,7 +24,6 @@ from pathlib import Path
 from typing import Any
 
 from .. import prefork_client
-from ..folder import NodeFolder
 from ..prefork import Preforked, Preparation, prefork_listener
 from ..spec import NodeSpec
 from .features import OptionalFeature
@@ -68,9 +67,10 @@ class PreforkedServices:
     Like `Preforked`, the constructor returns only in this process.
     """
 
-    def __init__(self, spec: NodeSpec) -> None:
+    def __init__(self, spec: NodeSpec, options: dict[str, Any]) -> None:
+        """`options` are those of `ray start`."""
         self.lazy_dashboard: LazyDashboard | None = None
-        self._folder = NodeFolder(spec.folder)
+        self._folder = Path(spec.folder)
         self._waiting: dict[str, Preforked] = {}
         if sys.platform != "linux":
             return
@@ -85,7 +85,7 @@ class PreforkedServices:
             _import_what_agents_need()
         self._waiting["raylet"] = Preforked(self._prepare_raylet)
         if spec.is_head:  # last, so that no other copy has its port
-            self.lazy_dashboard = LazyDashboard.listening(spec)
+            self.lazy_dashboard = LazyDashboard.listening(spec, options)
             self._waiting["dashboard"] = Preforked(self._prepare_dashboard)
 
     def start(self, name: str, command: list[str], **options: Any) -> Any:
@@ -148,7 +148,7 @@ class PreforkedServices:
         return changed
 
     def _socket(self, option: str) -> Path:
-        return self._folder.path / option.removeprefix("--").removesuffix("_command")
+        return self._folder / option.removeprefix("--").removesuffix("_command")
 
     def _prepare_raylet(self, wait_for_command: Callable[[], None]) -> None:
         of_runtime_envs, of_dashboard = _AGENTS

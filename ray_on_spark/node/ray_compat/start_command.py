@@ -7,7 +7,6 @@ import sys
 import warnings
 from typing import Any
 
-from ..folder import NodeFolder
 from ..spec import NodeSpec
 from .fast_start import (
     with_agent_port,
@@ -71,17 +70,13 @@ class StartCommand:
             raise UnsupportedRay(*(f"`ray start --{it}` is missing" for it in absent))
 
     def run(
-        self, arguments: list[str], spec: NodeSpec, preforked: PreforkedServices
+        self, arguments: list[str], temp_dir: str, spec: NodeSpec, preforked: PreforkedServices
     ) -> StartedNode:
         """Starts the node, with a subclass in place of Ray's node class."""
         import ray._private.node
 
         made: list[Any] = []
-        is_head, temp_dir, lazy = (
-            spec.is_head,
-            str(NodeFolder(spec.folder).ray),
-            preforked.lazy_dashboard,
-        )
+        is_head, lazy = spec.is_head, preforked.lazy_dashboard
         node_class = with_own_spill_folder(recording_node_class(temp_dir, made))
         for extend in (
             with_gcs_wait,
