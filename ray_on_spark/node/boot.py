@@ -73,7 +73,7 @@ def _boot(spec: NodeSpec, preforked: PreforkedServices) -> Callable[[], None]:
     if spec.is_head:
         from .head.proxy import HeadProxy  # only here: a node compiles all that it imports
 
-        _wait_for_agents(spec)
+        _wait_for_agents(node.ip_address(), spec.ports)
         proxy = HeadProxy(spec, node, preforked)
         ready["warning"] = warning_about(catalog.optional(spec.autoscaler))
         _report(ready=ready, vital={**node.vital_pids, "proxy": os.getpid()})
@@ -107,7 +107,7 @@ def _wait_for_head(spec: NodeSpec) -> None:
         time.sleep(0.03)
 
 
-def _wait_for_agents(spec: NodeSpec) -> None:
+def _wait_for_agents(host: str, ports: dict[str, int]) -> None:
     """An agent that cannot start takes the raylet with it, and that would abort a `ray.init()`.
 
     Meanwhile the supervisor watches for such a failure, and the workers boot.
@@ -115,7 +115,7 @@ def _wait_for_agents(spec: NodeSpec) -> None:
     # Without these libraries, Ray runs a minimal dashboard agent that has no port.
     is_full = "ray.dashboard.optional_deps" in sys.modules
     for name in ["runtime_env_agent_port", *(["dashboard_agent_listen_port"] * is_full)]:
-        wait_for_listener(spec.ip, spec.ports[name], timeout=_SECONDS_FOR_AN_AGENT)
+        wait_for_listener(host, ports[name], timeout=_SECONDS_FOR_AN_AGENT)
 
 
 def _report(**report: Any) -> None:

@@ -74,6 +74,10 @@ class StartedNode:
             if (code := started.process.poll()) is not None
         }
 
+    def ip_address(self) -> str:
+        """Of a head. Ray replaces a loopback address with the host's own, if it has one."""
+        return str(self._node.node_ip_address)
+
     def gcs_client(self) -> Any:
         return self._node.get_gcs_client()
 
