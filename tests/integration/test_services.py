@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import ray
 import requests
+from ray.experimental.internal_kv import _internal_kv_get
 from ray.util.state import list_cluster_events
 
 from ray_on_spark.node.ray_compat.installation import release
@@ -66,7 +67,8 @@ class TestOneClusterInOrder:
                 assert is_fork_of(agent, boot) and agent.parent() == raylet_of(node_id)
         (boot,) = processes_of("head", "/code boot")
         for title in ("log_monitor.py", "autoscaler.monitor", "--mode=proxy"):
-            assert is_fork_of(*processes_of("head", title), boot), title
+            (service,) = wait_for(cluster, lambda it=title: processes_of("head", it), title)
+            assert is_fork_of(service, boot), title
         assert not is_fork_of(raylet_of("head"), boot)
 
     def test_the_metrics_describe_the_raylet_and_the_agents_themselves(self, cluster):
@@ -120,7 +122,9 @@ def test_a_first_caller_without_a_secret_is_refused_by_the_dashboard_itself(spar
 
 @pytest.mark.skipif(not IS_LAZY, reason="this Ray's dashboard starts unasked")
 def test_an_event_starts_the_dashboard_and_is_kept(spark):
-    with small_cluster(spark, max_workers=1, dashboard=True) as cluster:
+    with small_cluster(spark, max_workers=1, dashboard=True, dashboard_host="localhost") as cluster:
+        address = _internal_kv_get("dashboard", namespace="dashboard")
+        assert address.startswith(b"localhost:"), "where it listens, whatever the head's address"
         (node,) = workers(cluster)
         lose(cluster, [node])
         wait_for(cluster, dashboards, "the dashboard, unasked")

@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 from ..ports import wait_for_listener
-from ..spec import READ_KEY
+from ..spec import READ_KEY, join_address
 from .features import OptionalFeature
 from .http_servers import dashboard_path
 from .interfaces import Attribute, Name
@@ -149,8 +149,8 @@ def _announce_dashboard(node: Any, is_included: bool) -> None:
     url = ""
     if is_included:
         params = node._ray_params
-        is_local = params.dashboard_host == "127.0.0.1"
+        is_local = params.dashboard_host in ("127.0.0.1", "localhost", "::1")
         host = params.dashboard_host if is_local else node.node_ip_address
-        url = f"{host}:{params.dashboard_port}{dashboard_path(os.environ.get(READ_KEY))}"
+        url = join_address(host, params.dashboard_port) + dashboard_path(os.environ.get(READ_KEY))
     node.get_gcs_client().internal_kv_put(b"webui:url", url.encode(), True, b"dashboard")
     node._webui_url = url
