@@ -45,6 +45,11 @@ class _GcsClient:
         return getattr(self.usual, name.replace("drain_node", "gone"))
 ray._raylet.GcsClient = _GcsClient
 """
+_ANOTHER_DASHBOARD_ARGUMENT = [
+    (NODE, "include_dashboard: Optional[bool]", "with_ui: Optional[bool]"),
+    (NODE, "            include_dashboard,\n", "            with_ui,\n"),
+    (NODE, "include_dashboard=self._ray_params", "with_ui=self._ray_params"),
+]
 slow = pytest.mark.slow
 
 
@@ -72,9 +77,7 @@ def test_without_its_shortcuts_a_cluster_works_and_says_so_once(spark, tmp_path,
         *renamed_method("_init_gcs_client"),
         *renamed_method("start_raylet"),
         *renamed_method("start_ray_client_server"),
-        (NODE, "include_dashboard: Optional[bool]", "with_ui: Optional[bool]"),
-        (NODE, "            include_dashboard,\n", "            with_ui,\n"),
-        (NODE, "include_dashboard=self._ray_params", "with_ui=self._ray_params"),
+        *_ANOTHER_DASHBOARD_ARGUMENT,
         (SERVICES, '"-u",\n        log_monitor_filepath', '"-uB",\n        log_monitor_filepath'),
     )
     with small_cluster(spark, max_workers=2, dashboard=True, env=env) as cluster:
@@ -113,6 +116,9 @@ def test_without_its_shortcuts_a_cluster_works_and_says_so_once(spark, tmp_path,
             True,
             id="waiting",
             marks=slow,
+        ),
+        pytest.param(
+            _ANOTHER_DASHBOARD_ARGUMENT, ["ahead of the dashboard"], True, id="late", marks=slow
         ),
     ],
 )

@@ -16,8 +16,8 @@ from ..spec import READ_KEY, join_address
 from .features import OptionalFeature
 from .http_servers import dashboard_path
 from .interfaces import Attribute, Name
-from .lazy_dashboard import LazyDashboard
 from .patching import replaced
+from .preforked_services import PreforkedServices
 
 GCS_WAIT = OptionalFeature(
     "a quick first connection to the GCS", Name("ray._private.node:Node._init_gcs_client")
@@ -127,7 +127,7 @@ def with_late_client_server(base: Any) -> Any:
     return Node if LATE_CLIENT_SERVER.is_available() else base
 
 
-def with_late_dashboard(base: Any, lazy: LazyDashboard | None) -> Any:
+def with_late_dashboard(base: Any, preforked: PreforkedServices) -> Any:
     """Leaves the dashboard for the head proxy to start. Ray would wait for it to be up."""
 
     class Node(base):
@@ -135,13 +135,17 @@ def with_late_dashboard(base: Any, lazy: LazyDashboard | None) -> Any:
             start = functools.partial(super().start_api_server, *args, **kwargs)
             with LATE_DASHBOARD.attempt():
                 _announce_dashboard(self, kwargs["include_dashboard"])
-                if lazy:
+                if lazy := preforked.lazy_dashboard:
                     lazy.announce(self.get_gcs_client(), self._webui_url)
                 self.deferred["dashboard"] = start
                 return None
+            preforked.dismiss("dashboard")
             return start()
 
-    return Node if LATE_DASHBOARD.is_available() else base
+    if LATE_DASHBOARD.is_available():
+        return Node
+    preforked.dismiss("dashboard")
+    return base
 
 
 def _announce_dashboard(node: Any, is_included: bool) -> None:

@@ -115,6 +115,9 @@ class PreforkedServices:
 
     def dismiss(self, name: str) -> None:
         """Ends the copy for a service that will not use it."""
+        if name == "dashboard" and self.lazy_dashboard:
+            self.lazy_dashboard.close()
+            self.lazy_dashboard = None
         if copy := self._waiting.pop(name, None):
             copy.dismiss()
             copy.wait()

@@ -76,7 +76,7 @@ class StartCommand:
         import ray._private.node
 
         made: list[Any] = []
-        is_head, lazy = spec.is_head, preforked.lazy_dashboard
+        is_head = spec.is_head
         node_class = with_own_spill_folder(recording_node_class(temp_dir, made))
         for extend in (
             with_gcs_wait,
@@ -88,8 +88,8 @@ class StartCommand:
             with_serve_guard,
         ):
             node_class = extend(node_class)
-        node_class = with_late_dashboard(with_own_log_monitor(node_class, is_head), lazy)
-        if is_head and (lazy or not spec.dashboard_host):
+        node_class = with_late_dashboard(with_own_log_monitor(node_class, is_head), preforked)
+        if is_head and (preforked.lazy_dashboard or not spec.dashboard_host):
             node_class = with_train_lookup(node_class)
         keep_early_errors()
         start_services_guarded()
