@@ -118,7 +118,8 @@ def _receive(channel: socket.socket) -> list[str]:
         os.close(received)
     for pipe in files[3:]:
         _die_when_closed(pipe)
-    sys.path[:0] = [it for it in _python_path(env) if it not in _python_path(os.environ)]
+    if _python_path(env) != _python_path(os.environ):
+        sys.path[:0] = _python_path(env)
     for name in os.environ.keys() - env.keys():
         del os.environ[name]
     os.environ.update(env)

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux pref
 
 REPORT = """
 import os, sys, tempfile
-import added
+import added, in_both
+print(__name__, in_both.__file__)
 print(__name__, sys.argv[1:], os.environ.get("GONE"), ascii(os.environ["NEW"]))
 print(tempfile.gettempdir())
 print("to stderr", file=sys.stderr)
@@ -32,7 +33,8 @@ copy = Preforked(lambda wait_for_command: wait_for_command())
 if way == "killed":
     os.kill(copy.pid, 9)
     copy.wait()
-env = {"NEW": "\\udcff é", "TMPDIR": os.getcwd(), "PYTHONPATH": os.path.abspath("more")}
+env = {"NEW": "\\udcff é", "TMPDIR": os.getcwd(), "PYTHONPATH": os.environ["PYTHONPATH"]}
+env["PYTHONPATH"] += ":" + os.path.abspath("more")
 start = subprocess.Popen if way == "usual" else copy.start
 with open("out", "w") as out:
     started = start(command, env=env, stdout=out, stderr=subprocess.DEVNULL)
@@ -58,12 +60,14 @@ AGENT = [sys.executable, "-u", "-c", "import os; print(os.getpid()); input()"]
 )
 def test_a_command_gives_the_same_result_in_a_copy_and_if_the_copy_is_gone(tmp_path, command):
     (tmp_path / "report.py").write_text(REPORT)
-    (tmp_path / "more").mkdir()
-    (tmp_path / "more/added.py").touch()
+    for module in ("first/in_both.py", "more/in_both.py", "more/added.py"):
+        (tmp_path / module).parent.mkdir(exist_ok=True)
+        (tmp_path / module).touch()
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "first")}
 
     def run(way):
         parent = [sys.executable, "-c", PARENT, way, *command]
-        return subprocess.check_output(parent, cwd=tmp_path, text=True).split(" ", 1)
+        return subprocess.check_output(parent, cwd=tmp_path, env=env, text=True).split(" ", 1)
 
     _, usual = run("usual")
     assert usual.startswith("1 __main__")
