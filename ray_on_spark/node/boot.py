@@ -7,13 +7,14 @@ head proxy, and on a worker it becomes Ray's log monitor.
 from __future__ import annotations
 
 import difflib
+import functools
 import json
 import os
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from .command import DASHBOARD_GRPC_PORT, as_arguments, start_options
 from .folder import NodeFolder
@@ -33,16 +34,17 @@ _SECONDS_FOR_AN_AGENT = 20
 
 def main() -> None:
     spec = NodeSpec(**json.load(sys.stdin))
-    os.set_inheritable(_pipe_to_supervisor(), False)
+    os.set_inheritable(_pipe_to_supervisor().fileno(), False)
     keep_from_copies(_pipe_to_supervisor())
-    # This stays outside `try`, because its copies end by raising.
-    preforked = PreforkedServices(spec, start_options(spec))
+    own_pid = os.getpid()
     try:
-        carry_on = _boot(spec, preforked)
+        carry_on = _boot(spec, PreforkedServices(spec, start_options(spec)))
     except UnsupportedRay as error:
         _report(cause="launch failed", error=str(error))
         _exit(1)
     except Exception as error:
+        if os.getpid() != own_pid:  # a service has failed in a preforked copy of this process
+            raise
         traceback.print_exc()
         _report(error=f"{type(error).__name__}: {error}"[:2000])
         _exit(1)
@@ -119,12 +121,13 @@ def _wait_for_agents(host: str, ports: dict[str, int]) -> None:
 
 
 def _report(**report: Any) -> None:
-    with open(_pipe_to_supervisor(), "wb", closefd=False) as pipe:
-        pipe.write(json.dumps(report).encode() + b"\n")
+    _pipe_to_supervisor().write(json.dumps(report).encode() + b"\n")
+    _pipe_to_supervisor().flush()
 
 
-def _pipe_to_supervisor() -> int:
-    return int(sys.argv[2])
+@functools.cache
+def _pipe_to_supervisor() -> IO[bytes]:
+    return os.fdopen(int(sys.argv[2]), "wb")
 
 
 def _exit(code: int) -> NoReturn:

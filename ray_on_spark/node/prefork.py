@@ -20,31 +20,31 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from .prefork_client import send
 
 # Runs in a copy. It is given a function that returns once the copy has been given its command.
 Preparation = Callable[[Callable[[], None]], None]
 
-_parents_own: list[int] = []
+_parents_own: list[IO[bytes] | socket.socket] = []
 
 
-def keep_from_copies(descriptor: int) -> None:
+def keep_from_copies(file: IO[bytes] | socket.socket) -> None:
     """Has every copy close it, so that the other end sees when this process has gone."""
-    _parents_own.append(descriptor)
+    _parents_own.append(file)
 
 
 class Preforked:
     """A child that waits for one command from this process. It then acts like a `Popen`.
 
     The child does not return from the constructor: it ends with its command's exception or
-    `SystemExit`, as an interpreter does. The caller must therefore catch neither.
+    `SystemExit`, as an interpreter does. The caller must let both through.
     """
 
     def __init__(self, prepare: Preparation) -> None:
         self._channel, theirs = socket.socketpair()
-        keep_from_copies(self._channel.fileno())
+        keep_from_copies(self._channel)
         self.returncode: int | None = None
         with theirs:
             self.pid = _fork(prepare, lambda: theirs)
@@ -99,7 +99,7 @@ def _fork(prepare: Preparation, connect: Callable[[], socket.socket]) -> int:
     if pid := os.fork():
         return pid
     while _parents_own:
-        os.close(_parents_own.pop())
+        _parents_own.pop().close()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # as Ray does for its services
     command: list[str] = []
     prepare(lambda: command.extend(_receive(connect())))

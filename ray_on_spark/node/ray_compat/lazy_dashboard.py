@@ -44,8 +44,8 @@ class LazyDashboard:
         has_work = spec.stable_dir or os.environ.get("RAY_USAGE_STATS_ENABLED") == "1"
         if not spec.dashboard_host or has_work or release() < _SINCE:
             return None
-        host, port = options["dashboard_host"], int(options["dashboard_port"])
-        with contextlib.suppress(OSError):  # Ray meets the same error, and reports it
+        host, port = options["dashboard_host"], options["dashboard_port"]
+        with contextlib.suppress(OSError, OverflowError):  # Ray meets the same, and reports it
             if LAZY_DASHBOARD.is_available():
                 return cls(socket.create_server((host, port), family=family_of(host)))
         return None
