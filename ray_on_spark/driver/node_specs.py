@@ -20,6 +20,8 @@ from ..sizing.plan import NodeShape
 from ..sizing.spark_conf import manager_of
 from .cluster_spec import ClusterSpec
 
+_OF_MONITORING = {"DASHBOARD_METRIC_PORT", "RAY_PROMETHEUS_HOST", "RAY_GRAFANA_HOST"}
+
 
 class NodeSpecs:
     """Makes the `NodeSpec`s of one cluster. A node knows nothing but what is in its spec."""
@@ -51,6 +53,7 @@ class NodeSpecs:
             dashboard_host=self.host_of_pages if config.dashboard else None,
             address_file=str(current_cluster_file()) if self._platform.is_global else None,
             autoscaler=autoscaler,
+            is_monitored=bool(self._stable_dir or _OF_MONITORING & {*os.environ, *self._env}),
             worker_options=_plain(config.worker_node_options),
             # The autoscaler must import this package, however this process found it.
             launcher_path=[os.path.abspath(path) for path in sys.path],

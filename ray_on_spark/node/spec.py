@@ -63,6 +63,7 @@ class NodeSpec:
     autoscaler: str = "v2"
     # The head checks the workers' options, so that a bad one fails the cluster's start.
     worker_options: dict[str, Any] = field(default_factory=dict)
+    is_monitored: bool = False  # Prometheus needs the files and the port of the dashboard
     launcher_path: list[str] = field(default_factory=list)  # the driver's sys.path
 
     # Filled in on the node's host

@@ -132,6 +132,14 @@ def test_an_event_starts_the_dashboard_and_is_kept(spark):
 
 
 @pytest.mark.slow
+def test_where_prometheus_is_set_up_its_files_come_without_a_caller(spark):
+    env = {"RAY_PROMETHEUS_HOST": "http://127.0.0.1:9"}
+    with small_cluster(spark, False, min_workers=0, max_workers=1, dashboard=True, env=env) as it:
+        targets = head_folder(it).ray / "prom_metrics_service_discovery.json"
+        wait_for(it, targets.exists, "the file of Prometheus' targets")
+
+
+@pytest.mark.slow
 def test_a_raylet_that_kills_unknown_children_starts_its_agents_itself(spark):
     env = {"RAY_kill_child_processes_on_worker_exit_with_raylet_subreaper": "true"}
     with small_cluster(spark, max_workers=1, env=env) as cluster:

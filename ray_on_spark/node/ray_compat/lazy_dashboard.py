@@ -40,9 +40,8 @@ class LazyDashboard:
     @classmethod
     def listening(cls, spec: NodeSpec, options: dict[str, Any]) -> LazyDashboard | None:
         """Returns None if the dashboard cannot wait, or has work to do without a caller."""
-        # It writes the Prometheus files that `stable_dir` links to, and reports usage.
-        has_work = spec.stable_dir or os.environ.get("RAY_USAGE_STATS_ENABLED") == "1"
-        if not spec.dashboard_host or has_work or release() < _SINCE:
+        reports_usage = os.environ.get("RAY_USAGE_STATS_ENABLED") == "1"
+        if not spec.dashboard_host or spec.is_monitored or reports_usage or release() < _SINCE:
             return None
         host, port = options["dashboard_host"], options["dashboard_port"]
         with contextlib.suppress(OSError, OverflowError):  # Ray meets the same, and reports it
