@@ -112,7 +112,8 @@ def start_cluster(
             encrypts its own traffic or `RAY_USE_TLS` is set.
         port_range: The only ports that the cluster may listen on, such as "20000-20999". The range
             needs at least 200 ports. Default: any port.
-        dashboard: Whether Ray's dashboard runs. Ray's Jobs and state APIs need it. Default: True.
+        dashboard: Whether the cluster has Ray's dashboard. Ray's Jobs and state APIs need it.
+            Default: True.
         dashboard_host: The address on which the dashboard listens. Default: loopback, or all
             interfaces behind a platform's proxy.
         startup_timeout: How long the head and the minimum workers may take to start, in total.

@@ -18,7 +18,8 @@ These are the processes, with the module that each one runs:
   worker's is its node agent, which takes its instructions from the job server.
 - The supervisor kills the node's processes and removes its folder, even if the owner is killed.
 - If the logs go to a store, a process that outlives the node uploads them (log_upload.py).
-- The boot process runs `ray start`.
+- The boot process runs `ray start`. Ray's services, but not its Python workers, run in copies
+  of that process (ray_compat/preforked_services.py).
 - Spark tasks hold a worker's slots, and stay connected to its node agent (slots.py). The node
   agent outlives them, which is how a worker is parked. If a worker cannot be parked, its node
   agent runs inside the Spark task.
