@@ -158,7 +158,7 @@ def trial(master: str, executors: int, timelines: dict[str, Timeline]) -> Figure
         with start_cluster(spark, progress=False) as cluster:
             ray.init(logging_level=logging.ERROR)
             engines.on_ray(SLOTS, 1)
-            assert cluster.dashboard_link
+            assert cluster.client_address
             let_settle()
             yield from steps_in_turn(engines, alone)
             timelines["steps in turn"] = dict(engines.timeline)
@@ -179,7 +179,7 @@ def under_fair(master: str, executors: int) -> Figures:
         engines = Engines(spark)
         ray.init(logging_level=logging.ERROR)
         engines.on_spark(SLOTS, 0.5)
-        assert cluster.dashboard_link
+        assert cluster.client_address
         for name, pools in (("one pool", ["default"]), ("three pools", ["a", "b", "c"])):
             engines.on_ray(SLOTS, 1)
             let_settle()

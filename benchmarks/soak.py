@@ -25,6 +25,7 @@ import psutil
 import ray
 import ray.train
 
+from benchmarks.trials import bytes_of
 from ray_on_spark import RayCluster
 from tests.support.clusters import (
     executor_of,
@@ -154,6 +155,7 @@ def sizes() -> dict[str, float]:
     return {
         "driver MB": this.memory_info().rss / 1e6,
         "proxy MB": processes_of("head", "/code boot")[0].memory_info().rss / 1e6,
+        "head's agents MB": bytes_of(processes_of("head", "Agent")) / 1e6,
         "driver threads": threading.active_count(),
         "driver descriptors": this.num_fds(),
     }

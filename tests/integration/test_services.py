@@ -121,13 +121,18 @@ def test_a_first_caller_without_a_secret_is_refused_by_the_dashboard_itself(spar
 
 
 @pytest.mark.skipif(not IS_LAZY, reason="this Ray's dashboard starts unasked")
-def test_an_event_starts_the_dashboard_and_is_kept(spark):
+def test_an_event_from_before_the_dashboards_first_use_is_kept(spark):
     with small_cluster(spark, max_workers=1, dashboard=True, dashboard_host="localhost") as cluster:
         address = _internal_kv_get("dashboard", namespace="dashboard")
         assert address.startswith(b"localhost:"), "where it listens, whatever the head's address"
         (node,) = workers(cluster)
         lose(cluster, [node])
-        wait_for(cluster, dashboards, "the dashboard, unasked")
+        if release() >= (2, 61):
+            wait_for(cluster, dashboards, "the dashboard, unasked")
+        else:  # the agents of some releases fail to report events, even to a running dashboard
+            events = head_folder(cluster).ray_logs / "events/event_GCS.log"
+            wait_for(cluster, lambda: events.stat().st_size, "the event's file")
+            os.utime(events, (0, 0))
         wait_for(cluster, lambda: node.ray_node_id in str(list_cluster_events()), "the event")
 
 

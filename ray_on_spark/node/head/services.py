@@ -80,6 +80,9 @@ class Services:
             if self._spec.dashboard_host is None:
                 return  # its process would run only to report usage
             os.environ.update(silent_dashboard(self._folder.path))
+        # A new dashboard reads the head's events, but skips a file that is half an hour old.
+        for events in self._folder.ray_logs.glob("events/*.log"):
+            events.touch()
         lazy = self._preforked.lazy_dashboard
         with lazy.handing_over(self._node.gcs_client()) if lazy else contextlib.nullcontext():
             start()
