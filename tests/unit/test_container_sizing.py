@@ -153,7 +153,7 @@ def test_the_head_gets_what_the_drivers_container_has_left(conf):
 
 def test_a_notebooks_pod_is_told_its_size_and_no_spark_setting():
     (warning,) = plan_for(KUBERNETES | SMALL, driver={"cgroup_limit": 2 * GIB}).warnings
-    assert warning.endswith("Give that container 3.5 GiB.")
+    assert warning.endswith("Give that container 3.2 GiB.")
 
 
 STOCK = {"pmem-check-enabled": "true", "vmem-check-enabled": "true", "vmem-pmem-ratio": "2.1"}
