@@ -25,6 +25,7 @@ from benchmarks.trials import (
     idle_percent,
     let_settle,
     on,
+    own_processes,
     own_ray_processes,
     python_and_ray_megabytes,
     record,
@@ -36,7 +37,7 @@ from benchmarks.trials import (
     warm_up,
     workers,
 )
-from tests.support.processes import alive
+from tests.support.processes import alive, kill_together
 from tests.support.waiting import wait_until
 
 SECONDS_TO_CLOSE = 10
@@ -103,8 +104,16 @@ def replacement() -> float:
     return timed(replace)
 
 
+def end_sparks_python_workers() -> None:
+    """They keep what earlier trials imported, which would count as this contender's memory."""
+    daemons = alive(own_processes(), lambda it: it.parent().name() == "java")
+    daemons = alive(daemons, lambda it: "pyspark.daemon" in it.cmdline())
+    kill_together([child for it in daemons for child in it.children()])
+
+
 def trial(spark: Any, name: str, count: int) -> Figures:
     contender, times_close = CONTENDERS[name], count == SLOTS and name != "ray start"
+    end_sparks_python_workers()
     spark.sparkContext.parallelize([0.5] * SLOTS, SLOTS).foreach(time.sleep)  # warm executors
     let_settle()
     try:
