@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import http.client
 import json
 import socket
-import ssl
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import host, ports
 from .processes import readable
 from .spec import NodeSpec, family_of
+
+if TYPE_CHECKING:  # a supervisor calls only as it ends, and is 3 MB smaller until then
+    import http.client
+    import ssl
 
 _TIMEOUT = 4.0
 _RETRY_SECONDS = 1.0
@@ -81,6 +83,9 @@ class Client:
 
 def post(spec: NodeSpec, route: str, **body: Any) -> dict[str, Any] | None:
     """Returns None if the server is busy or unreachable. Raises DriverGone if it is gone."""
+    import http.client
+    import ssl
+
     connection = _connection_to_server(spec)
     try:
         connection.request(
@@ -105,6 +110,8 @@ def post(spec: NodeSpec, route: str, **body: Any) -> dict[str, Any] | None:
 
 
 def _connection_to_server(spec: NodeSpec) -> http.client.HTTPConnection:
+    import http.client
+
     address = spec.server_host, spec.server_port
     if not spec.server_authority:
         return http.client.HTTPConnection(*address, timeout=_TIMEOUT)
@@ -114,6 +121,8 @@ def _connection_to_server(spec: NodeSpec) -> http.client.HTTPConnection:
 
 @functools.lru_cache(maxsize=1)
 def _tls_context(authority: str) -> ssl.SSLContext:
+    import ssl
+
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=authority)
     return context

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import secrets
 import shutil
 import socket
 import tempfile
@@ -70,7 +69,7 @@ class NodeFolder:
         parent.mkdir(parents=True, exist_ok=True)
         for place in {parent, _SHORT_ROOT}:
             _remove_abandoned(place)
-        real = parent / (PREFIX + secrets.token_hex(4))
+        real = parent / (PREFIX + os.urandom(4).hex())
         real.mkdir(mode=0o700)
         folder = cls(real)
         try:

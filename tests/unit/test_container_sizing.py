@@ -5,7 +5,7 @@ from hypothesis import given, strategies
 
 from ray_on_spark import ConfigError
 from ray_on_spark.config.units import GIB, MIB, parse_size
-from ray_on_spark.node import host
+from ray_on_spark.node import yarn
 from ray_on_spark.node.ray_compat import installation
 from ray_on_spark.sizing import memory_environment
 from tests.support.plans import pasted, plan_for
@@ -178,7 +178,7 @@ ENFORCED = {"resource.memory.enforced": "true"}
 )
 def test_a_node_managers_checks_follow_from_its_release_and_settings(version, settings, expected):
     conf = {f"yarn.nodemanager.{name}": value for name, value in (STOCK | settings).items()}
-    assert tuple(host.checks(conf, version).values()) == expected
+    assert tuple(yarn.checks(conf, version).values()) == expected
 
 
 def test_recovery_mode_is_kept_off_for_wide_workers_unless_the_user_wants_it():
