@@ -18,7 +18,7 @@ from . import host, ports
 from .processes import readable
 from .spec import NodeSpec, family_of
 
-if TYPE_CHECKING:  # a supervisor calls only as it ends, and is 3 MB smaller until then
+if TYPE_CHECKING:  # a supervisor calls only as it ends, and is smaller without these
     import http.client
     import ssl
 

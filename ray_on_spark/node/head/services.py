@@ -60,7 +60,7 @@ class Services:
             if readable(0, *callers):
                 break
         self._start(CLIENT_SERVER, lambda start: start())
-        if lazy and DASHBOARD in self._node.deferred:
+        if lazy:
             readable(None, lazy, self._asked)
         self._start(DASHBOARD, self._start_dashboard)
 
