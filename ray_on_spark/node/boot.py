@@ -38,7 +38,7 @@ def main() -> None:
     keep_from_copies(_pipe_to_supervisor())
     own_pid = os.getpid()
     try:
-        carry_on = _boot(spec, PreforkedServices(spec, start_options(spec)))
+        carry_on = _boot(spec)
     except UnsupportedRay as error:
         _report(cause="launch failed", error=str(error))
         _exit(1)
@@ -52,10 +52,11 @@ def main() -> None:
     _exit(0)
 
 
-def _boot(spec: NodeSpec, preforked: PreforkedServices) -> Callable[[], None]:
+def _boot(spec: NodeSpec) -> Callable[[], None]:
     """Starts the node and reports it as ready. Returns what this process does next."""
-    command = StartCommand()
     options, folder = start_options(spec), NodeFolder(spec.folder)
+    preforked = PreforkedServices(spec, options)  # first: what is imported later is not for copies
+    command = StartCommand()
     if DASHBOARD_GRPC_PORT not in command.options:
         options.pop(DASHBOARD_GRPC_PORT, None)
     command.require_options(options.keys() - spec.options.keys())
