@@ -16,7 +16,7 @@ import ray
 from pyspark.sql import DataFrame, SparkSession
 
 from benchmarks.data_trials import driver_growth, read_every_value
-from benchmarks.trials import cpu_seconds_of_machine, ratio
+from benchmarks.trials import ratio, wall_and_cpu_seconds
 from ray_on_spark import map_in_ray, start_cluster, to_ray, to_spark
 from tests.support.sparks import spark_session
 
@@ -60,10 +60,8 @@ def measure(route: str, df: DataFrame) -> tuple[float, float, float, float]:
         alarm.start()
     try:
         with driver_growth() as growth:
-            began, before = time.monotonic(), cpu_seconds_of_machine()
-            read_every_value(ROUTES[route](df))
-            cpu_seconds = cpu_seconds_of_machine() - before
-            return time.monotonic() - began, cpu_seconds, growth[0], growth[1]
+            seconds, cpu_seconds = wall_and_cpu_seconds(lambda: read_every_value(ROUTES[route](df)))
+            return seconds, cpu_seconds, growth[0], growth[1]
     except Exception:
         if not alarm.finished.is_set():
             raise

@@ -18,7 +18,6 @@ from benchmarks.trials import (
     Results,
     close,
     connect,
-    cpu_seconds_of_machine,
     on,
     own_processes,
     record,
@@ -26,6 +25,7 @@ from benchmarks.trials import (
     report_ratios,
     shared_spark,
     timed,
+    wall_and_cpu_seconds,
     warm_up,
     workers,
 )
@@ -42,9 +42,7 @@ def empty_tasks() -> Figures:
             ray.get([nothing.remote() for _ in range(1000)])
 
     run(1)
-    before = cpu_seconds_of_machine()
-    seconds = timed(lambda: run(THOUSANDS))
-    cpu_seconds = cpu_seconds_of_machine() - before
+    seconds, cpu_seconds = wall_and_cpu_seconds(lambda: run(THOUSANDS))
     yield "Empty tasks per second", 1000 * THOUSANDS / seconds
     yield "CPU time for an empty task (µs)", 1000 * cpu_seconds / THOUSANDS
 

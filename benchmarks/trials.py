@@ -45,16 +45,19 @@ def timed(action: Callable[[], object]) -> float:
     return time.monotonic() - began
 
 
-def cpu_seconds_of_machine() -> float:
-    """This includes processes that have ended, so nothing else may run beside a benchmark."""
-    times = psutil.cpu_times()
-    return times.user + times.nice + times.system + getattr(times, "softirq", 0)
+def wall_and_cpu_seconds(action: Callable[[], object]) -> tuple[float, float]:
+    """CPU seconds are the whole machine's, so nothing else may run beside a benchmark."""
+
+    def used() -> float:
+        times = psutil.cpu_times()
+        return times.user + times.nice + times.system + getattr(times, "softirq", 0)
+
+    before = used()
+    return timed(action), used() - before
 
 
 def timed_with_cpu(measure: str, action: Callable[[], object]) -> Figures:
-    before = cpu_seconds_of_machine()
-    seconds = timed(action)
-    cpu_seconds = cpu_seconds_of_machine() - before
+    seconds, cpu_seconds = wall_and_cpu_seconds(action)
     yield f"{measure} (s)", seconds
     yield f"{measure} (CPU s)", cpu_seconds
 
