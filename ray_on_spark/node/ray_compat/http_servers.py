@@ -21,13 +21,13 @@ from .http_guard import CHALLENGE, REFUSAL, HttpGuard
 from .import_hook import after_import
 from .installation import UnsupportedRay, release
 from .interfaces import Name
+from .started_node import AGENT_OPTIONS
 
 TOKENS_SINCE = (2, 52)
 GUARDS_EVERY_PORT_SINCE = (2, 61)
 
 _SPAWN = Name("ray._private.services:start_ray_process", parameters=("command",))
 _SCRIPT = str(Path(__file__).with_name("guarded_service.py"))
-_AGENTS = ("--dashboard_agent_command=", "--runtime_env_agent_command=")
 _AGENTS_PATHS = ("/api/job_agent/", "/get_runtime_envs_info")
 
 _hooks = contextlib.ExitStack()  # they stay for as long as the service runs
@@ -59,10 +59,11 @@ def _guarded(command: list[str]) -> list[str]:
 
 
 def _with_guarded_agents(command: list[str]) -> list[str]:
-    """The raylet starts Ray's two agents, and gets each one's command line as one argument."""
     through = f" -u {subprocess.list2cmdline([_SCRIPT])} "
-    changed = [it.replace(" -u ", through, 1) if it.startswith(_AGENTS) else it for it in command]
-    if sum(through in it for it in changed) != len(_AGENTS):
+    changed = [
+        it.replace(" -u ", through, 1) if it.startswith(AGENT_OPTIONS) else it for it in command
+    ]
+    if sum(through in it for it in changed) != len(AGENT_OPTIONS):
         raise UnsupportedRay("the commands of the raylet's agents have another form")
     return changed
 

@@ -31,6 +31,7 @@ from .import_hook import after_import
 from .interfaces import Behaviour, Either, Name
 from .lazy_dashboard import LazyDashboard
 from .patching import replaced
+from .started_node import AGENT_OPTIONS
 
 _TITLE = Either(Name("setproctitle:setproctitle"), Name("ray._raylet:setproctitle"))
 PREFORKED_SERVICES = OptionalFeature(
@@ -49,10 +50,6 @@ _TITLES = {
     "dashboard": "ray/dashboard/dashboard.py",
     "dashboard agent": "ray/dashboard/agent.py",
     "runtime env agent": "ray/_private/runtime_env/agent/main.py",
-}
-_AGENTS = {
-    "--runtime_env_agent_command": "runtime env agent",
-    "--dashboard_agent_command": "dashboard agent",
 }
 _KILLS_UNKNOWN_CHILDREN = "kill_child_processes_on_worker_exit_with_raylet_subreaper"
 _OLDEST_SHARED_AIOHTTP = (3, 8)  # the runtime-env agent passes `loop` to `run_app`
@@ -139,11 +136,10 @@ class PreforkedServices:
         return Node if self._waiting else base
 
     def _with_clients(self, command: list[str]) -> list[str]:
-        """The raylet gets each agent's command line as one argument."""
         changed = []
         for word in command:
             option, _, line = word.partition("=")
-            if option in _AGENTS and line:
+            if option in AGENT_OPTIONS and line:
                 path = str(self._socket(option))
                 client = [sys.executable, "-S", prefork_client.__file__, path]
                 word = f"{option}={subprocess.list2cmdline(client)} {line}"
@@ -154,11 +150,11 @@ class PreforkedServices:
         return self._folder / option.removeprefix("--").removesuffix("_command")
 
     def _prepare_raylet(self, wait_for_command: Callable[[], None]) -> None:
-        of_runtime_envs, of_dashboard = _AGENTS
-        other = prefork_listener(self._socket(of_runtime_envs), _titled(_AGENTS[of_runtime_envs]))
+        of_runtime_envs, of_dashboard = AGENT_OPTIONS
+        other = prefork_listener(self._socket(of_runtime_envs), _titled("runtime env agent"))
 
         def prepare_dashboard_agent(wait: Callable[[], None]) -> None:
-            _titled(_AGENTS[of_dashboard])(wait)
+            _titled("dashboard agent")(wait)
             _hooks.enter_context(after_import(_REPORTER, lambda it: _report_on(it, other)))
 
         prefork_listener(self._socket(of_dashboard), prepare_dashboard_agent)
@@ -223,7 +219,7 @@ def _kills_unknown_children(system_config: dict[str, Any]) -> bool:
 
 
 def _report_on(reporter: Any, runtime_env_agent: int) -> None:
-    """Ray 2.61 has metrics of its agents, and the raylet knows only the pids of their clients."""
+    """Later releases have metrics of the agents, and the raylet knows only their clients' pids."""
     usual = getattr(reporter.ReporterAgent, "_async_get_agent_pids_from_raylet", None)
 
     async def agent_pids(_self: Any) -> list[int]:

@@ -21,6 +21,8 @@ EARLY_ERRORS = OptionalFeature(
     Name("ray._private.services:start_ray_process", parameters=("stderr_file",)),
 )
 NODE = Name("ray._private.node:Node", parameters=("ray_params",))
+# The raylet starts Ray's two agents, and gets each one's command line in one of these options.
+AGENT_OPTIONS = ("--runtime_env_agent_command", "--dashboard_agent_command")
 _MEMBERS = ("node_id", "gcs_address", "all_processes", "_config")
 _MEMBERS_OF_A_HEAD = ("node_ip_address", "max_bytes", "backup_count")
 
