@@ -29,7 +29,7 @@ from tests.support.processes import alive, is_fork_of
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux preforks")
 
 IS_LAZY = release() >= (2, 47)
-# Ray 2.37 gives its agents no titles of its own.
+# Ray 2.37 and 2.47 give their agents no titles of their own.
 AGENT_TITLE = re.compile(r"ray::(Dashboard|RuntimeEnv)Agent|ray/\S*(agent|agent/main)\.py$")
 
 
@@ -151,5 +151,7 @@ def test_a_raylet_that_kills_unknown_children_starts_its_agents_itself(spark):
         (node,) = workers(cluster)
         assert in_a_runtime_env() == "42"
         (boot,) = processes_of(node.node_id, "/code boot")
-        (agent,) = processes_of(node.node_id, "ray::RuntimeEnvAgent")
+        names = re.compile("ray::RuntimeEnvAgent|runtime_env/agent/main.py")
+        children = raylet_of(node.node_id).children()
+        (agent,) = alive(children, lambda it: names.search(" ".join(it.cmdline())))
         assert not is_fork_of(agent, boot)
