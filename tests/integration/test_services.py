@@ -93,8 +93,10 @@ class TestOneClusterInOrder:
         wait_for(cluster, lambda: agents_of(node.node_id), "its agents")
         cluster.scale(0)
         settle(cluster, 0)
-        assert errors.poll(timeout=1)[1] is None
+        reported = list(iter(lambda: errors.poll(timeout=1)[1], None))
         errors.close()
+        # The GCS sends this one at random, with no task at all: see `ray_compat/autoscaler.py`.
+        assert [it for it in reported if it["type"] != "infeasible_resource_requests"] == []
         assert_no_events(cluster, "failed", "degraded")
 
     @pytest.mark.skipif(not IS_LAZY, reason="this Ray's dashboard starts unasked")
