@@ -43,6 +43,7 @@ from tests.support.sparks import spark_session
 
 BATCH = 20
 ALLOWED_GROWTH_MB = 25
+ALLOWED_MISSES = 2  # of a trouble that has never found a victim
 
 # Ray never finds room for the trainers' placement group while tasks take each CPU that comes free.
 TASKS_MAY_START = threading.Lock()
@@ -131,7 +132,7 @@ def troubles(
         "kill a node agent": lambda: supervisor_of(victim()).parent().kill(),
         "kill a task's Python": kill_a_slot_task,
         "kill an executor": lambda: executor().kill(),
-        "kill the autoscaler": lambda: processes_of("head", "--autoscaling-config")[0].kill(),
+        "kill the autoscaler": lambda: processes_of("head", "autoscaler.monitor")[0].kill(),
         "cancel all jobs": spark.sparkContext.cancelAllJobs,
         "scale": lambda: cluster.scale(rng.randint(1, 3), force=rng.random() < 0.5),
         "adapt": lambda: cluster.adapt(minimum=0, maximum=rng.randint(1, 3)),
@@ -165,7 +166,8 @@ def soak(spark: Any, cluster: RayCluster, minutes: float, rng: random.Random) ->
     done, deadline = threading.Event(), time.monotonic() + 60 * minutes
     cluster.scale(3)
     models = {train(3)}  # undisturbed
-    choices, made, samples = troubles(spark, cluster, rng, models), Counter(), []
+    choices, samples = troubles(spark, cluster, rng, models), []
+    tried, made = Counter(), Counter()
     with ThreadPoolExecutor() as pool:
         load = pool.submit(keep_busy, done)
         try:
@@ -173,9 +175,11 @@ def soak(spark: Any, cluster: RayCluster, minutes: float, rng: random.Random) ->
                 time.sleep(rng.uniform(5, 20))
                 name = rng.choice(list(choices))
                 print(f"# {deadline - time.monotonic():.0f} s left: {name}", file=sys.stderr)
+                tried[name] += 1
                 with contextlib.suppress(IndexError, ValueError, psutil.Error):  # no victim now
                     choices[name]()
                     made[name] += 1
+                assert made[name] or tried[name] <= ALLOWED_MISSES, f"{name!r} finds no victim"
                 samples.append(sizes())
             cluster.scale(2)
         finally:
