@@ -15,6 +15,9 @@ from .ray_compat.installation import import_psutil
 # An idle Python worker takes about 1% of a core.
 _BUSY_SHARE_OF_A_CORE = 0.12
 _SECONDS_BETWEEN_LISTINGS = 1.0
+# A scan reads one thread after another. If Python's interpreter lock changes hands meanwhile, each
+# thread may be seen asleep. On a very crowded host, about one scan in a hundred misses in this way.
+_SCANS_BEFORE_IDLE = 3
 
 
 class CpuWatch:
@@ -41,7 +44,8 @@ class CpuWatch:
         # On a crowded host a busy process gets little time. Reading every thread's state is costly,
         # so it is done only before a worker is newly called idle.
         may_be_waiting = not has_computed and self.is_busy is not False
-        self.is_busy = has_computed or (may_be_waiting and any(map(_wants_a_core, self._processes)))
+        scans = (_wants_a_core(it) for _ in range(_SCANS_BEFORE_IDLE) for it in self._processes)
+        self.is_busy = has_computed or (may_be_waiting and any(scans))
 
     def _cpu_seconds(self) -> dict[int, float]:
         psutil, seconds = import_psutil(), {}
